@@ -1,0 +1,19 @@
+"""Train and study language models on very long sequences."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .models.loading import load_model
+
+__version__ = "0.1.0"
+__all__ = ["load_model"]
+
+# Loaded on use, so that `longzoo --help` does not wait for torch.
+_HOMES = {"load_model": ".models.loading"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

@@ -1,0 +1,1 @@
+"""Evaluations. Each is a script and an importable module."""

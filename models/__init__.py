@@ -1,0 +1,1 @@
+"""One file or folder per model, with loading and saving."""

@@ -1,0 +1,1 @@
+"""What the scripts share: data, tokenizers, the training loop and flags."""
