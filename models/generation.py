@@ -1,0 +1,215 @@
+"""Generation from any model, on token ids."""
+
+import math
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, TypeAlias, TypedDict, Unpack
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .base import LanguageModel
+from .errors import ModelError
+
+Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]] | Tensor
+Prompts: TypeAlias = Sequence[Tokens] | NDArray[np.integer[Any]] | Tensor
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `stream`."""
+
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    seed: int | None
+    eos_id: int | Collection[int] | None
+    banned_ids: Collection[int]
+    slice_length: int
+    steps: int | None
+
+
+def generate(
+    model: LanguageModel, prompts: Prompts, max_new_tokens: int = 128, **options: Unpack[Options]
+) -> list[list[int]]:
+    """The new ids of each prompt, without the end token. The options are those of `stream`."""
+    continuations: list[list[int]] = [[] for _ in range(len(prompts))]
+    for tokens in stream(model, prompts, max_new_tokens, **options):
+        for continuation, token in zip(continuations, tokens, strict=True):
+            if token is not None:
+                continuation.append(token)
+    return continuations
+
+
+@torch.no_grad()
+def stream(
+    model: LanguageModel,
+    prompts: Prompts,
+    max_new_tokens: int = 128,
+    *,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    seed: int | None = None,
+    eos_id: int | Collection[int] | None = None,
+    banned_ids: Collection[int] = (),
+    slice_length: int = 4096,
+    steps: int | None = None,
+) -> Iterator[list[int | None]]:
+    """Yield each prompt's next id, or None for one that has produced `eos_id`, until all have ended.
+
+    Prompts may differ in length and are read `slice_length` ids at a time, so one can be a memory map. Temperature 0
+    is greedy. A row's randomness depends on `seed` and its index alone; without a seed, on torch's global generator.
+    Neither `banned_ids` nor the model's `reserved_ids` are ever drawn. A diffusion model denoises the whole
+    continuation in `steps` steps before the first id appears.
+    """
+    ids_filter = LogitFilter(model, temperature, top_k, top_p, banned_ids)
+    _check_request(model, prompts, max_new_tokens, slice_length, steps)
+    if len(prompts) == 0 or max_new_tokens == 0:
+        return
+    generators = row_generators(seed, len(prompts))
+    if model.causal:
+        columns = _decode(model, prompts, max_new_tokens, ids_filter, generators, slice_length)
+    else:
+        from .d3pm.sampling import continue_prompts
+
+        columns = continue_prompts(model, prompts, max_new_tokens, ids_filter, generators, steps)
+
+    end_ids = () if eos_id is None else eos_id if isinstance(eos_id, Collection) else (eos_id,)
+    ended = [False] * len(prompts)
+    for column in columns:
+        ended = [done or token in end_ids for done, token in zip(ended, column, strict=True)]
+        if all(ended):
+            return
+        yield [None if done else token for done, token in zip(ended, column, strict=True)]
+
+
+def prefill(model: LanguageModel, prompts: Prompts, slice_length: int = 4096) -> tuple[Tensor, Any]:
+    """Read prompts, padded on the left, in slices. Returns the next token's logits (batch, vocabulary) and the state."""
+    device = next(model.parameters()).device
+    longest = max(len(prompt) for prompt in prompts)
+    state = None
+    for start in range(0, max(longest, 1), slice_length):
+        width = min(slice_length, longest - start)
+        ids = torch.zeros(len(prompts), width, dtype=torch.int64)
+        mask = torch.zeros(len(prompts), width, dtype=torch.bool)
+        for row, prompt in enumerate(prompts):
+            first = start - (longest - len(prompt))  # negative inside the padding
+            if first + width > 0:
+                piece = as_ids(prompt[max(first, 0) : first + width])
+                ids[row, -len(piece) :] = piece
+                mask[row, -len(piece) :] = True
+        output = model(ids.to(device), state, mask=None if mask.all() else mask.to(device), last_only=True)
+        state = output.state
+    return output.logits[:, -1], state
+
+
+class LogitFilter:
+    """Turns logits (..., vocabulary) into the float32 probabilities that tokens are drawn from."""
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        banned_ids: Collection[int] = (),
+    ) -> None:
+        if not 0 <= temperature < math.inf:
+            raise ModelError(f"temperature must be 0 (greedy) or more, not {temperature}")
+        if top_k is not None and top_k < 1:
+            raise ModelError(f"top_k must be at least 1, not {top_k}")
+        if top_p is not None and not 0 < top_p <= 1:
+            raise ModelError(f"top_p must be above 0 and at most 1, not {top_p}")
+        banned = sorted({*banned_ids, *getattr(model, "reserved_ids", ())})
+        if banned and not 0 <= banned[0] <= banned[-1] < model.vocab_size:
+            raise ModelError(
+                f"banned ids run from {banned[0]} to {banned[-1]}, but the model has {model.vocab_size} ids"
+            )
+        if len(banned) == model.vocab_size:
+            raise ModelError("every id is banned, so there is nothing to generate")
+        self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
+        self.banned = torch.tensor(banned, dtype=torch.int64, device=next(model.parameters()).device)
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits.float().index_fill(-1, self.banned, -math.inf)
+        best, best_id = logits.max(-1, keepdim=True)
+        if not best.isfinite().all():
+            raise ModelError("the model's logits are not finite: its weights have diverged or its precision is too low")
+        if self.temperature < torch.finfo(torch.float32).tiny:
+            return torch.zeros_like(logits).scatter_(-1, best_id, 1.0)
+        logits = (logits - best) / self.temperature
+        if self.top_k is not None and self.top_k < logits.shape[-1]:
+            kept, kept_ids = logits.topk(self.top_k)
+            logits = torch.full_like(logits, -math.inf).scatter_(-1, kept_ids, kept)
+        probabilities = logits.softmax(-1)
+        if self.top_p is not None and self.top_p < 1:
+            ordered, order = probabilities.sort(descending=True)
+            ordered = ordered.masked_fill(ordered.cumsum(-1) - ordered >= self.top_p, 0.0)
+            probabilities = probabilities.scatter(-1, order, ordered / ordered.sum(-1, keepdim=True))
+        return probabilities
+
+
+def draw(probabilities: Tensor, uniform: Tensor) -> Tensor:
+    """Sample (..., vocabulary) by inverting its CDF at `uniform` (...) in [0, 1). An id of probability 0 never wins."""
+    cumulative = probabilities.double().cumsum(-1)
+    point = uniform.to(cumulative)[..., None] * cumulative[..., -1:]
+    return (cumulative <= point).sum(-1)
+
+
+def row_generators(seed: int | None, rows: int) -> list[np.random.Generator]:
+    """One source of randomness per row, the same on every device and whatever the other rows are."""
+    if seed is None:
+        seed = int(torch.randint(2**62, ()))
+    if seed < 0:
+        raise ModelError(f"seed must not be negative, not {seed}")
+    return [np.random.default_rng([seed, row]) for row in range(rows)]
+
+
+def as_ids(tokens: Tokens) -> Tensor:
+    """One row of ids as an int64 tensor on the CPU."""
+    array = tokens.cpu().numpy() if isinstance(tokens, Tensor) else tokens
+    array = np.asarray(list(array) if isinstance(array, bytes) else array)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise ModelError(f"a prompt must be a row of token ids, not {array.dtype} of shape {array.shape}")
+    return torch.from_numpy(array.astype(np.int64))
+
+
+def _decode(
+    model: LanguageModel,
+    prompts: Prompts,
+    count: int,
+    ids_filter: LogitFilter,
+    generators: Sequence[np.random.Generator],
+    slice_length: int,
+) -> Iterator[list[int]]:
+    logits, state = prefill(model, prompts, slice_length)
+    for remaining in reversed(range(count)):
+        uniform = torch.tensor([generator.random() for generator in generators], dtype=torch.float64)
+        tokens = draw(ids_filter(logits), uniform)
+        yield tokens.tolist()
+        if remaining:
+            output = model(tokens[:, None], state)
+            logits, state = output.logits[:, -1], output.state
+
+
+def _check_request(
+    model: LanguageModel, prompts: Prompts, max_new_tokens: int, slice_length: int, steps: int | None
+) -> None:
+    if max_new_tokens < 0:
+        raise ModelError(f"max_new_tokens must not be negative, not {max_new_tokens}")
+    if slice_length < 1:
+        raise ModelError(f"slice_length must be at least 1, not {slice_length}")
+    if steps is not None and model.causal:
+        raise ModelError(f"steps is for diffusion models; {model.family} generates from left to right")
+    limit = getattr(model, "max_length", None)
+    for row, prompt in enumerate(prompts):
+        if isinstance(prompt, str) or np.isscalar(prompt) or getattr(prompt, "ndim", 1) != 1:
+            raise ModelError("prompts must be a batch of token ids, such as [tokenizer.encode(text)]")
+        if len(prompt) == 0 and model.causal and not getattr(model, "predicts_first", False):
+            raise ModelError(f"prompt {row} is empty; start it with the tokenizer's start or end token")
+        if limit is not None and len(prompt) + max_new_tokens - 1 > limit:
+            raise ModelError(
+                f"prompt {row} has {len(prompt)} tokens and {max_new_tokens} more are asked for, "
+                f"but this model reads at most {limit}"
+            )
