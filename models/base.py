@@ -3,17 +3,16 @@
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..kernels.cross_entropy import linear_cross_entropy
+from ..kernels.linear import linear
+from .config import build_config
 from .errors import ModelError
-from .folder import write_folder
-
-if TYPE_CHECKING:
-    from .folder import Shapes
+from .folder import Shapes, write_folder
 
 IGNORE = -100
 
@@ -38,6 +37,7 @@ class LanguageModel(nn.Module):
     config_class: ClassVar[type[Any]]
     presets: ClassVar[Mapping[str, Any]] = {}  # name -> config
     causal: ClassVar[bool] = True
+    vocab_size: int  # the number of logits
 
     def __init__(self, config: Any) -> None:
         super().__init__()
@@ -73,12 +73,12 @@ class LanguageModel(nn.Module):
     # Files
 
     @classmethod
-    def recognises(cls, raw: Mapping[str, Any], shapes: "Shapes") -> bool:
+    def recognises(cls, raw: Mapping[str, Any], shapes: Shapes) -> bool:
         """Whether another program's folder, with this config.json (empty if none) and these weights, is this model."""
         return False
 
     @classmethod
-    def import_config(cls, raw: Mapping[str, Any], shapes: "Shapes") -> Any:
+    def import_config(cls, raw: Mapping[str, Any], shapes: Shapes) -> Any:
         """The config that a config.json describes, ours or another program's. Unknown keys are errors."""
         return build_config(cls.config_class, raw)
 
@@ -102,10 +102,6 @@ class LanguageModel(nn.Module):
         write_folder(folder, self.family, self.export_config(), exported, self.tokenizer_files)
 
 
-def build_config(config_class: type[Any], values: Mapping[str, Any], ignored: frozenset[str] = frozenset()) -> Any:
-    raise NotImplementedError
-
-
 def check_inputs(input_ids: Tensor, vocab_size: int, **alike: Tensor | None) -> None:
     """Refuse ids that are not (batch, length) integers in the vocabulary, and side inputs of another shape."""
     if input_ids.dim() != 2 or input_ids.dtype not in (torch.int64, torch.int32):
@@ -120,9 +116,11 @@ def check_inputs(input_ids: Tensor, vocab_size: int, **alike: Tensor | None) -> 
                 raise ModelError(f"token id {extreme} is outside the model's vocabulary of {vocab_size}")
 
 
-def head_output(hidden: Tensor, weight: Tensor, state: Any, targets: Tensor | None, bias: Tensor | None = None) -> Output:
+def head_output(
+    hidden: Tensor, weight: Tensor, state: Any, targets: Tensor | None, bias: Tensor | None = None
+) -> Output:
     """The last step of `forward`: logits or, given targets, the fused loss. `hidden` is (batch, length, width)."""
     if targets is None:
-        return Output(nn.functional.linear(hidden, weight, bias), state)
+        return Output(linear(hidden, weight, bias), state)
     loss_sum = linear_cross_entropy(hidden.flatten(0, 1), weight, targets.flatten(), bias=bias, reduction="sum")
     return Output(None, state, loss_sum, (targets != IGNORE).sum())

@@ -1,0 +1,75 @@
+"""Turning JSON into a typed config."""
+
+import dataclasses
+import difflib
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
+
+from .errors import ModelError
+
+Config = TypeVar("Config")
+
+# Written into config.json by transformers, with no bearing on what a model computes.
+_BOOKKEEPING = frozenset(
+    {"_name_or_path", "_attn_implementation_autoset", "architectures", "auto_map", "dtype", "model_type", "torch_dtype"}
+    | {"transformers_version", "transformers.js_config", "use_cache"}
+)
+
+
+def build_config(
+    config_class: type[Config], values: Mapping[str, Any], ignored: frozenset[str] = frozenset()
+) -> Config:
+    """Build a dataclass from JSON values. A key that is unknown, missing or of the wrong type is an error."""
+    fields = {field.name: field for field in dataclasses.fields(typing.cast(Any, config_class))}
+    for key in values:
+        if key not in fields and key not in ignored and key not in _BOOKKEEPING:
+            close = difflib.get_close_matches(key, fields, n=1)
+            raise ModelError(f"unknown config key {key!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+    for name, field in fields.items():
+        if name not in values and field.default is field.default_factory is dataclasses.MISSING:  # type: ignore[comparison-overlap,unused-ignore]
+            raise ModelError(f"the config lacks the key {name!r}")
+    hints = typing.get_type_hints(config_class)
+    return config_class(**{key: _convert(key, value, hints[key]) for key, value in values.items() if key in fields})
+
+
+def override_config(config: Config, overrides: Mapping[str, Any]) -> Config:
+    """`dataclasses.replace` with the checks of `build_config`."""
+    if not overrides:
+        return config
+    current = {field.name: getattr(config, field.name) for field in dataclasses.fields(typing.cast(Any, config))}
+    for key in overrides.keys() & _BOOKKEEPING - current.keys():
+        raise ModelError(f"{key!r} is not a config field that can be overridden")
+    return build_config(type(config), {**current, **overrides})
+
+
+def _convert(key: str, value: Any, hint: Any) -> Any:
+    origin, options = typing.get_origin(hint), typing.get_args(hint)
+    if hint is Any:
+        return value
+    if origin in (typing.Union, types.UnionType):
+        failures = []
+        for option in options:
+            try:
+                return _convert(key, value, option)
+            except ModelError as error:
+                failures.append(error)
+        if isinstance(value, Mapping):  # a nested config's own complaint says more
+            raise failures[0]
+    elif origin is Literal:
+        if value in options:
+            return value
+    elif origin in (tuple, list):
+        if isinstance(value, list | tuple):
+            hints = options[:1] * len(value) if origin is list or options[-1] is Ellipsis else options
+            if len(hints) == len(value):
+                return origin(_convert(key, item, item_hint) for item, item_hint in zip(value, hints, strict=True))
+    elif isinstance(hint, type) and dataclasses.is_dataclass(hint) and isinstance(value, Mapping):
+        return build_config(hint, value)
+    elif hint is float and type(value) is int:
+        return float(value)
+    elif isinstance(value, origin or hint) and not (isinstance(value, bool) and hint is int):
+        return value
+    expected = hint.__name__ if origin is None else str(hint).replace("typing.", "")
+    raise ModelError(f"config key {key!r} must be {expected}, not {value!r}")
