@@ -1,0 +1,63 @@
+"""SSD in plain PyTorch: attention-like matmuls inside a chunk, and the recurrence between chunks."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+CHUNK = 64
+
+
+def decay_matrix(log_decay: Tensor) -> Tensor:
+    """(..., q) -> (..., q, q): the product of the decays of steps j + 1 to i at [i, j], and 0 above the diagonal.
+
+    Each entry is summed on its own. A difference of running sums would lose small steps after a huge one.
+    """
+    size = log_decay.shape[-1]
+    lower = torch.ones(size, size, dtype=torch.bool, device=log_decay.device).tril()
+    sums = torch.where(lower.tril(-1), log_decay[..., None], 0).cumsum(-2)
+    return sums.exp() * lower
+
+
+def ssd(
+    x: Tensor,
+    step: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    initial_state: Tensor | None,
+    reset: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """Arguments as in a backend's `forward`. Computes in the dtype of `step`."""
+    batch, length, heads, head_size = x.shape
+    groups, state_size = B.shape[2:]
+    size = max(1, min(CHUNK, length))
+    count = max(1, -(-length // size))
+
+    def in_chunks(tensor: Tensor) -> Tensor:
+        padding = (0, 0) * (tensor.dim() - 2) + (0, count * size - length)
+        return F.pad(tensor.to(step.dtype), padding).unflatten(1, (count, size))
+
+    log_decay = step * A if reset is None else (step * A).masked_fill(reset[..., None], -torch.inf)
+    # Letters: batch, chunk, steps i and j, group, head within the group, p channel of the head, n state index.
+    by_group = (groups, heads // groups)
+    log_decay = in_chunks(log_decay).unflatten(3, by_group).movedim(2, -1)  # b c g h i
+    written = in_chunks(x * step[..., None]).unflatten(3, by_group)  # b c j g h p
+    B, C = in_chunks(B), in_chunks(C)
+    within, since_start = decay_matrix(log_decay), log_decay.cumsum(-1).exp()
+
+    added = torch.einsum("bcjghp,bcjgn->bcghpn", written * within[..., -1, :].movedim(-1, 2)[..., None], B)
+    state = step.new_zeros(batch, heads, head_size, state_size) if initial_state is None else initial_state
+    state = state.unflatten(1, by_group)
+    entering = []
+    for decay, addition in zip(since_start[..., -1].unbind(1), added.unbind(1), strict=True):
+        entering.append(state)
+        state = decay[..., None, None] * state + addition
+
+    mixing = within * torch.einsum("bcign,bcjgn->bcgij", C, B)[:, :, :, None]
+    carried = torch.einsum("bcign,bcghpn->bcighp", C, torch.stack(entering, 1))
+    y = torch.einsum("bcghij,bcjghp->bcighp", mixing, written) + carried * since_start.movedim(-1, 2)[..., None]
+    y = y.flatten(3, 4).flatten(1, 2)[:, :length]
+    if D is not None:
+        y = y + D * x
+    return y.to(x.dtype), state.flatten(1, 2)
