@@ -1,0 +1,129 @@
+"""Softmax attention with grouped heads, ALiBi, windows, packed documents and padding, over PyTorch's SDPA."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
+
+from .cache import PADDING, Timeline
+
+MAX_BLOCK, MIN_BLOCK = 256, 16  # queries that share one bias
+BIAS_BUDGET = 1 << 24  # numbers in one bias, beyond which blocks shrink
+
+
+def split_heads(x: Tensor, head_dim: int) -> Tensor:
+    """(batch, length, heads × head_dim) -> (batch, heads, length, head_dim)."""
+    return x.unflatten(-1, (x.shape[-1] // head_dim, head_dim)).transpose(1, 2)
+
+
+def merge_heads(x: Tensor) -> Tensor:
+    """(batch, heads, length, head_dim) -> (batch, length, heads × head_dim)."""
+    return x.transpose(1, 2).flatten(2)
+
+
+def alibi_slopes(heads: int, device: torch.device | None = None) -> Tensor:
+    """2^(−8n / heads) for n = 1…heads, in float32."""
+    return torch.exp2(torch.arange(1, heads + 1, dtype=torch.float32, device=device) * (-8 / heads))
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    timeline: Timeline | None = None,
+    *,
+    causal: bool = True,
+    window: int | None = None,
+    slopes: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """Attention of `q` (batch, heads, queries, head_dim) over `k`, `v` (batch, kv_heads, keys, head_dim).
+
+    The queries belong to the last keys. A query sees the real keys of its own document, as `timeline` gives them,
+    at most `window` positions away; head n's score falls by `slopes[n]` per position of distance. A padding query
+    gives finite values that mean nothing. A bias exists for one block of queries at a time, in backward too.
+    """
+    queries, keys = q.shape[2], k.shape[2]
+    if q.shape[1] % k.shape[1] or queries > keys or (timeline is not None and timeline.positions.shape[1] != keys):
+        raise ValueError(f"queries {tuple(q.shape)} do not fit keys {tuple(k.shape)} and their timeline")
+    if window is not None and window < 0:
+        raise ValueError(f"window must not be negative, but is {window}")
+    if q.numel() == 0:
+        return q.new_empty(*q.shape[:3], v.shape[3])
+    if timeline is not None and timeline.documents is None:
+        timeline = None
+    if window is not None and window >= keys - 1:
+        window = None
+    if timeline is None and window is None and slopes is None and (not causal or queries in (1, keys)):
+        return _sdpa(q, k, v, None, scale, causal=causal and queries > 1)
+
+    reach = keys if window is None else window
+    if window is not None and timeline is not None and timeline.documents is not None:
+        reach += int((timeline.documents == PADDING).sum(1).max())  # padding inside a window does not count
+    biases = (1 if timeline is None else q.shape[0]) * (1 if slopes is None else q.shape[1])
+    block = max(MIN_BLOCK, min(MAX_BLOCK, BIAS_BUDGET // (biases * min(keys, reach + MAX_BLOCK))))
+
+    def attend_block(q: Tensor, k: Tensor, v: Tensor, start: int) -> Tensor:
+        rows = slice(start, start + q.shape[2])
+        columns = slice(max(0, start - reach), rows.stop if causal else min(keys, rows.stop + reach))
+        bias = _bias(rows, columns, timeline, causal, window, slopes, q.device)
+        return _sdpa(q, k[:, :, columns], v[:, :, columns], bias, scale)
+
+    if queries <= block:
+        return attend_block(q, k, v, keys - queries)
+    recompute = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    outputs = [
+        checkpoint(attend_block, part, k, v, start, use_reentrant=False, preserve_rng_state=False)
+        if recompute
+        else attend_block(part, k, v, start)
+        for part, start in zip(q.split(block, 2), range(keys - queries, keys, block), strict=True)
+    ]
+    return torch.cat([output.transpose(1, 2) for output in outputs], 1).transpose(1, 2)  # as merge_heads wants it
+
+
+def _bias(
+    rows: slice,
+    columns: slice,
+    timeline: Timeline | None,
+    causal: bool,
+    window: int | None,
+    slopes: Tensor | None,
+    device: torch.device,
+) -> Tensor:
+    """(batch or 1, heads or 1, rows, columns) in float32. Distances are taken in integers, so they are exact."""
+    query_index = torch.arange(rows.start, rows.stop, device=device).view(1, 1, -1, 1)
+    key_index = torch.arange(columns.start, columns.stop, device=device)
+    hidden = key_index > query_index if causal else torch.zeros(1, 1, 1, 1, dtype=torch.bool, device=device)
+    if timeline is not None and timeline.documents is not None:
+        hidden = hidden | (timeline.documents[:, None, rows, None] != timeline.documents[:, None, None, columns])
+        query_index, key_index = timeline.positions[:, None, rows, None], timeline.positions[:, None, None, columns]
+    if window is None and slopes is None:
+        return torch.where(hidden, -torch.inf, 0.0).float()
+    distance = (query_index - key_index).abs()
+    if window is not None:
+        hidden = hidden | (distance > window)
+    if slopes is None:
+        return torch.where(hidden, -torch.inf, 0.0).float()
+    return (distance * -slopes.float().view(-1, 1, 1)).masked_fill_(hidden, -torch.inf)
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float | None, causal: bool = False) -> Tensor:
+    """One call of SDPA, in the form that its fused kernels accept."""
+    device = q.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):  # which would round the bias too
+        dtype = q.dtype if q.dtype == torch.float64 else torch.get_autocast_dtype(device)
+        with torch.autocast(device, enabled=False):
+            return _sdpa(q.to(dtype), k.to(dtype), v.to(dtype), bias, scale, causal)
+    if bias is not None and (device != "cpu" or q.dtype == torch.float64):
+        bias = bias.to(q.dtype)  # only the CPU kernel adds a float32 bias to 16-bit scores
+    batch, heads, queries, head_dim = q.shape
+    kv_heads = k.shape[1]
+    if heads > kv_heads and (queries == 1 or (bias is not None and bias.shape[1] == heads)):
+        # The heads of a group become further queries of one head, which then reads its keys once.
+        if bias is not None and bias.shape[1] == heads:
+            bias = bias.reshape(bias.shape[0], kv_heads, -1, bias.shape[3])
+        output = scaled_dot_product_attention(q.reshape(batch, kv_heads, -1, head_dim), k, v, bias, scale=scale)
+        return output.reshape(batch, heads, queries, -1)
+    if heads > kv_heads and device != "cpu" and (bias is not None or q.dtype == torch.float32):
+        k, v = (x.repeat_interleave(heads // kv_heads, 1) for x in (k, v))  # that GPU kernel has no grouped form
+    return scaled_dot_product_attention(q, k, v, bias, is_causal=causal, scale=scale, enable_gqa=heads > k.shape[1])

@@ -1,0 +1,102 @@
+"""Rotary positions (Su et al. 2021) and the ways of stretching them over a longer context."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .errors import ModelError
+
+
+class Rotation(NamedTuple):
+    """Turns pairs of channels: x·cos + partner(x)·sin, where `sin` is negated for the first of each pair."""
+
+    cos: Tensor  # (..., 1, length, head_dim); the 1 spans the heads
+    sin: Tensor
+    adjacent: bool
+
+    def apply(self, x: Tensor) -> Tensor:
+        """`x` is (batch, heads, length, head_dim). The arithmetic is in float32 or wider."""
+        if self.adjacent:
+            first, second = x.unflatten(-1, (-1, 2)).unbind(-1)
+            partner = torch.stack((second, first), -1).flatten(-2)
+        else:
+            partner = x.roll(x.shape[-1] // 2, -1)
+        return torch.addcmul(x * self.cos, partner, self.sin).to(x.dtype)
+
+
+@dataclass(frozen=True)
+class RopeScaling:
+    """Linear interpolation, YaRN (Peng et al. 2023) or Llama 3's scheme, with the keys that transformers uses."""
+
+    rope_type: str
+    factor: float
+    original_max_position_embeddings: int | None = None  # yarn, llama3
+    low_freq_factor: float = 1.0  # llama3: pairs with fewer turns than this in the original context are slowed
+    high_freq_factor: float = 4.0  # llama3: pairs with more are left alone
+    beta_slow: float = 1.0  # yarn: the same two limits
+    beta_fast: float = 32.0
+    truncate: bool = True  # yarn: round the limits outwards to whole pairs
+    attention_factor: float | None = None  # yarn: multiplies queries and keys; by default 1 + ln(factor) / 10
+
+    def __post_init__(self) -> None:
+        if self.rope_type not in ("linear", "yarn", "llama3"):
+            raise ModelError(f"RoPE scaling {self.rope_type!r} is not supported; use linear, yarn or llama3")
+        if not self.factor >= 1:
+            raise ModelError(f"the RoPE scaling factor must be at least 1, not {self.factor}")
+        if self.rope_type != "linear" and (self.original_max_position_embeddings or 0) < 1:
+            raise ModelError(f"{self.rope_type} scaling needs a positive original_max_position_embeddings")
+        if not (0 < self.low_freq_factor < self.high_freq_factor and 0 < self.beta_slow <= self.beta_fast):
+            raise ModelError("RoPE scaling needs 0 < low_freq_factor < high_freq_factor and 0 < beta_slow <= beta_fast")
+
+    @property
+    def gain(self) -> float:
+        if self.rope_type != "yarn":
+            return 1.0
+        return 1 + 0.1 * math.log(self.factor) if self.attention_factor is None else self.attention_factor
+
+    def stretch(self, frequencies: Tensor, base: float) -> Tensor:
+        slowed = frequencies / self.factor
+        if self.rope_type == "linear":
+            return slowed
+        assert self.original_max_position_embeddings is not None
+        most_turns = self.original_max_position_embeddings / (2 * math.pi)
+        if self.rope_type == "llama3":
+            share = (self.high_freq_factor - most_turns * frequencies) / (self.high_freq_factor - self.low_freq_factor)
+        else:
+            pairs = len(frequencies)
+            first, last = (pairs * math.log(most_turns / turns, base) for turns in (self.beta_fast, self.beta_slow))
+            if self.truncate:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, 2 * pairs - 1)
+            index = torch.arange(pairs, dtype=frequencies.dtype, device=frequencies.device)
+            share = (index - first) / (last - first or 1e-3)
+        return frequencies.lerp(slowed, share.clamp(0, 1))
+
+
+def rotation(
+    positions: Tensor,
+    head_dim: int,
+    base: float = 10_000.0,
+    *,
+    adjacent: bool = False,
+    scaling: RopeScaling | None = None,
+    precise: bool = False,
+) -> Rotation:
+    """The rotation for `positions`, (length,) or (batch, length). Make it once and apply it in every layer.
+
+    Pair i is channels (i, i + head_dim / 2), or (2i, 2i + 1) if `adjacent`. Angles are float32, as published models
+    were trained; `precise` takes them in float64, which positions in the millions need.
+    """
+    exponents = torch.arange(0, head_dim, 2, dtype=torch.float64 if precise else torch.float32, device=positions.device)
+    frequencies = 1.0 / base ** (exponents / head_dim)
+    if scaling is not None:
+        frequencies = scaling.stretch(frequencies, base)
+    angles = positions[..., None, :, None] * frequencies
+    cos, sin = angles.cos().float(), angles.sin().float()
+    if scaling is not None:
+        cos, sin = cos * scaling.gain, sin * scaling.gain
+    axis = -1 if adjacent else -2
+    return Rotation(torch.stack((cos, cos), axis).flatten(-2), torch.stack((-sin, sin), axis).flatten(-2), adjacent)
