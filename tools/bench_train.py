@@ -1,0 +1,15 @@
+"""Benchmark each model's training step, prefill and decoding beside its rivals."""
+
+from collections.abc import Sequence
+
+from longzoo.tools.benchmarks.runner import run_suite
+from longzoo.utils.cli import script
+
+
+@script
+def main(argv: Sequence[str] | None = None) -> None:
+    run_suite("train", argv)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,181 @@
+"""What a benchmark is made of.
+
+@benchmark("kernels", lengths=(2048,), sweep=(1024, 4096, 16384))
+def softmax(setup: Setup) -> Case:
+    '''Softmax, forward and backward.'''
+    width = setup.pick(1024, smoke=8)
+    x = setup.randn(setup.length, width, grad=True)
+    return Case(
+        shape=f"{setup.length} × {width}",
+        tokens=setup.length,
+        bytes_moved=5 * x.nbytes,
+        ours=Entrant("longzoo", lambda: forward_backward(our_softmax, x)),
+        rivals=[Entrant("pytorch", lambda: forward_backward(lambda x: x.softmax(-1), x))],
+    )
+"""
+
+import importlib
+import inspect
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+T = TypeVar("T")
+Suite = Literal["kernels", "train"]
+Results = Tensor | Sequence[Tensor]
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What the command line asked of one case."""
+
+    length: int
+    device: torch.device
+    dtype: torch.dtype
+    smoke: bool = False  # shrink every size: only the wiring is being tested
+
+    def pick(self, real: T, *, smoke: T) -> T:
+        return smoke if self.smoke else real
+
+    def randn(self, *shape: int, scale: float = 1.0, grad: bool = False, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, device=self.device, dtype=dtype or self.dtype).mul_(scale).requires_grad_(grad)
+
+    def ids(self, vocabulary: int, *shape: int) -> Tensor:
+        return torch.randint(vocabulary, shape, device=self.device)
+
+
+@dataclass(frozen=True)
+class Work:
+    """A timed call, with steps around it that are not timed."""
+
+    run: Callable[[], Results]
+    before: Callable[[], object] | None = None  # such as restoring an input that `run` overwrites
+    arrange: Callable[[Sequence[Tensor]], Results] | None = None  # puts results in our order and layout
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """One way to do a case's work. `prepare` imports and builds what it needs, and returns the call to time."""
+
+    name: str
+    prepare: Callable[[], Work | Callable[[], Results]]
+    needs: Sequence[str] = ()  # top-level modules; without one the entrant is listed as absent
+    device: Literal["cpu", "cuda"] | None = None  # the only kind of device that it runs on
+    max_length: int | None = None  # past this it takes too much memory or time
+    slow: bool = False  # compiles or loops in Python: left out of --quick and --smoke
+    same_result: bool = True  # False for a yardstick that computes something else, as dense attention beside sparse
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """Work of one size. Results of rivals must agree with ours, tensor by tensor, before anything is timed."""
+
+    shape: str
+    tokens: int
+    ours: Entrant
+    rivals: Sequence[Entrant] = ()
+    verify: Callable[[Sequence[Tensor]], float] | None = None  # our results' relative error, where no rival can tell
+    # The least that the work needs. The largest of the three times is its floor on this machine.
+    flops: float = 0.0  # in matmuls
+    bytes_moved: float = 0.0  # read and written, against copy bandwidth
+    bytes_read: float = 0.0  # against read bandwidth, for decoding
+
+
+@dataclass(frozen=True)
+class Figures:
+    """What a benchmark that measures for itself returns: row -> column -> value. Put units in the column names."""
+
+    rows: Mapping[str, Mapping[str, float | str]]
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    suite: Suite
+    title: str
+    build: Callable[[Setup], Case | Figures]
+    lengths: Sequence[int]
+    sweep: Sequence[int]
+    smoke_length: int
+    slow: bool
+
+
+def benchmark(
+    suite: Suite, *, lengths: Sequence[int], sweep: Sequence[int] = (), smoke_length: int = 24, slow: bool = False
+) -> Callable[[Callable[[Setup], Case | Figures]], Benchmark]:
+    """Add a function, under its own name, to tools/bench_kernels.py or tools/bench_train.py.
+
+    It is called once per length, with torch's generator seeded. A `slow` benchmark runs only when named.
+    """
+
+    def describe(build: Callable[[Setup], Case | Figures]) -> Benchmark:
+        title = (inspect.getdoc(build) or build.__name__).splitlines()[0]
+        return Benchmark(build.__name__, suite, title, build, lengths, sweep or lengths, smoke_length, slow)
+
+    return describe
+
+
+def find_benchmarks(suite: Suite) -> dict[str, Benchmark]:
+    package = importlib.import_module(".cases", __package__)
+    modules = [importlib.import_module(f".{m.name}", package.__name__) for m in pkgutil.iter_modules(package.__path__)]
+    values = [value for module in modules for value in vars(module).values()]
+    return {value.name: value for value in values if isinstance(value, Benchmark) and value.suite == suite}
+
+
+def relative_error(actual: Tensor, expected: Tensor) -> float:
+    """‖actual − expected‖ / ‖expected‖; infinite if the shapes differ or a value is not finite."""
+    if actual.shape != expected.shape:
+        return float("inf")
+    actual, expected = actual.detach().float(), expected.detach().float()
+    error = float((actual - expected).norm() / expected.norm().clamp_min(1e-30))
+    return error if error == error else float("inf")
+
+
+def forward_backward(
+    function: Callable[..., Results], *inputs: Tensor, upstream: Results | None = None
+) -> Callable[[], Results]:
+    """A call that returns `function(*inputs)` and then the gradient of each input that requires one.
+
+    `upstream` is the outputs' gradient. By default it is noise, the same for all entrants with outputs of one shape.
+    """
+    leaves = [x for x in inputs if x.requires_grad]
+    gradients = [] if upstream is None else as_list(upstream)
+
+    def run() -> Results:
+        outputs = as_list(function(*inputs))
+        if not gradients:
+            generator = torch.Generator(outputs[0].device).manual_seed(0)
+            gradients.extend(torch.randn(y.shape, generator=generator, device=y.device).to(y.dtype) for y in outputs)
+        return [*(y.detach() for y in outputs), *torch.autograd.grad(outputs, leaves, gradients)]
+
+    return run
+
+
+def training_step(model: nn.Module, loss: Callable[[], Tensor], setup: Setup) -> Work:
+    """Forward and backward of a float32 `model`, under autocast unless `setup.dtype` is float32.
+
+    The results are the loss and the gradient's norm, which do not depend on how a rival names its weights.
+    """
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+
+    def run() -> Results:
+        with torch.autocast(setup.device.type, setup.dtype, enabled=setup.dtype != torch.float32):
+            value = loss()
+        value.backward()
+        gradients = [weight.grad for weight in weights if weight.grad is not None]
+        model.zero_grad()
+        return [value.detach(), *gradients]
+
+    def arrange(results: Sequence[Tensor]) -> Results:
+        return results[0], torch.stack([g.square().sum(dtype=torch.float64) for g in results[1:]]).sum().sqrt()
+
+    model.train()
+    return Work(run, arrange=arrange)
+
+
+def as_list(results: Results) -> list[Tensor]:
+    return [results] if isinstance(results, Tensor) else list(results)

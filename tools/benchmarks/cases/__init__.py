@@ -1,0 +1,1 @@
+"""One module per subject. Every `@benchmark` in this folder is found without further registration."""

@@ -1,0 +1,111 @@
+"""Results as Markdown tables, JSON and plots."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...utils.plots import line_plot
+from ...utils.text import printable
+from .contest import Row
+from .machine import Machine
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One benchmark at one length: a case's `rows`, or `figures`."""
+
+    name: str
+    title: str
+    length: int
+    shape: str = ""
+    tokens: int = 0
+    rows: Sequence[Row] = ()
+    figures: Mapping[str, Mapping[str, float | str]] | None = None
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Padded, so that it reads well in a terminal too."""
+    cells = [[_cell(value) for value in row] for row in (header, *rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
+
+
+def _cell(value: object) -> str:
+    text = "" if value is None else number(value) if isinstance(value, float) else str(value)
+    return printable(" ".join(text.split())).replace("|", "\\|").replace("<", "&lt;")
+
+
+def number(value: float) -> str:
+    """Three significant digits, or all before the point."""
+    if not value or not math.isfinite(value):
+        return f"{value:g}"
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+
+
+def format_outcome(outcome: Outcome) -> str:
+    heading = f"## {outcome.name}\n\n{outcome.title} {outcome.shape}".rstrip()
+    if outcome.figures is not None:
+        columns = list(dict.fromkeys(column for row in outcome.figures.values() for column in row))
+        body = ([name, *map(row.get, columns)] for name, row in outcome.figures.items())
+        return f"{heading}\n\n{markdown_table(['', *columns], body)}\n"
+    header = ["", "ms", "µs/token", "× ours", "peak MB", "of limit", "error", "note"]
+    return f"{heading}\n\n{markdown_table(header, (_cells(row, outcome.tokens) for row in outcome.rows))}\n"
+
+
+def _cells(row: Row, tokens: int) -> list[object]:
+    return [
+        row.name,
+        None if row.seconds is None else row.seconds * 1e3,
+        None if row.seconds is None else row.seconds * 1e6 / tokens,
+        row.ratio,
+        None if row.peak_bytes is None else row.peak_bytes / 1e6,
+        None if row.share is None else f"{row.share:.0%} {row.limit}",
+        None if row.error is None else f"{row.error:.0e}",
+        row.note if row.status == "ok" else f"{row.status}: {row.note}",
+    ]
+
+
+def format_limits(machine: Machine) -> str:
+    rows = [
+        [limit, route, f"{number(rate / 1e9)} {'GFLOP/s' if limit == 'matmul' else 'GB/s'}"]
+        for limit, routes in machine.rates.items()
+        for route, rate in routes.items()
+    ]
+    return f"## Limits of this machine\n\n{markdown_table(['limit', 'route', 'rate'], rows)}\n" if rows else ""
+
+
+def write_results(folder: Path, about: Mapping[str, Any], outcomes: Sequence[Outcome], machine: Machine) -> None:
+    record = {
+        "format_version": FORMAT_VERSION,
+        **about,
+        "limits": machine.rates,
+        "results": [dataclasses.asdict(outcome) for outcome in outcomes],
+    }
+    standard = json.loads(json.dumps(record), parse_constant=lambda _: None)  # JSON has no infinity
+    (folder / "results.json").write_text(json.dumps(standard, indent=1) + "\n")
+    heading = f"# Benchmarks\n\n`{about['command']}`\n\n{about['hardware']}, {about['dtype']}\n"
+    page = "\n".join([heading, *map(format_outcome, outcomes), format_limits(machine)])
+    (folder / "results.md").write_text(page, encoding="utf-8")
+
+
+def write_plot(folder: Path, outcomes: Sequence[Outcome]) -> None:
+    """Time per token against length, for the outcomes of one benchmark."""
+    series: dict[str, tuple[list[float], list[float]]] = {}
+    for outcome in outcomes:
+        for row in outcome.rows:
+            if row.seconds is not None:
+                lengths, times = series.setdefault(row.name, ([], []))
+                lengths.append(outcome.length)
+                times.append(row.seconds * 1e6 / outcome.tokens)
+    if series:
+        name = outcomes[0].name
+        line_plot(
+            folder / f"{name}.png", series, xlabel="length", ylabel="µs per token", title=name, logx=True, logy=True
+        )

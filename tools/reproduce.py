@@ -1,0 +1,104 @@
+"""Reproduce a paper's claim at laptop scale, or compare all the models, and write a Markdown report."""
+
+import importlib
+import pkgutil
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from filelock import FileLock, Timeout
+from tyro.conf import Positional
+
+from longzoo.tools import experiments
+from longzoo.tools.experiments.findings import format_report
+from longzoo.tools.experiments.lab import Experiment, Lab
+from longzoo.utils.cli import parse, script
+from longzoo.utils.errors import UserError
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Train, evaluate, and write a report that sets a paper's claim beside our measurement. Run it again to resume."""
+
+    paper: Positional[str]
+    """mamba, ramba, amber, d3pm or megabyte; or compare, for all the models at equal training FLOPs."""
+    scale: Literal["laptop", "paper", "smoke"] = "laptop"
+    """paper prints the full-size commands and checks them without training; smoke only tests the wiring."""
+    data: tuple[str, ...] = ()
+    """Training text. Default: the built-in corpus."""
+    valid_data: tuple[str, ...] = ()
+    """Held-out text. Default: a part of --data."""
+    precision: Literal["fp32", "bf16-mixed"] | None = None
+    """Of training. bf16-mixed is faster on a CPU that has bfloat16 instructions."""
+    output_dir: Path | None = None
+    """Default: runs/reproduce-<paper>."""
+
+
+def find_experiments() -> dict[str, Experiment]:
+    names = [module.name for module in pkgutil.iter_modules(experiments.__path__)]
+    modules = {name: importlib.import_module(f"{experiments.__name__}.{name}") for name in names}
+    return {name: module.EXPERIMENT for name, module in modules.items() if hasattr(module, "EXPERIMENT")}
+
+
+def load_experiment(name: str) -> Experiment:
+    if name in {module.name for module in pkgutil.iter_modules(experiments.__path__)}:
+        found = getattr(importlib.import_module(f"{experiments.__name__}.{name}"), "EXPERIMENT", None)
+        if isinstance(found, Experiment):
+            return found
+    raise UserError(f"there is no experiment {name!r}; choose from {', '.join(find_experiments())}")
+
+
+def check_paper_commands(experiment: Experiment) -> None:
+    """Print each full-size command. A training command also resolves its settings and plans its model."""
+    if not experiment.paper_commands:
+        raise UserError(f"'{experiment.title}' is our own experiment and has no paper scale; leave out --scale")
+    for command in experiment.paper_commands:
+        print(f"\n$ {command}", flush=True)
+        words = shlex.split(command)
+        for place, word in enumerate(words):
+            if word.startswith("train/") and word.endswith(".py"):
+                importlib.import_module(f"longzoo.train.{Path(word).stem}").main([*words[place + 1 :], "--dry-run"])
+                break
+
+
+def run_experiment(experiment: Experiment, settings: Settings) -> None:
+    smoke = settings.scale == "smoke"
+    folder = settings.output_dir or Path("runs", f"reproduce-{settings.paper}{'-smoke' * smoke}")
+    lab = Lab(folder, settings.data, settings.valid_data, settings.precision, smoke)
+    train, valid = lab.corpora
+    lock = FileLock(folder / "reproduce.lock", timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise UserError(
+            f"another `longzoo reproduce` is writing {folder}; wait, or choose another --output-dir"
+        ) from None
+    except OSError as error:
+        raise UserError(f"--output-dir {folder} can't be written: {error.strerror}") from None
+    try:
+        findings = experiment.run(lab)
+    finally:
+        lock.release()
+    setting = f"Scale: {settings.scale}. Corpus: {len(train):,} bytes for training and {len(valid):,} held out."
+    if smoke:
+        setting += " This scale only tests the wiring: its figures and verdict mean nothing."
+    report = format_report(experiment.title, setting, findings, list(lab.costs.values()), folder)
+    (folder / "report.md").write_text(report, encoding="utf-8")
+    print(f"\nVerdict at this scale: {findings.verdict}. {findings.reason}\nReport: {folder / 'report.md'}")
+
+
+@script
+def main(argv: Sequence[str] | None = None) -> None:
+    settings = parse(Settings, argv)
+    experiment = load_experiment(settings.paper)
+    if settings.scale == "paper":
+        check_paper_commands(experiment)
+    else:
+        run_experiment(experiment, settings)
+
+
+if __name__ == "__main__":
+    main()
