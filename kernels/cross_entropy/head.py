@@ -1,0 +1,129 @@
+"""Linear cross entropy on any fast backend: matmuls around its row kernels, a block of rows at a time."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime import define
+from ..runtime.backend import implementation
+from ..runtime.registration import needs_grad, refuse_second_order
+from .options import SCHEMA, Options
+
+BLOCK = {"cpu": 1 << 24, "triton": 1 << 27}  # logits that exist at one time
+
+
+def head_loss(
+    backend: str,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    token_weights: Tensor | None,
+    options: Options,
+    dtype: torch.dtype,
+    summed: bool,
+) -> Tensor:
+    """The weighted loss of each row of `hidden`, or their sum. The matmuls run in `dtype`."""
+    if summed:
+        wanted = [needs_grad(tensor) for tensor in (hidden, weight, bias)]
+        total: Tensor = _Summed.apply(backend, hidden, weight, bias, target, token_weights, options, dtype, wanted)
+        return total
+    losses: Tensor = _PerRow.apply(backend, hidden, weight, bias, target, options, dtype)
+    return losses if token_weights is None else losses * token_weights
+
+
+class _Summed(torch.autograd.Function):
+    """Forms the gradients while each block of logits exists; backward only scales them."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        backend, hidden, weight, bias, target, token_weights, options, dtype, wanted = arguments
+        losses, *gradients = SWEEP(backend, hidden, weight, bias, target, token_weights, dtype, wanted, *options)
+        ctx.save_for_backward(losses, *gradients)
+        total: Tensor = (losses if token_weights is None else losses * token_weights.float()).sum()
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, dtotal: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order("cross_entropy")
+        losses, dhidden, dweight, dbias = ctx.saved_tensors
+        gradients = (None, dhidden, dweight, dbias, None, losses, None, None, None)
+        return tuple(g * dtotal if needed else None for g, needed in zip(gradients, ctx.needs_input_grad, strict=True))
+
+
+class _PerRow(torch.autograd.Function):
+    """Each row's upstream gradient sits inside the sum for dweight, so backward computes the logits again."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        ctx.backend, hidden, weight, bias, target, ctx.options, ctx.dtype = arguments
+        ctx.save_for_backward(hidden, weight, bias, target)
+        losses: Tensor = SWEEP(ctx.backend, hidden, weight, bias, target, None, ctx.dtype, [False] * 3, *ctx.options)[0]
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, dlosses: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_order("cross_entropy")
+        wanted = list(ctx.needs_input_grad[1:4])
+        _, *gradients = SWEEP(ctx.backend, *ctx.saved_tensors, dlosses, ctx.dtype, wanted, *ctx.options)
+        return None, *(g if needed else None for g, needed in zip(gradients, wanted, strict=True)), None, None, None
+
+
+def _allocate(
+    backend: str,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    dlosses: Tensor | None,
+    dtype: torch.dtype,
+    wanted: list[bool],
+    *options: Any,
+) -> tuple[Tensor, ...]:
+    shapes = zip((target.shape, hidden.shape, weight.shape, weight.shape[:1]), (True, *wanted), strict=True)
+    return tuple(hidden.new_empty(shape if needed else (0,), dtype=torch.float32) for shape, needed in shapes)
+
+
+def _sweep(
+    backend: str,
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    target: Tensor,
+    dlosses: Tensor | None,
+    dtype: torch.dtype,
+    wanted: list[bool],
+    *settings: Any,
+) -> tuple[Tensor, ...]:
+    """Each row's loss and the `wanted` float32 gradients of Σ dlosses·losses: of hidden, weight and bias."""
+    kernels, options = implementation("cross_entropy", backend), Options(*settings)
+    results = losses, dhidden, dweight, dbias = _allocate(backend, hidden, weight, bias, target, dlosses, dtype, wanted)
+    dlosses = torch.ones_like(losses) if dlosses is None else dlosses.float().contiguous()
+    hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+    dweight.zero_()
+    dbias.zero_()
+    size = max(1, BLOCK[backend] // len(weight))
+    with torch.autocast(hidden.device.type, enabled=False):
+        for start in range(0, len(hidden), size):
+            block = slice(start, start + size)
+            logits = torch.nn.functional.linear(hidden[block], weight, bias)
+            losses[block], lse = kernels.forward(logits, target[block], options)
+            if any(wanted):
+                kernels.backward(dlosses[block], logits, target[block], lse, options, logits)
+            if wanted[0]:
+                dhidden[block] = logits @ weight
+            if wanted[1]:
+                dweight += logits.T @ hidden[block]
+            if wanted[2]:
+                dbias += logits.sum(0, dtype=torch.float32)
+    return results
+
+
+SWEEP = define(
+    "linear_cross_entropy",
+    "(str backend, Tensor hidden, Tensor weight, Tensor? bias, Tensor target, Tensor? dlosses, ScalarType dtype, "
+    f"bool[] wanted, {SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
+    _sweep,
+    _allocate,
+)

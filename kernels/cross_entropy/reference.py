@@ -1,0 +1,39 @@
+"""Cross entropy in plain PyTorch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..runtime import compute_dtype
+from ..runtime.recompute import recomputed
+from .options import Options
+
+BLOCK = 1 << 23  # logits that exist at one time
+
+
+def cross_entropy(logits: Tensor, target: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    """The loss and the log-sum-exp of each row of (rows, classes) logits. Both are 0 on ignored rows."""
+    kept = target != options.ignore_index
+    v = options.scale * logits.to(compute_dtype(logits)).masked_fill(~kept[:, None], 0)
+    if options.cap:
+        v = options.cap * torch.tanh(v / options.cap)
+    lse = v.logsumexp(1)
+    loss = lse - (1 - options.smoothing) * v.gather(1, (target * kept)[:, None])[:, 0]
+    if options.smoothing:
+        loss = loss - options.smoothing * v.mean(1)
+    if options.z_loss:
+        loss = loss + options.z_loss * lse.square()
+    return loss * kept, lse.detach() * kept
+
+
+def linear_cross_entropy(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: Options
+) -> Tensor:
+    """The loss of each row of `hidden`, a block of rows at a time."""
+
+    def block_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:
+        return cross_entropy(F.linear(hidden, weight, bias), target, options)[0]
+
+    rows = max(1, BLOCK // weight.shape[0])
+    blocks = zip(hidden.split(rows), target.split(rows), strict=True)
+    return torch.cat([recomputed(block_loss, block, weight, bias, labels) for block, labels in blocks])

@@ -1,0 +1,166 @@
+"""Builds a C++ file for this processor at first use, caches the library and calls it. `native.h` is the other side."""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import struct
+import subprocess
+import tempfile
+from pathlib import Path
+
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+_HEADERS = Path(__file__).parent
+_FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi")
+_REMEDY = "install g++ or clang++ (`apt install g++`, `xcode-select --install`), or point CXX at one that works"
+_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.bool: 3, torch.int64: 4, torch.int32: 5}
+_AXES = 5
+_TENSOR = struct.Struct(f"{2 + 2 * _AXES}q")
+_ABSENT = bytes(_TENSOR.size)
+_INTEGER, _REAL = struct.Struct("q"), struct.Struct("d")
+
+Argument = Tensor | int | float | None
+
+
+class BuildError(RuntimeError):
+    """The native kernels cannot be built or loaded. The message gives the remedy."""
+
+
+class Library:
+    """One C++ file, whose entry points are declared with `ENTRY` and take one struct of arguments."""
+
+    def __init__(self, source: Path) -> None:
+        self.source = source
+        self._loaded: ctypes.CDLL | None = None
+
+    def load(self) -> ctypes.CDLL:
+        if self._loaded is None:
+            library = _load(self.source)
+            library.share_pool(_torch_pool())
+            self._loaded = library
+        return self._loaded
+
+    @property
+    def lanes(self) -> int:
+        """Floats per vector."""
+        return int(self.load().lanes())
+
+    def call(self, name: str, *arguments: Argument) -> None:
+        """Run an entry point on torch's threads. The caller answers for shapes and strides."""
+        self.call_packed(name, pack(*arguments))
+
+    def call_packed(self, name: str, arguments: bytes) -> None:
+        if getattr(self.load(), name)(arguments, torch.get_num_threads()):
+            raise MemoryError(f"{name} could not allocate its working memory")
+
+
+def pack(*arguments: Argument) -> bytes:
+    """A C struct: a tensor or None becomes a `Tensor`, an int or bool an `Index` and a float a `double`."""
+    return b"".join(map(_pack, arguments))
+
+
+def _pack(value: Argument) -> bytes:
+    if value is None:
+        return _ABSENT
+    if isinstance(value, Tensor):
+        spare = _AXES - value.dim()
+        sizes, strides = value.shape + (1,) * spare, value.stride() + (0,) * spare
+        return _TENSOR.pack(value.data_ptr(), _DTYPES[value.dtype], *sizes, *strides)
+    return _REAL.pack(value) if isinstance(value, float) else _INTEGER.pack(value)
+
+
+def rows(tensor: Tensor | None) -> Tensor | None:
+    """`tensor` with a last axis that vector loads can read. Slices of a wider projection are not copied."""
+    if tensor is None or tensor.stride(-1) == 1 or tensor.shape[-1] == 1:
+        return tensor
+    return tensor.contiguous()
+
+
+def floats(tensor: Tensor | None) -> Tensor | None:
+    """A small tensor as contiguous float32."""
+    return None if tensor is None else tensor.float().contiguous()
+
+
+def cache_folder() -> Path:
+    if os.environ.get("LONGZOO_CACHE"):
+        return Path(os.environ["LONGZOO_CACHE"]).expanduser().absolute() / "kernels"
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "longzoo" / "kernels"
+
+
+@functools.cache
+def processor() -> str:
+    """The maker, model and instruction sets of this CPU: what code built for it depends on."""
+    keys = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features", "isa", "cpu")
+    try:
+        with Path("/proc/cpuinfo").open() as file:
+            first = [line.split(":", 1) for line in iter(lambda: file.readline().strip(), "")]
+        details = [" ".join(line[-1].split()) for line in first if line[0].strip() in keys]
+    except OSError:
+        details = [platform.processor(), platform.node()]
+    return " ".join([platform.system(), platform.machine(), *details])
+
+
+def _load(source: Path) -> ctypes.CDLL:
+    texts = [path.read_text("utf-8") for path in (source, *sorted(_HEADERS.glob("*.h")))]
+    key = repr((texts, _flags(), os.environ.get("CXX"), processor(), platform.libc_ver()))
+    name = f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:20]}.so"
+    try:
+        return _open_or_build(source, cache_folder() / name)
+    except OSError:
+        pass  # a cache that is read-only, full or mounted noexec costs a build per process, not the fast path
+    try:
+        with tempfile.TemporaryDirectory(prefix="longzoo-", ignore_cleanup_errors=True) as folder:
+            return _open_or_build(source, Path(folder) / name)
+    except OSError as error:
+        raise BuildError(f"{error}; point LONGZOO_CACHE at a folder where programs may be written and run") from error
+
+
+def _open_or_build(source: Path, target: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(target))
+    except OSError:
+        target.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(target.with_suffix(".lock")):
+        try:
+            return ctypes.CDLL(str(target))  # another rank built it while this one waited
+        except OSError:
+            with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+                draft = Path(folder) / target.name
+                _compile(source, draft)
+                with draft.open("rb") as file:
+                    os.fsync(file.fileno())
+                draft.replace(target)
+    return ctypes.CDLL(str(target))
+
+
+def _flags() -> list[str]:
+    chosen = shlex.split(os.environ.get("LONGZOO_CXXFLAGS", ""))
+    native = "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native"
+    return [*_FLAGS, *([] if any(flag.startswith(("-march=", "-mcpu=")) for flag in chosen) else [native]), *chosen]
+
+
+def _compile(source: Path, target: Path) -> None:
+    chosen = shlex.split(os.environ.get("CXX", ""))
+    compiler = chosen or [name for name in ("c++", "g++", "clang++") if shutil.which(name)][:1]
+    if not compiler or not shutil.which(compiler[0]):
+        raise BuildError(f"no C++ compiler was found{f' at CXX={chosen[0]}' if chosen else ''}; {_REMEDY}")
+    command = [*compiler, *_flags(), f"-I{_HEADERS}", str(source), "-o", str(target)]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode or not target.exists():
+        errors = [line.split("error:", 1)[1].strip() for line in result.stderr.splitlines() if "error:" in line]
+        detail = errors[0] if errors else f"exit status {result.returncode}"
+        raise BuildError(f"{compiler[0]} could not build them ({detail}); {_REMEDY}")
+
+
+def _torch_pool() -> ctypes.c_void_p:
+    """The entry to the OpenMP runtime that torch loaded, or null. A second pool would spin against torch's."""
+    try:
+        return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p)
+    except (OSError, AttributeError):
+        return ctypes.c_void_p()

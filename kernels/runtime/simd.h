@@ -1,0 +1,212 @@
+// Vectors of floats through the compiler's vector extensions: AVX-512, AVX2, SSE and NEON from one source.
+// The few x86 instructions that have no portable spelling are inline assembly, since <immintrin.h> doubles build time.
+#pragma once
+
+#include <stdint.h>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 32")
+
+using Index = int64_t;
+
+#if defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512VL__) && defined(__AVX512DQ__)
+#define AVX512 1
+constexpr Index LANES = 16;
+#elif defined(__AVX2__)
+constexpr Index LANES = 8;
+#else
+constexpr Index LANES = 4;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * LANES)));
+using Ints = int32_t __attribute__((vector_size(4 * LANES)));
+using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
+using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
+using UnalignedVec = float __attribute__((vector_size(4 * LANES), aligned(4)));
+
+constexpr float LOG2E = 1.4426950408889634f, LN2 = 0.6931471805599453f, INF = __builtin_inff();
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+
+INLINE Ints lane_numbers() {
+    Ints numbers{};
+    UNROLL for (int i = 0; i < LANES; i++) numbers[i] = i;
+    return numbers;
+}
+
+// Loads and stores of min(count, LANES) elements. Lanes past `count` read as zero.
+
+INLINE Vec load(const float* from, Index count = LANES) {
+    if (__builtin_expect(count >= LANES, 1)) return *(const UnalignedVec*)from;
+    Vec x{};
+#ifdef AVX512
+    asm("vmovups %1, %0%{%2%}%{z%}" : "=v"(x) : "m"(*(const UnalignedVec*)from), "Yk"(uint16_t((1 << count) - 1)));
+#else
+    for (Index i = 0; i < count; i++) x[i] = from[i];
+#endif
+    return x;
+}
+
+INLINE void store(float* to, Vec x, Index count = LANES) {
+    if (__builtin_expect(count >= LANES, 1)) return void(*(UnalignedVec*)to = x);
+#ifdef AVX512
+    asm("vmovups %1, %0%{%2%}" : "+m"(*(UnalignedVec*)to) : "v"(x), "Yk"(uint16_t((1 << count) - 1)));
+#else
+    for (Index i = 0; i < count; i++) to[i] = x[i];
+#endif
+}
+
+using UnalignedHalves = uint16_t __attribute__((vector_size(2 * LANES), aligned(2)));
+
+INLINE Halves load_halves(const uint16_t* from, Index count) {
+    if (__builtin_expect(count >= LANES, 1)) return *(const UnalignedHalves*)from;
+    Halves x{};
+#ifdef AVX512
+    asm("vmovdqu16 %1, %0%{%2%}%{z%}" : "=v"(x) : "m"(*(const UnalignedHalves*)from), "Yk"(uint16_t((1 << count) - 1)));
+#else
+    for (Index i = 0; i < count; i++) x[i] = from[i];
+#endif
+    return x;
+}
+
+INLINE void store_halves(uint16_t* to, Halves x, Index count) {
+    if (__builtin_expect(count >= LANES, 1)) return void(*(UnalignedHalves*)to = x);
+#ifdef AVX512
+    asm("vmovdqu16 %1, %0%{%2%}" : "+m"(*(UnalignedHalves*)to) : "v"(x), "Yk"(uint16_t((1 << count) - 1)));
+#else
+    for (Index i = 0; i < count; i++) to[i] = x[i];
+#endif
+}
+
+// 16-bit floats, rounded to nearest even.
+
+INLINE Bits widen(Halves x) {
+#ifdef __AVX2__
+    Bits wide;
+    asm("vpmovzxwd %1, %0" : "=v"(wide) : "v"(x));
+    return wide;
+#else
+    return __builtin_convertvector(x, Bits);
+#endif
+}
+
+INLINE Vec from_bfloat16(Halves x) { return (Vec)(widen(x) << 16); }
+
+INLINE Halves to_bfloat16(Vec x) {
+#if defined(AVX512) && defined(__AVX512BF16__)
+    Halves narrow;
+    asm("vcvtneps2bf16 %1, %0" : "=v"(narrow) : "v"(x));
+    return narrow;
+#else
+    Bits bits = (Bits)x, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+    return __builtin_convertvector(x == x ? rounded : Bits{} + 0x7fc0, Halves);
+#endif
+}
+
+INLINE Vec from_float16(Halves x) {
+#if defined(__AVX2__) && defined(__F16C__)
+    Vec wide;
+    asm("vcvtph2ps %1, %0" : "=v"(wide) : "v"(x));
+    return wide;
+#else
+    Bits bits = widen(x), size = bits & 0x7fff;
+    Bits normal = (size << 13) + (112u << 23), tiny = (Bits)(__builtin_convertvector((Ints)size, Vec) * 0x1p-24f);
+    return (Vec)((size < 0x400 ? tiny : size < 0x7c00 ? normal : normal | 0x7f800000) | (bits & 0x8000) << 16);
+#endif
+}
+
+INLINE Halves to_float16(Vec x) {
+#if defined(__AVX2__) && defined(__F16C__)
+    Halves narrow;
+    asm("vcvtps2ph $0, %1, %0" : "=v"(narrow) : "v"(x));
+    return narrow;
+#else
+    Bits size = (Bits)x & 0x7fffffff;
+    Bits tiny = (Bits)((Vec)size + 0.5f) - (126u << 23);  // the addition rounds to a multiple of 2^-24
+    Bits normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    Bits special = size > 0x7f800000 ? Bits{} + 0x7e00 : Bits{} + 0x7c00;
+    Bits narrow = size < (113u << 23) ? tiny : size < (143u << 23) ? normal : special;
+    return __builtin_convertvector(narrow | ((Bits)x >> 16 & 0x8000), Halves);
+#endif
+}
+
+// Arithmetic. A NaN in the second argument of max or min comes through.
+
+INLINE Vec max(Vec a, Vec b) {
+#ifdef __AVX2__
+    asm("vmaxps %2, %1, %0" : "=v"(b) : "v"(a), "v"(b));
+    return b;
+#else
+    return a > b ? a : b;
+#endif
+}
+
+INLINE Vec min(Vec a, Vec b) {
+#ifdef __AVX2__
+    asm("vminps %2, %1, %0" : "=v"(b) : "v"(a), "v"(b));
+    return b;
+#else
+    return a < b ? a : b;
+#endif
+}
+
+INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
+
+template <class Combine>
+INLINE float reduce(Vec x, Combine combine) {
+    float lanes[LANES];
+    __builtin_memcpy(lanes, &x, sizeof x);
+    UNROLL for (Index half = LANES / 2; half; half /= 2)
+        UNROLL for (Index i = 0; i < half; i++) lanes[i] = combine(lanes[i], lanes[i + half]);
+    return lanes[0];
+}
+
+INLINE float sum(Vec x) { return reduce(x, [](float a, float b) { return a + b; }); }
+INLINE float largest(Vec x) { return reduce(x, [](float a, float b) { return a > b ? a : b; }); }
+
+// 2^x within 2e-7, exactly 1 at 0 and 0 at -inf. A decay close to 1 is compounded over many steps, so the polynomial
+// is centred on 0, where its error vanishes.
+INLINE Vec exp2(Vec x) {
+#ifdef AVX512
+    Vec f;
+    asm("vreduceps $8, %1, %0" : "=v"(f) : "v"(x));
+    Vec whole = x - f;
+#else
+    x = min(splat(128), max(splat(-127), x));
+    Vec shifted = x + (0x1.8p23f + 127), f = x - (shifted - (0x1.8p23f + 127));
+#endif
+    Vec p = 1 + f * (LN2 + f * (0.24022281f + f * (0.0555056f + f * (0.009669717f + f * 0.0013300297f))));
+#ifdef AVX512
+    asm("vscalefps %2, %1, %0" : "=v"(p) : "v"(p), "v"(whole));
+    return p;
+#else
+    return p * (Vec)((Bits)shifted << 23);
+#endif
+}
+
+INLINE Vec exp(Vec x) { return exp2(x * LOG2E); }
+INLINE Vec sigmoid(Vec x) { return 1 / (1 + exp2(x * -LOG2E)); }
+INLINE Vec silu(Vec x) { return x * sigmoid(x); }
+INLINE Vec silu_slope(Vec x, Vec sigmoid_x) { return sigmoid_x * (1 + x * (1 - sigmoid_x)); }
+
+// max(x, 0) + log(1 + e) with e = exp(-|x|), through log(1 + e) = 2 atanh(e / (2 + e)), which stays exact for tiny e.
+INLINE Vec softplus(Vec x) {
+    Vec e = exp2(abs(x) * -LOG2E), s = e / (2 + e), q = s * s;
+    return max(Vec{}, x) + s * (2 + q * (0.66666416f + q * (0.4002153f + q * (0.28001745f + q * 0.2801231f))));
+}
+
+INLINE Vec tanh(Vec x) {
+    Vec q = x * x, series = x + x * q * (-1.f / 3 + q * (2.f / 15 + q * (-17.f / 315 + q * (62.f / 2835))));
+    return q < 0.09f ? series : 1 - 2 / (1 + exp2(x * (2 * LOG2E)));
+}
+
+// While one exists, this thread rounds denormal results to zero. Decayed states reach them, and they are slow.
+struct FlushDenormals {
+#ifdef __SSE__
+    unsigned before = __builtin_ia32_stmxcsr();
+    FlushDenormals() { __builtin_ia32_ldmxcsr(before | 0x8040); }
+    ~FlushDenormals() { __builtin_ia32_ldmxcsr(before); }
+#else
+    ~FlushDenormals() {}
+#endif
+};

@@ -1,0 +1,106 @@
+"""The selective scan's public function.
+
+`cpu.py` and `gpu.py` follow `runtime.Kernel`, with B and C always (batch, length, groups, n) and no axis empty:
+
+    checkpoint_shape(batch, length, channels, n) -> the shape of `checkpoints`, whose layout is the backend's own
+    forward(u, delta, A, B, C, D, z, delta_bias, initial_state, reset, mask, softplus, ratio, save)
+        -> y (u's type), state (float32), checkpoints (float32; shape (0,) unless `save`)
+    backward(dy, dstate, u, delta, A, B, C, D, z, delta_bias, initial_state, reset, mask, softplus, ratio, checkpoints)
+        -> du, ddelta, dA, dB, dC, dD, dz, ddelta_bias, dinitial_state
+
+`reset` makes the step's decay 0. Where `mask` is false the step size is 0, and `reset` is false.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime import Kernel, check_flags, check_floats, check_rank, choose_backend
+from ..runtime.backend import implementation
+from . import reference
+
+
+def selective_scan(
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    z: Tensor | None = None,
+    delta_bias: Tensor | None = None,
+    delta_softplus: bool = False,
+    *,
+    delta_ratio: float = 1.0,
+    initial_state: Tensor | None = None,
+    reset: Tensor | None = None,
+    mask: Tensor | None = None,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Run h = exp(Δ·A)·h + Δ·u·B along the length; return y = (C·h + D·u)·silu(z) and the last h.
+
+    Δ = delta_ratio·softplus(delta + delta_bias).
+
+    u, delta, z, y: (batch, length, channels). y has u's type.
+    A: (channels, n), negative. D, delta_bias: (channels).
+    B, C: (batch, length, n) or (batch, length, groups, n); a group serves adjacent channels.
+    initial_state, state: (batch, channels, n), both differentiable. The state is float32.
+    reset: (batch, length) bool, true where a document starts and the state before it is dropped.
+    mask: (batch, length) bool, false on padding, which leaves the state as it is.
+    """
+    batch, length, channels = check_rank("u", u, "batch", "length", "channels")
+    n = check_rank("A", A, "channels", "n")[1]
+    shape = check_rank("B", B, "...", "n")
+    groups = shape[2] if len(shape) == 4 else 1
+    grouped = (batch, length, groups, n) if len(shape) == 4 else (batch, length, n)
+    check_rank("delta", delta, "batch", "length", "channels")
+    check_rank("C", C, "...", "n")
+    check_floats(
+        u.device,
+        u=(u, u.shape),
+        delta=(delta, u.shape),
+        A=(A, (channels, n)),
+        B=(B, grouped),
+        C=(C, grouped),
+        D=(D, (channels,)),
+        z=(z, u.shape),
+        delta_bias=(delta_bias, (channels,)),
+        initial_state=(initial_state, (batch, channels, n)),
+    )
+    check_flags(u.device, (batch, length), reset=reset, mask=mask)
+    if groups == 0 or channels % groups:
+        raise ValueError(f"the {groups} groups of B and C must divide the {channels} channels")
+    if not 0 < delta_ratio < math.inf:
+        raise ValueError(f"delta_ratio must be positive and finite, not {delta_ratio}")
+
+    if B.dim() == 3:
+        B, C = B.unsqueeze(2), C.unsqueeze(2)
+    if reset is not None and mask is not None:
+        reset = reset & mask
+    inputs = (u, delta, A, B, C, D, z, delta_bias, initial_state)
+    backend = choose_backend("scan", backend, *inputs)
+    if backend == "reference" or u.numel() == 0 or n == 0:
+        return reference.selective_scan(*inputs, reset, mask, delta_softplus, delta_ratio)
+    y, state = KERNEL(backend, *inputs, reset, mask, bool(delta_softplus), float(delta_ratio))
+    return y, state
+
+
+def _fake(backend: str, u: Tensor, delta: Tensor, A: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    (batch, length, channels), n, save = u.shape, A.shape[1], rest[-1]
+    checkpoints = implementation("scan", backend).checkpoint_shape(batch, length, channels, n) if save else (0,)
+    state = u.new_empty((batch, channels, n), dtype=torch.float32)
+    return u.new_empty(u.shape), state, state.new_empty(checkpoints)
+
+
+KERNEL = Kernel(
+    "scan",
+    inputs="Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, Tensor? delta_bias, "
+    "Tensor? initial_state",
+    constants="Tensor? reset, Tensor? mask",
+    options="bool softplus, float ratio",
+    outputs=2,
+    saved=1,
+    fake=_fake,
+)

@@ -1,0 +1,72 @@
+"""The selective scan in plain PyTorch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..runtime import compute_dtype
+from ..runtime.recompute import recomputed
+
+CHUNK = 32  # steps whose states exist at one time
+
+
+def selective_scan(
+    u: Tensor,
+    delta: Tensor,
+    A: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None,
+    z: Tensor | None,
+    delta_bias: Tensor | None,
+    initial_state: Tensor | None,
+    reset: Tensor | None,
+    mask: Tensor | None,
+    softplus: bool,
+    ratio: float,
+) -> tuple[Tensor, Tensor]:
+    """B and C are (batch, length, groups, n); the rest is as in `op.selective_scan`."""
+    dtype = compute_dtype(u, delta, A, B, C, D, z, delta_bias, initial_state)
+    (batch, length, channels), (groups, n) = u.shape, B.shape[2:]
+    x, step, A, B, C = (tensor.to(dtype) for tensor in (u, delta, A, B, C))
+    state = x.new_zeros(batch, channels, n) if initial_state is None else initial_state.to(dtype)
+    if length == 0:
+        return u.clone(), state.clone()
+
+    if delta_bias is not None:
+        step = step + delta_bias
+    step = ratio * (F.softplus(step, threshold=40) if softplus else step)
+    if mask is not None:
+        step = step * mask[..., None]
+
+    # Channels go last, where torch vectorises: the state is (batch, groups, n, channels per group).
+    per_group = (groups, channels // groups)
+    A, state = A.unflatten(0, per_group).mT.contiguous(), state.unflatten(1, per_group).mT.contiguous()
+    sequences = [step.unflatten(2, per_group), (step * x).unflatten(2, per_group), B, C]
+    if reset is not None:
+        sequences.append(reset)
+    pieces = []
+    for chunk in zip(*(sequence.split(CHUNK, dim=1) for sequence in sequences), strict=True):
+        piece, state = recomputed(_scan_chunk, state, A, *chunk)
+        pieces.append(piece)
+
+    y = torch.cat(pieces, dim=1).flatten(2)
+    if D is not None:
+        y = y + D * x
+    if z is not None:
+        y = y * F.silu(z.to(dtype))
+    return y.to(u.dtype), state.mT.flatten(1, 2).contiguous()
+
+
+def _scan_chunk(
+    state: Tensor, A: Tensor, step: Tensor, written: Tensor, B: Tensor, C: Tensor, reset: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    decays = torch.exp(step[..., None, :] * A)  # (batch, steps, groups, n, channels per group)
+    writes = written[..., None, :] * B[..., None]
+    if reset is not None:
+        decays = decays * ~reset[:, :, None, None, None]
+    states = []
+    for decay, write in zip(decays.unbind(1), writes.unbind(1), strict=True):
+        state = torch.addcmul(write, decay, state)
+        states.append(state)
+    return (torch.stack(states, dim=1) * C[..., None]).sum(-2), state
