@@ -85,7 +85,7 @@ def stream(
 
 
 def prefill(model: LanguageModel, prompts: Prompts, slice_length: int = 4096) -> tuple[Tensor, Any]:
-    """Read prompts, padded on the left, in slices. Returns the next token's logits (batch, vocabulary) and the state."""
+    """Read prompts, padded on the left, in slices. Returns the next logits (batch, vocabulary) and the state."""
     device = next(model.parameters()).device
     longest = max(len(prompt) for prompt in prompts)
     state = None
@@ -204,7 +204,7 @@ def _check_request(
         raise ModelError(f"steps is for diffusion models; {model.family} generates from left to right")
     limit = getattr(model, "max_length", None)
     for row, prompt in enumerate(prompts):
-        if isinstance(prompt, str) or np.isscalar(prompt) or getattr(prompt, "ndim", 1) != 1:
+        if isinstance(prompt, str | int) or getattr(prompt, "ndim", 1) != 1:
             raise ModelError("prompts must be a batch of token ids, such as [tokenizer.encode(text)]")
         if len(prompt) == 0 and model.causal and not getattr(model, "predicts_first", False):
             raise ModelError(f"prompt {row} is empty; start it with the tokenizer's start or end token")

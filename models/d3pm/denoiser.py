@@ -1,0 +1,246 @@
+"""The denoiser of cloneofsimo/d3pm: a bidirectional transformer whose norms and gates are steered by the time step."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..attention import attend, merge_heads, split_heads
+from ..base import IGNORE, LanguageModel, Output, check_inputs
+from ..cache import Timeline, extend_timeline
+from ..config import build_config
+from ..errors import ModelError
+from ..folder import Shapes
+from ..layers import Linear
+from ..rotary import Rotation, rotation
+from ..swiglu import SwiGLU
+from .process import Chain, Diffusion, ReverseForm, Schedule
+
+TIME_FEATURES = 256
+_ORIGINAL_NAMES = {".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}
+
+
+@dataclass(frozen=True)
+class D3PMConfig:
+    N: int = 256  # symbols
+    dim: int = 512
+    n_layers: int = 5
+    n_heads: int = 16
+    multiple_of: int = 256
+    ffn_dim_multiplier: float | None = None
+    norm_eps: float = 1e-5
+    learn_gating: bool = False
+    chain: Chain = "uniform"
+    schedule: Schedule | None = None  # cosine for the uniform chain, linear for the absorbing one
+    timesteps: int = 1000
+    reverse_form: ReverseForm = "mixture"
+    seq_length: int = 256  # of training; only a default for sampling and evaluation
+
+    def __post_init__(self) -> None:
+        for name in ("dim", "n_layers", "n_heads", "multiple_of", "norm_eps", "seq_length", "ffn_dim"):
+            if not getattr(self, name) > 0:
+                raise ModelError(f"{name} must be positive, not {getattr(self, name)}")
+        if self.dim % (2 * self.n_heads):
+            raise ModelError(f"dim {self.dim} does not split into {self.n_heads} heads of even width")
+        self.process()
+
+    @property
+    def ffn_dim(self) -> int:
+        width = int(8 * self.dim // 3 * (1 if self.ffn_dim_multiplier is None else self.ffn_dim_multiplier))
+        return -(-width // self.multiple_of) * self.multiple_of
+
+    @property
+    def time_dim(self) -> int:
+        return min(self.dim, 1024)
+
+    def process(self) -> Diffusion:
+        default: Schedule = "linear" if self.chain == "absorbing" else "cosine"
+        return Diffusion(self.N, self.timesteps, self.chain, self.schedule or default, self.reverse_form)
+
+
+class D3PM(LanguageModel):
+    family = "d3pm"
+    config_class = D3PMConfig
+    presets: ClassVar[Mapping[str, Any]] = {
+        "d3pm-87m": D3PMConfig(dim=768, n_layers=8),
+        "d3pm-31m": D3PMConfig(dim=512, n_layers=6),
+        "d3pm-demo": D3PMConfig(dim=96, n_layers=3, n_heads=3, multiple_of=32, seq_length=64),
+    }
+    causal = False
+
+    def __init__(self, config: D3PMConfig) -> None:
+        super().__init__(config)
+        self.vocab_size = config.N
+        self.process = config.process()
+        self.embedder = nn.Embedding(self.process.states, config.dim)
+        self.t_embedder = TimeEmbedder(config.time_dim)
+        self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layers))
+        self.final_layer = Head(config)
+        self.init_weights()
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        *,
+        t: Tensor | int | None = None,
+        targets: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> Output:
+        """Logits (batch, length, N) of the clean symbol at each position, given the noisy ones at times `t` (batch,).
+
+        `targets` are the clean symbols, unshifted, and give the cross-entropy. Padding is out of attention and loss.
+        """
+        check_inputs(input_ids, self.process.states, targets=targets, mask=mask)
+        time = self.t_embedder(self._times(t, input_ids))
+        timeline = extend_timeline(None, input_ids, mask=mask)
+        turn = rotation(timeline.positions, self.config.dim // self.config.n_heads, adjacent=True)
+        hidden = self.embedder(input_ids)
+        for layer in self.layers:
+            hidden = layer(hidden, time, turn, timeline)
+        logits = self.final_layer(hidden, time, input_ids)
+        if targets is None:
+            return Output(logits, None)
+        if mask is not None:
+            targets = targets.masked_fill(~mask.bool(), IGNORE)
+        loss_sum = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
+        return Output(None, None, loss_sum, (targets != IGNORE).sum())
+
+    def _times(self, t: Tensor | int | None, input_ids: Tensor) -> Tensor:
+        if t is None:
+            raise ModelError("a diffusion model needs the time step: call model(noisy_ids, t=t)")
+        times = torch.as_tensor(t, device=input_ids.device)
+        if times.shape not in ((), input_ids.shape[:1]):
+            raise ModelError(f"t must be one time or one per row ({len(input_ids)}), not {tuple(times.shape)}")
+        readable = times.device.type == "cpu" and not torch.compiler.is_compiling()
+        if readable and not ((times >= 0) & (times <= self.config.timesteps)).all():
+            raise ModelError(f"t must be from 0 to {self.config.timesteps}, not {times.tolist()}")
+        return times.expand(len(input_ids))
+
+    def init_weight(self, name: str, weight: Tensor) -> None:
+        owner, _, kind = name.rpartition(".")
+        module = self.get_submodule(owner)
+        if owner == "final_layer.linear":
+            weight.zero_()
+        elif isinstance(module, nn.Linear):
+            weight.uniform_(-(module.in_features**-0.5), module.in_features**-0.5)
+        elif isinstance(module, nn.Embedding):
+            weight.normal_()
+        else:
+            weight.fill_(1.0 if kind == "weight" else 0.0)
+
+    def blocks(self) -> Sequence[nn.Module]:
+        return list(self.layers)
+
+    def flops_per_token(self, length: int) -> float:
+        config = self.config
+        head = config.dim * config.N * (1 + config.learn_gating)
+        per_token = config.n_layers * config.dim * (4 * config.dim + 3 * config.ffn_dim + 2 * length) + head
+        per_row = config.time_dim * (TIME_FEATURES + config.time_dim + (6 * config.n_layers + 2) * config.dim)
+        return float(6 * (per_token + per_row / length))
+
+    @classmethod
+    def recognises(cls, raw: Mapping[str, Any], shapes: Shapes) -> bool:
+        return any(key.endswith("t_embedder.mlp.0.weight") for key in shapes)
+
+    @classmethod
+    def import_config(cls, raw: Mapping[str, Any], shapes: Shapes) -> D3PMConfig:
+        """The original saves no config. Its shapes give all but the heads, of which it always has 16."""
+        if raw:
+            return build_config(D3PMConfig, raw)
+        named = {_own_name(key): shape for key, shape in shapes.items()}
+        try:
+            symbols, dim = named["embedder.weight"]
+            ffn_dim = named["layers.0.feed_forward.gate_proj.weight"][0]
+            outputs = named["final_layer.linear.weight"][0]
+        except KeyError as error:
+            raise ModelError(f"the weights lack {error.args[0]}") from error
+        layers = len({name.split(".")[1] for name in named if name.startswith("layers.")})
+        values: dict[str, Any] = {"N": symbols, "dim": dim, "n_layers": layers, "learn_gating": outputs == 2 * symbols}
+        if D3PMConfig(dim=dim, n_heads=1).ffn_dim != ffn_dim:
+            values |= {"multiple_of": ffn_dim, "ffn_dim_multiplier": min(1.0, ffn_dim / (8 * dim / 3))}
+        return D3PMConfig(**values)
+
+    def import_name(self, key: str) -> str | None:
+        name = _own_name(key)
+        return None if name in ("q_mats", "q_one_step_transposed") else name
+
+
+class TimeEmbedder(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.mlp = nn.Sequential(Linear(TIME_FEATURES, width), nn.SiLU(), Linear(width, width))
+
+    def forward(self, t: Tensor) -> Tensor:
+        """(batch,) -> (batch, 1, width)."""
+        half = TIME_FEATURES // 2
+        angles = t[:, None, None].float() * torch.exp(-math.log(10_000) * torch.arange(half, device=t.device) / half)
+        embedded: Tensor = self.mlp(torch.cat([angles.cos(), angles.sin()], -1).to(next(self.parameters()).dtype))
+        return embedded
+
+
+class Block(nn.Module):
+    def __init__(self, config: D3PMConfig) -> None:
+        super().__init__()
+        self.attention_norm = nn.LayerNorm(config.dim, config.norm_eps)
+        self.attention = Attention(config.dim, config.n_heads)
+        self.ffn_norm = nn.LayerNorm(config.dim, config.norm_eps)
+        self.feed_forward = SwiGLU(config.dim, config.ffn_dim)
+        self.adaLN_modulation = nn.Sequential(nn.SiLU(), Linear(config.time_dim, 6 * config.dim))
+
+    def forward(self, hidden: Tensor, time: Tensor, turn: Rotation, timeline: Timeline) -> Tensor:
+        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = self.adaLN_modulation(time).to(hidden.dtype).chunk(6, -1)
+        update = self.attention(modulate(self.attention_norm(hidden), shift, scale), turn, timeline)
+        hidden = torch.addcmul(hidden, gate, update)
+        update = self.feed_forward(modulate(self.ffn_norm(hidden), ffn_shift, ffn_scale))
+        return torch.addcmul(hidden, ffn_gate, update)
+
+
+class Attention(nn.Module):
+    def __init__(self, dim: int, heads: int) -> None:
+        super().__init__()
+        self.head_dim = dim // heads
+        self.wq, self.wk, self.wv, self.wo = (Linear(dim, dim, bias=False) for _ in range(4))
+        self.q_norm, self.k_norm = nn.LayerNorm(dim), nn.LayerNorm(dim)  # over all heads at once
+
+    def forward(self, x: Tensor, turn: Rotation, timeline: Timeline) -> Tensor:
+        q = turn.apply(split_heads(self.q_norm(self.wq(x)), self.head_dim))
+        k = turn.apply(split_heads(self.k_norm(self.wk(x)), self.head_dim))
+        v = split_heads(self.wv(x), self.head_dim)
+        output: Tensor = self.wo(merge_heads(attend(q, k, v, timeline, causal=False)))
+        return output
+
+
+class Head(nn.Module):
+    def __init__(self, config: D3PMConfig) -> None:
+        super().__init__()
+        self.symbols, self.gated = config.N, config.learn_gating
+        self.adaLN_modulation = nn.Sequential(nn.SiLU(), Linear(config.time_dim, 2 * config.dim))
+        self.linear = Linear(config.dim, config.N * (1 + config.learn_gating))
+
+    def forward(self, hidden: Tensor, time: Tensor, noisy: Tensor) -> Tensor:
+        """The noisy symbol's own logit is raised by 1, or by a learnt |1 + γ|. A mask symbol raises none."""
+        shift, scale = self.adaLN_modulation(time).to(hidden.dtype).chunk(2, -1)
+        logits: Tensor = self.linear(modulate(F.layer_norm(hidden, hidden.shape[-1:], eps=1e-6), shift, scale))
+        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        index = noisy.long().clamp(max=self.symbols - 1)[..., None]
+        skip = (noisy < self.symbols).to(logits.dtype)[..., None]
+        if self.gated:
+            logits, gamma = logits.chunk(2, -1)
+            skip = skip * (1 + gamma.gather(-1, index)).abs()
+        return logits.scatter_add(-1, index, skip)
+
+
+def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    return torch.addcmul(shift, x, 1 + scale)
+
+
+def _own_name(key: str) -> str:
+    name = re.sub(r"^(module\.)?(x0_model\.)?", "", key)
+    for original, own in _ORIGINAL_NAMES.items():
+        name = name.replace(original, own)
+    return name
