@@ -1,0 +1,37 @@
+"""The flags that say where data comes from and how it is read."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+DataFormat = Literal["auto", "text", "raw", "jsonl", "parquet", "uint16", "uint32"]
+
+
+@dataclass(kw_only=True)
+class DataSettings:
+    data: tuple[str, ...] = ()
+    """Files, folders, globs, token stores or Hugging Face datasets. Default: Python's standard library."""
+    valid_data: tuple[str, ...] = ()
+    """Validation sources. Default: the dataset's validation split, or else a held-out part of --data."""
+    data_format: DataFormat = "auto"
+    """How to read files. auto goes by name; raw takes bytes as they are; uint16 and uint32 are bare token ids."""
+    tokenizer: str | None = None
+    """bytes, a folder or a hub id. Default: the model's own."""
+    text_field: str | None = None
+    """The field or column that holds text or ids. Default: token_ids, input_ids, text, or a table's first column."""
+    data_config: str | None = None
+    """The subset of a Hugging Face dataset."""
+    data_split: str | None = None
+    """The split of a Hugging Face dataset. Default: train, or the only one."""
+    valid_split: str | None = None
+    """The split to validate on. Default: validation, if there is one."""
+    holdout: float = 0.01
+    """Without validation data, this share of --data is held out from its end."""
+    holdout_max_tokens: int = 4_000_000
+    """The held-out part is at most this long."""
+    num_proc: int | None = None
+    """Processes that convert data. Default: one per core, at most 16."""
+    cache_dir: Path | None = None
+    """Where converted data is kept. Default: $LONGZOO_CACHE, or ~/.cache/longzoo."""
+    overwrite_cache: bool = False
+    """Convert the data again although it is cached."""

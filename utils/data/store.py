@@ -1,0 +1,141 @@
+"""The token store: a folder with `tokens.bin`, `offsets.bin` and `store.json`. docs/data.md gives the format."""
+
+import contextlib
+import hashlib
+import json
+import mmap
+import os
+import shutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import UserError
+
+MANIFEST = "store.json"
+FORMAT = "longzoo-tokens"
+VERSION = 1
+_DTYPES = {"uint8": "<u1", "uint16": "<u2", "uint32": "<u4"}
+
+
+class Block(NamedTuple):
+    """The next part of a token stream. A document may span blocks."""
+
+    ids: NDArray[Any]
+    ends: NDArray[np.int64]  # positions in `ids` at which a document ends
+    is_text: bool
+    origin: str
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+    tokens: NDArray[Any]
+    offsets: NDArray[np.int64]  # (documents + 1,)
+    is_text: bool  # its documents get an end token as they are read
+    max_id: int
+    tokenizer: dict[str, str] | None  # name and fingerprint, for text
+    fingerprint: str
+
+
+def is_store(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file() and (folder / "tokens.bin").is_file()
+
+
+def open_store(folder: Path) -> Store:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["format"] != FORMAT:
+            raise ValueError(f"its format is {manifest['format']!r}")
+        if manifest["version"] == VERSION:
+            tokens = _map(folder / "tokens.bin", _DTYPES[manifest["dtype"]], manifest["tokens"])
+            offsets = _map(folder / "offsets.bin", "<i8", manifest["documents"] + 1)
+            if offsets[0] != 0 or offsets[-1] != len(tokens):
+                raise ValueError("offsets.bin does not match tokens.bin")
+            is_text, tokenizer = manifest["content"] == "text", manifest["tokenizer"]
+            return Store(folder, tokens, offsets, is_text, manifest["max_id"], tokenizer, manifest["fingerprint"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(f"the token store {folder} is damaged ({error}); prepare it again") from error
+    raise UserError(f"the token store {folder} has format version {manifest['version']}; upgrade longzoo to read it")
+
+
+def _map(path: Path, dtype: str, count: int) -> NDArray[Any]:
+    size, expected = path.stat().st_size, count * np.dtype(dtype).itemsize
+    if size != expected:
+        raise ValueError(f"{path.name} has {size} bytes, not {expected}")
+    with path.open("rb") as file:
+        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype=dtype)
+
+
+def write_blocks(folder: Path, blocks: Iterable[Block], tokenizer: dict[str, str] | None, label: str) -> None:
+    """Write a store into the empty `folder`. Empty documents are dropped."""
+    first: Block | None = None
+    count = documents = last_end = max_id = 0
+    token_hash, offset_hash = hashlib.sha256(), hashlib.sha256()
+    with (folder / "tokens.bin").open("wb") as tokens, (folder / "offsets.bin").open("wb") as offsets:
+        offsets.write(bytes(8))
+        for block in blocks:
+            if len(block.ids):
+                first = first or block
+                if block.is_text != first.is_text:
+                    text, ids = (block, first) if block.is_text else (first, block)
+                    raise UserError(
+                        f"{text.origin} holds text but {ids.origin} holds token ids; "
+                        "to mix them, make a store of each with `longzoo prepare-data` and list the stores"
+                    )
+                tokens.write(block.ids.data)
+                token_hash.update(block.ids.data)
+                max_id = max(max_id, int(block.ids.max()))
+            ends = count + block.ends
+            ends = ends[np.diff(ends, prepend=last_end) > 0].astype("<i8")
+            if len(ends):
+                offsets.write(ends.data)
+                offset_hash.update(ends.data)
+                documents, last_end = documents + len(ends), int(ends[-1])
+            count += len(block.ids)
+    if first is None:
+        raise UserError(f"the corpus is empty: there are no tokens in {label}")
+    dtype = first.ids.dtype.name
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "content": "text" if first.is_text else "ids",
+        "dtype": dtype,
+        "tokens": count,
+        "documents": documents,
+        "max_id": max_id,
+        "tokenizer": tokenizer if first.is_text else None,
+        "fingerprint": hashlib.sha256(dtype.encode() + token_hash.digest() + offset_hash.digest()).hexdigest()[:32],
+    }
+    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+
+
+@contextlib.contextmanager
+def publishing(folder: Path) -> Iterator[Path]:
+    """A hidden folder to fill, which replaces `folder` once it is whole and on disk. The caller holds a lock."""
+    partial, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
+    try:
+        for leftover in (partial, old):
+            shutil.rmtree(leftover, ignore_errors=True)
+        partial.mkdir(parents=True)
+        yield partial
+        for path in (*partial.rglob("*"), partial):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+        if folder.exists():
+            folder.rename(old)
+        partial.rename(folder)
+        shutil.rmtree(old, ignore_errors=True)
+    except OSError as error:
+        raise UserError(
+            f"cannot write {folder}: {error.strerror or error}; free space or choose another folder"
+        ) from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)

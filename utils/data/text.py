@@ -1,0 +1,134 @@
+"""Files as people save them: compressed or not, in any Unicode encoding that has a BOM, with any line ends."""
+
+import bz2
+import codecs
+import gzip
+import itertools
+import lzma
+import os
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from ..errors import UserError
+
+BLOCK = 1 << 20  # bytes read at once
+COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
+_BOMS = {  # UTF-32's little-endian mark begins with UTF-16's
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+_REMEDY = "save it as UTF-8, or take its bytes with --data-format raw"
+
+Progress = Callable[[int], object]  # told how many more bytes of the file on disk have been read
+
+
+def read_bytes(path: Path, progress: Progress | None = None, *, decompress: bool = True) -> Iterator[bytes]:
+    suffix = path.suffix.lower() if decompress else ""
+    try:
+        with path.open("rb") as file:
+            reported = 0
+            for block in _zstd_blocks(file) if suffix in (".zst", ".zstd") else _blocks(file, suffix):
+                if progress and file.seekable():
+                    progress(file.tell() - reported)
+                    reported = file.tell()
+                yield block
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _blocks(file: BinaryIO, suffix: str) -> Iterator[bytes]:
+    openers: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+    stream = openers[suffix](file) if suffix in openers else file
+    while block := stream.read(BLOCK):
+        yield block
+
+
+def _zstd_blocks(file: BinaryIO) -> Iterator[bytes]:
+    """Frame by frame, because the library's stream reader takes a truncated file for a whole one."""
+    import zstandard
+
+    decompressor, frame, output = zstandard.ZstdDecompressor(max_window_size=1 << 31), None, bytearray()
+    try:
+        while data := file.read(4096):  # little at a time: it can expand 30,000-fold
+            while data:
+                frame = frame or decompressor.decompressobj()
+                output += frame.decompress(data)
+                data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
+            while len(output) >= BLOCK:
+                yield bytes(output[:BLOCK])
+                del output[:BLOCK]
+    except zstandard.ZstdError as error:
+        raise OSError(str(error)) from error
+    if frame:
+        raise EOFError("the compressed file is cut short")
+    if output:
+        yield bytes(output)
+
+
+def looks_like_text(path: Path) -> bool:
+    head = next(read_bytes(path), b"")[:4096]
+    encoding = next((name for bom, name in _BOMS.items() if head.startswith(bom)), "utf-8")
+    try:
+        return "\0" not in codecs.getincrementaldecoder(encoding)().decode(head)
+    except UnicodeDecodeError:
+        return False
+
+
+def read_text(path: str | os.PathLike[str], progress: Progress | None = None) -> Iterator[str]:
+    """A file's text in parts of about a megabyte, without its BOM and with every line end as LF."""
+    blocks = read_bytes(Path(path), progress)
+    head = next(blocks, b"")
+    bom = next((bom for bom in _BOMS if head.startswith(bom)), b"")
+    encoding = _BOMS.get(bom, "utf-8")
+    decoder, line, held = codecs.getincrementaldecoder(encoding)(), 1, ""
+    for block in itertools.chain([head[len(bom) :]], blocks, [None]):
+        try:
+            text = held + decoder.decode(block or b"", final=block is None)
+        except UnicodeDecodeError as error:
+            line += _with_lf(held + error.object[: error.start].decode(encoding)).count("\n")
+            byte = error.object[error.start]
+            raise UserError(f"{path}, line {line}: byte 0x{byte:02X} is not {encoding.upper()}; {_REMEDY}") from None
+        held = "\r" if block is not None and text.endswith("\r") else ""  # its LF may start the next block
+        text = _with_lf(text.removesuffix(held))
+        if (at := text.find("\0")) >= 0:
+            line += text.count("\n", 0, at)
+            raise UserError(f"{path}, line {line}: a NUL byte, so this is binary or UTF-16 without a BOM; {_REMEDY}")
+        line += text.count("\n")
+        if text:
+            yield text
+
+
+def _with_lf(text: str) -> str:
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
+
+
+def as_document(parts: Iterable[str]) -> Iterator[str]:
+    """The text without empty lines at either end and with a last newline, which editors add or drop unasked."""
+    started, newlines = False, 0
+    for part in parts:
+        part = part if started else part.lstrip("\n")
+        if body := part.rstrip("\n"):
+            yield from ("\n" * min(BLOCK, newlines - done) for done in range(0, newlines, BLOCK))
+            yield body
+            started, newlines = True, 0
+        newlines += len(part) - len(body)
+    if started:
+        yield "\n"
+
+
+def whole_lines(parts: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """The text regrouped into runs of whole lines, each with the number of its first."""
+    line, held = 1, []
+    for part in parts:
+        body, newline, rest = part.rpartition("\n")
+        if newline:
+            yield line, "".join([*held, body])
+            line, held = line + part.count("\n"), []
+        held.append(rest)
+    if last := "".join(held):
+        yield line, last
