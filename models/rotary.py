@@ -2,12 +2,18 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .errors import ModelError
+
+_SCALING_KEYS = {
+    "linear": (),
+    "yarn": ("original_max_position_embeddings", "beta_slow", "beta_fast", "truncate", "attention_factor"),
+    "llama3": ("original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+}
 
 
 class Rotation(NamedTuple):
@@ -33,7 +39,7 @@ class RopeScaling:
 
     rope_type: str
     factor: float
-    original_max_position_embeddings: int | None = None  # yarn, llama3
+    original_max_position_embeddings: int | None = None  # yarn, llama3: the context before stretching
     low_freq_factor: float = 1.0  # llama3: pairs with fewer turns than this in the original context are slowed
     high_freq_factor: float = 4.0  # llama3: pairs with more are left alone
     beta_slow: float = 1.0  # yarn: the same two limits
@@ -42,14 +48,19 @@ class RopeScaling:
     attention_factor: float | None = None  # yarn: multiplies queries and keys; by default 1 + ln(factor) / 10
 
     def __post_init__(self) -> None:
-        if self.rope_type not in ("linear", "yarn", "llama3"):
+        if self.rope_type not in _SCALING_KEYS:
             raise ModelError(f"RoPE scaling {self.rope_type!r} is not supported; use linear, yarn or llama3")
         if not self.factor >= 1:
             raise ModelError(f"the RoPE scaling factor must be at least 1, not {self.factor}")
-        if self.rope_type != "linear" and (self.original_max_position_embeddings or 0) < 1:
-            raise ModelError(f"{self.rope_type} scaling needs a positive original_max_position_embeddings")
+        if self.original_max_position_embeddings is not None and self.original_max_position_embeddings < 1:
+            raise ModelError("original_max_position_embeddings must be positive")
         if not (0 < self.low_freq_factor < self.high_freq_factor and 0 < self.beta_slow <= self.beta_fast):
             raise ModelError("RoPE scaling needs 0 < low_freq_factor < high_freq_factor and 0 < beta_slow <= beta_fast")
+
+    def to_json(self) -> dict[str, Any]:
+        """Only the keys that this type reads, since transformers complains of others."""
+        keys = ("rope_type", "factor", *_SCALING_KEYS[self.rope_type])
+        return {key: getattr(self, key) for key in keys if getattr(self, key) is not None}
 
     @property
     def gain(self) -> float:
@@ -61,7 +72,8 @@ class RopeScaling:
         slowed = frequencies / self.factor
         if self.rope_type == "linear":
             return slowed
-        assert self.original_max_position_embeddings is not None
+        if self.original_max_position_embeddings is None:
+            raise ModelError(f"{self.rope_type} scaling needs original_max_position_embeddings")
         most_turns = self.original_max_position_embeddings / (2 * math.pi)
         if self.rope_type == "llama3":
             share = (self.high_freq_factor - most_turns * frequencies) / (self.high_freq_factor - self.low_freq_factor)
