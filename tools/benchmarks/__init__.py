@@ -1,6 +1,19 @@
 """Benchmarks: check a result, then time it beside its rivals. A module in `cases/` adds one with `@benchmark`."""
 
-from .case import Case, Entrant, Figures, Setup, Work, benchmark, forward_backward, relative_error, training_step
+from .case import (
+    Case,
+    Entrant,
+    Figures,
+    Setup,
+    Work,
+    benchmark,
+    channel_first,
+    compiled,
+    forward_backward,
+    on_default_matmul,
+    relative_error,
+    training_step,
+)
 from .process import Usage, call_in_process, run_process
 
 __all__ = [
@@ -12,7 +25,10 @@ __all__ = [
     "Work",
     "benchmark",
     "call_in_process",
+    "channel_first",
+    "compiled",
     "forward_backward",
+    "on_default_matmul",
     "relative_error",
     "run_process",
     "training_step",

@@ -18,7 +18,7 @@ import importlib
 import inspect
 import pkgutil
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
 import torch
@@ -63,11 +63,12 @@ class Entrant:
 
     name: str
     prepare: Callable[[], Work | Callable[[], Results]]
-    needs: Sequence[str] = ()  # top-level modules; without one the entrant is listed as absent
+    needs: Sequence[str] = ()  # top-level modules, or 'module:attribute'; without one the entrant is listed as absent
     device: Literal["cpu", "cuda"] | None = None  # the only kind of device that it runs on
     max_length: int | None = None  # past this it takes too much memory or time
-    slow: bool = False  # compiles or loops in Python: left out of --quick and --smoke
+    slow: bool = False  # as one that compiles: left out of --quick and --smoke
     same_result: bool = True  # False for a yardstick that computes something else, as dense attention beside sparse
+    is_ours: bool = False  # another setting of our own code, listed among the rivals: agreeing with it proves nothing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -155,6 +156,16 @@ def forward_backward(
     return run
 
 
+def channel_first(function: Callable[..., Results], *inputs: Tensor, upstream: Tensor) -> Work:
+    """`forward_backward` for a rival that works on (batch, channels, length). Changing the layout is not timed."""
+
+    def flip(x: Tensor) -> Tensor:
+        return x.detach().mT.contiguous().requires_grad_(x.requires_grad) if x.dim() == 3 else x
+
+    run = forward_backward(function, *map(flip, inputs), upstream=flip(upstream))
+    return Work(run, arrange=lambda results: [flip(x) for x in results])
+
+
 def training_step(model: nn.Module, loss: Callable[[], Tensor], setup: Setup) -> Work:
     """Forward and backward of a float32 `model`, under autocast unless `setup.dtype` is float32.
 
@@ -175,6 +186,31 @@ def training_step(model: nn.Module, loss: Callable[[], Tensor], setup: Setup) ->
 
     model.train()
     return Work(run, arrange=arrange)
+
+
+def compiled(function: Callable[..., T]) -> Callable[..., T]:
+    """`torch.compile` at its best: for fixed shapes."""
+    return torch.compile(function, dynamic=False)
+
+
+def on_default_matmul(ours: Entrant, setup: Setup) -> list[Entrant]:
+    """Ours with oneDNN off, as a rival: it shows how much of a gain is only the choice of matmul library."""
+
+    def prepare() -> Work:
+        work = as_work(ours.prepare())
+
+        def run() -> Results:
+            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+                return work.run()
+
+        return replace(work, run=run)
+
+    has_choice = setup.device.type == "cpu" and setup.dtype == torch.float32
+    return [Entrant(f"{ours.name}, default matmul", prepare, is_ours=True)] if has_choice else []
+
+
+def as_work(prepared: Work | Callable[[], Results]) -> Work:
+    return prepared if isinstance(prepared, Work) else Work(prepared)
 
 
 def as_list(results: Results) -> list[Tensor]:

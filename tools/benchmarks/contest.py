@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .case import Case, Entrant, Setup, Work, as_list, relative_error
+from .case import Case, Entrant, Setup, Work, as_list, as_work, relative_error
 from .machine import Machine
 from .meters import peak_bytes, seconds_per_call
 
@@ -84,21 +84,23 @@ def _check(case: Case, setup: Setup, rules: Rules) -> tuple[list[Row], dict[str,
         try:
             works[rival.name], results = _first_call(rival)
         except Exception as error:  # another project's failure, lack of memory included, must not end the run
+            if rival.is_ours:
+                raise
             row.status, row.note = "failed", f"{type(error).__name__}: {error}".splitlines()[0][:160]
             continue
         if rival.same_result:
             errors = map(relative_error, results, expected) if len(results) == len(expected) else [math.inf]
             _judge(row, max(errors), setup, "ours")
         del results
-    if ours.status == "ok" and all(row.error is None for row in rows):
-        ours.note = "checked only for finite values"
+    independent = [row for row, rival in zip(rows[1:], case.rivals, strict=True) if not rival.is_ours]
+    if ours.status == "ok" and all(row.error is None for row in (ours, *independent)):
+        ours.note = "nothing independent checked this result"
     return rows, works
 
 
 def _first_call(entrant: Entrant) -> tuple[Work, list[Tensor]]:
     """This is also the warm-up: it compiles and tunes."""
-    prepared = entrant.prepare()
-    work = prepared if isinstance(prepared, Work) else Work(prepared)
+    work = as_work(entrant.prepare())
     if work.before:
         work.before()
     results = as_list(work.run())
@@ -114,7 +116,7 @@ def _judge(row: Row, error: float, setup: Setup, other: str) -> None:
 def _excuse(rival: Entrant, setup: Setup, rules: Rules) -> Row | None:
     if rival.device not in (None, setup.device.type):
         return Row(rival.name, "absent", "needs a GPU" if rival.device == "cuda" else "runs on a CPU only")
-    if missing := [module for module in rival.needs if importlib.util.find_spec(module) is None]:
+    if missing := [need for need in rival.needs if not _installed(need)]:
         return Row(rival.name, "absent", f"{missing[0]} is not installed")
     if not any(fnmatch(rival.name, pattern) for pattern in rules.rivals):
         return Row(rival.name, "skipped", "not in --rivals")
@@ -123,6 +125,13 @@ def _excuse(rival: Entrant, setup: Setup, rules: Rules) -> Row | None:
     if rival.max_length is not None and setup.length > rival.max_length:
         return Row(rival.name, "skipped", f"too large past {rival.max_length:,} tokens")
     return None
+
+
+def _installed(need: str) -> bool:
+    module, _, attribute = need.partition(":")
+    if importlib.util.find_spec(module) is None:
+        return False
+    return not attribute or hasattr(importlib.import_module(module), attribute)
 
 
 def _time_in_turns(running: Sequence[tuple[Row, Work]], device: torch.device, rules: Rules) -> None:

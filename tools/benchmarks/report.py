@@ -49,6 +49,10 @@ def number(value: float) -> str:
     return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
 
 
+def format_setting(about: Mapping[str, Any]) -> str:
+    return f"{about['hardware']}, {about['dtype']}, longzoo's {about['backend']} backend"
+
+
 def format_outcome(outcome: Outcome) -> str:
     heading = f"## {outcome.name}\n\n{outcome.title} {outcome.shape}".rstrip()
     if outcome.figures is not None:
@@ -90,7 +94,7 @@ def write_results(folder: Path, about: Mapping[str, Any], outcomes: Sequence[Out
     }
     standard = json.loads(json.dumps(record), parse_constant=lambda _: None)  # JSON has no infinity
     (folder / "results.json").write_text(json.dumps(standard, indent=1) + "\n")
-    heading = f"# Benchmarks\n\n`{about['command']}`\n\n{about['hardware']}, {about['dtype']}\n"
+    heading = f"# Benchmarks\n\n`{about['command']}`\n\n{format_setting(about)}\n"
     page = "\n".join([heading, *map(format_outcome, outcomes), format_limits(machine)])
     (folder / "results.md").write_text(page, encoding="utf-8")
 

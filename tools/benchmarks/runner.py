@@ -10,12 +10,13 @@ from typing import Literal
 
 import torch
 
+from ...kernels.runtime import default_backend
 from ...utils.cli import parse
 from ...utils.errors import UserError
 from .case import Benchmark, Figures, Setup, Suite, find_benchmarks
 from .contest import Rules, run_case
 from .machine import Machine, describe_hardware
-from .report import Outcome, format_limits, format_outcome, write_plot, write_results
+from .report import Outcome, format_limits, format_outcome, format_setting, write_plot, write_results
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +34,7 @@ class Settings:
     lengths: tuple[int, ...] = ()
     """Run each case at these lengths."""
     quick: bool = False
-    """One length, few turns, and no rival that compiles or loops in Python."""
+    """One length, few turns, and no rival that has to compile."""
     smoke: bool = False
     """Tiny sizes, to test the wiring. The times mean nothing."""
     turns: int = 3
@@ -67,7 +68,8 @@ def run_suite(suite: Suite, argv: Sequence[str] | None) -> None:
         raise UserError(f"--output-dir {folder} can't be created: {error.strerror}") from None
     command = shlex.join(["longzoo", f"bench-{suite}", *(sys.argv[1:] if argv is None else argv)])
     about = {"command": command, "hardware": describe_hardware(device), "dtype": dtype}
-    print(f"{about['hardware']}, {dtype}\n")
+    about["backend"] = default_backend(device)
+    print(f"{format_setting(about)}\n")
 
     outcomes: list[Outcome] = []
     for found in chosen:
@@ -114,6 +116,8 @@ def _lengths(found: Benchmark, settings: Settings) -> Sequence[int]:
 
 def _measure(found: Benchmark, setup: Setup, settings: Settings, machine: Machine) -> Outcome:
     torch.manual_seed(0)
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.reset()  # after eight shapes a compiled rival would quietly run eagerly
     case = found.build(setup)
     if isinstance(case, Figures):
         return Outcome(found.name, found.title, setup.length, figures=case.rows)
