@@ -285,20 +285,31 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
 
 
 def tokenizer_of(model: "LanguageModel") -> Tokenizer:
-    """The tokenizer that was saved with `model`."""
-    if not model.tokenizer_files:
+    """The tokenizer that was saved with `model`, or that its family always uses."""
+    if (own := own_tokenizer(model)) is None:
         raise UserError(_NO_TOKENIZER)
-    return _from_files(model.tokenizer_files, model.export_config().get("model_type"))
+    return own
+
+
+def own_tokenizer(model: "LanguageModel") -> Tokenizer | None:
+    if model.tokenizer_files:
+        return _from_files(model.tokenizer_files, model.export_config().get("model_type"))
+    # The originals of these two save no tokenizer, as they always read bytes.
+    if model.family == "d3pm" and model.vocab_size == 256:
+        return ByteTokenizer(eos_id=None)
+    if model.family == "megabyte" and model.vocab_size > 256:
+        return ByteTokenizer(eos_id=model.config.eos_token_id, pad_id=model.config.pad_id)
+    return None
 
 
 def choose_tokenizer(name: str | None, model: "LanguageModel") -> Tokenizer:
     """The tokenizer called `name`, else the model's own, else one that serves token ids and refuses text."""
-    if name is None and not model.tokenizer_files:
-        return _IdsOnly(model.vocab_size)
-    tokenizer = tokenizer_of(model) if name is None else load_tokenizer(name)
+    own = own_tokenizer(model)
+    tokenizer = (own or _IdsOnly(model.vocab_size)) if name is None else load_tokenizer(name)
+    if own and own.is_bytes and tokenizer.is_bytes:  # only the model's own knows its special ids
+        tokenizer = own
     check_fits(tokenizer, model)
-    # Byte tokenizers differ in their special ids, which only the model's own knows.
-    return tokenizer_of(model) if tokenizer.is_bytes and model.tokenizer_files else tokenizer
+    return tokenizer
 
 
 def check_fits(tokenizer: Tokenizer, model: "LanguageModel") -> None:

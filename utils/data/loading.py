@@ -134,9 +134,9 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def progress_bar(name: str, total: int) -> "tqdm[Any]":
+def progress_bar(name: str, total: int, unit: str = "B") -> "tqdm[Any]":
     interval = 0.1 if sys.stderr.isatty() else 30  # a log file needs few lines
-    return tqdm(desc=printable(name), total=total, unit="B", unit_scale=True, delay=2, mininterval=interval)
+    return tqdm(desc=printable(name), total=total, unit=unit, unit_scale=True, delay=2, mininterval=interval)
 
 
 def _is_at(store: Store, folder: Path) -> bool:
@@ -153,18 +153,18 @@ def _check_store(store: Store, encoder: Encoder) -> None:
         raise UserError(f"{store.folder} holds token id {store.max_id}, outside the vocabulary of {encoder.vocab_size}")
 
 
-def _cached(sources: Sequence[File | Split], name: str, settings: DataSettings, encoder: Encoder) -> Store:
-    """A slot per request holds a store for the files' present state, so that edits don't pile up stale copies."""
+def slot_of(sources: Sequence[File | Split], settings: DataSettings, encoder: Encoder) -> Path:
+    """Each request has one slot, with a store for the files' present state, so that edits don't pile up copies."""
     tokenizer = encoder.tokenizer.fingerprint if encoder.tokenizer else None
-    kinds = [
-        (s.format, os.path.realpath(s.path)) if isinstance(s, File) else (s.name, list(map(str, s.paths)))
-        for s in sources
-    ]
-    slot = cache_root(settings) / _digest(
-        [VERSION, kinds, tokenizer, encoder.vocab_size, encoder.field, encoder.row_length]
-    )
-    stamps = _stamps(sources)
-    folder = slot / _digest(stamps)
+    kinds = [[s.format if isinstance(s, File) else s.name, *map(os.path.realpath, s.paths)] for s in sources]
+    request = [VERSION, kinds, tokenizer, encoder.vocab_size, encoder.field, encoder.row_length]
+    return cache_root(settings) / digest(request)
+
+
+def _cached(sources: Sequence[File | Split], name: str, settings: DataSettings, encoder: Encoder) -> Store:
+    slot = slot_of(sources, settings, encoder)
+    stamps = stamps_of(sources)
+    folder = slot / digest(stamps)
     # With several ranks, what one of them has converted since the launch is fresh enough for the others.
     is_launched = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or 1) > 1
     oldest = (_LAUNCHED if is_launched else float("inf")) if settings.overwrite_cache else 0
@@ -185,12 +185,12 @@ def _cached(sources: Sequence[File | Split], name: str, settings: DataSettings, 
         shutil.rmtree(slot, ignore_errors=True)
         with publishing(folder) as partial:
             _convert(sources, partial, name, settings, encoder)
-            if _stamps(sources) != stamps:
+            if stamps_of(sources) != stamps:
                 raise UserError(f"{name} changed while it was being read; run again once it is written")
         return open_store(folder)
 
 
-def _stamps(sources: Sequence[File | Split]) -> list[tuple[int, int, int]]:
+def stamps_of(sources: Sequence[File | Split]) -> list[tuple[int, int, int]]:
     """The change time catches an edit that keeps the size and restores the modification time."""
     try:
         return [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for source in sources for s in map(os.stat, source.paths)]
@@ -198,7 +198,7 @@ def _stamps(sources: Sequence[File | Split]) -> list[tuple[int, int, int]]:
         raise UserError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def _digest(value: object) -> str:
+def digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
 
 

@@ -52,7 +52,9 @@ class Encoder:
         if isinstance(value, list) and set(map(type, value)) <= {int}:
             value = np.array(value)  # of objects, if an id exceeds 64 bits
         elif not isinstance(value, np.ndarray) or value.dtype.kind not in "iu":
-            raise RecordError(f"expected text or a list of whole numbers, not {_excerpt(value)}")
+            raise RecordError(
+                f"expected a list of whole numbers{'' if self.row_length else ' or text'}, not {_excerpt(value)}"
+            )
         if self.row_length and len(value) != self.row_length:
             raise RecordError(f"the row has {len(value)} ids, not {self.row_length} (--seq-length plus one)")
         for extreme in (value.max(), value.min()) if len(value) else ():

@@ -2,6 +2,7 @@
 
 import functools
 import glob
+import itertools
 import os
 import re
 import sysconfig
@@ -60,6 +61,25 @@ def natural_order(path: Path | str) -> tuple[list[list[int | str]], str]:
     """Case-blind, with numbers by value: chunk2 comes before Chunk10."""
     names = [re.split(r"([0-9]+)", name.casefold()) for name in Path(path).parts]
     return [[int(word) if at % 2 else word for at, word in enumerate(name)] for name in names], str(path)
+
+
+def expand(name: str) -> list[Path]:
+    """The path `name` if it exists, else what it matches as a glob."""
+    path = Path(name).expanduser()
+    if not name or path.exists():
+        return [path] if name else []
+    return sorted(map(Path, glob.glob(str(path), recursive=True)), key=natural_order)  # noqa: PTH207
+
+
+def short_names(names: Sequence[str | Path]) -> list[str]:
+    """A distinct word for each source, fit for a file's or a metric's name: `web/c4.jsonl.gz` is `c4`."""
+    words: list[str] = []
+    for name in names:
+        literal = [part for part in Path(name).absolute().parts if not re.search(r"[*?]", part)]
+        stem = re.sub(r"[^\w-]+", "_", literal[-1].lstrip(".").partition(".")[0])[:60].strip("_") or "source"
+        options = itertools.chain([stem], (f"{stem}_{n}" for n in itertools.count(2)))
+        words.append(next(word for word in options if word.casefold() not in map(str.casefold, words)))
+    return words
 
 
 def cache_root(settings: DataSettings) -> Path:
@@ -135,12 +155,7 @@ class Finder:
         return Split(f"{name} ({wanted})", rows)
 
     def _files(self, name: str) -> Iterator[File | Store]:
-        path = Path(name).expanduser()
-        if name and path.exists():
-            yield from self._under(path, ())
-            return
-        matches = sorted(map(Path, glob.glob(str(path), recursive=True)), key=natural_order)  # noqa: PTH207
-        if not name or not matches:
+        if not (matches := expand(name)):
             raise UserError(f"no file or folder matches {name!r}")
         folders = {match for match in matches if match.is_dir()}
         for match in matches:

@@ -80,10 +80,15 @@ def _start_worker(encoder: Encoder, parent: int) -> None:
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    leave_with_parent(parent)
 
-    def leave_with_parent() -> None:  # an orphan would hold the lock that it inherited for ever
+
+def leave_with_parent(parent: int) -> None:
+    """End this process when its parent dies. An orphan would keep the lock that a restart waits for."""
+
+    def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.2)
         os._exit(1)
 
-    threading.Thread(target=leave_with_parent, daemon=True).start()
+    threading.Thread(target=watch, daemon=True).start()
