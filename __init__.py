@@ -4,13 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .models.generation import generate
     from .models.loading import load_model
 
 __version__ = "0.1.0"
-__all__ = ["load_model"]
+__all__ = ["generate", "load_model"]
 
 # Loaded on use, so that `longzoo --help` does not wait for torch.
-_HOMES = {"load_model": ".models.loading"}
+_HOMES = {"generate": ".models.generation", "load_model": ".models.loading"}
 
 
 def __getattr__(name: str) -> Any:

@@ -37,7 +37,10 @@ class LanguageModel(nn.Module):
     config_class: ClassVar[type[Any]]
     presets: ClassVar[Mapping[str, Any]] = {}  # name -> config
     causal: ClassVar[bool] = True
+    predicts_first: ClassVar[bool] = False  # whether an empty row gives the logits of token 0
     vocab_size: int  # the number of logits
+    reserved_ids: Sequence[int] = ()  # never sampled
+    max_length: int | None = None  # the most ids that one sequence may hold
 
     def __init__(self, config: Any) -> None:
         super().__init__()

@@ -121,6 +121,17 @@ def replace_file(file: Path, content: bytes | Callable[[Path], object]) -> None:
         draft.unlink(missing_ok=True)
 
 
+def write_description(path: Path, family: str, config: Mapping[str, Any], tokenizer_files: Mapping[str, bytes]) -> None:
+    """Write all of a model folder but its weights; config.json, which marks a folder as whole, comes last."""
+    if tokenizer_files:
+        for name in set(TOKENIZER_FILES) - set(tokenizer_files):  # parts of the tokenizer being replaced
+            (path / name).unlink(missing_ok=True)
+    for name, content in tokenizer_files.items():
+        replace_file(path / name, content)
+    stamped = {**config, "longzoo": {"format": FORMAT_VERSION, "family": family}}
+    replace_file(path / "config.json", (json.dumps(stamped, indent=2) + "\n").encode())
+
+
 def write_folder(
     folder: str | os.PathLike[str],
     family: str,
@@ -130,13 +141,10 @@ def write_folder(
 ) -> None:
     path = Path(folder)
     tensors = {key: weight.detach().cpu().contiguous() for key, weight in weights.items()}
-    stamped = {**config, "longzoo": {"format": FORMAT_VERSION, "family": family}}
     try:
         path.mkdir(parents=True, exist_ok=True)
         replace_file(path / "model.safetensors", lambda draft: save_file(tensors, draft, metadata={"format": "pt"}))
-        for name, content in tokenizer_files.items():
-            replace_file(path / name, content)
-        replace_file(path / "config.json", (json.dumps(stamped, indent=2) + "\n").encode())
+        write_description(path, family, config, tokenizer_files)
         # safetensors creates private files; whoever may read the config may read the weights.
         (path / "model.safetensors").chmod((path / "config.json").stat().st_mode)
     except (OSError, SafetensorError) as error:

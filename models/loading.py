@@ -84,7 +84,8 @@ def replace_parameters(model: nn.Module, weight: Callable[[str], Tensor]) -> Non
     made: dict[int, nn.Parameter] = {}
     for name, old in named:
         if id(old) not in made:
-            made[id(old)] = nn.Parameter(weight(name), requires_grad=old.requires_grad)
+            new = weight(name)
+            made[id(old)] = new if isinstance(new, nn.Parameter) else nn.Parameter(new)
         owner, _, attribute = name.rpartition(".")
         setattr(model.get_submodule(owner), attribute, made[id(old)])
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import tyro
 
+from ..kernels.runtime import BackendError
 from ..models.errors import ModelError
 from .errors import UserError
 from .text import printable
@@ -30,7 +31,7 @@ def script(main: Main) -> Main:
     def guarded(*args: Any, **kwargs: Any) -> None:
         try:
             main(*args, **kwargs)
-        except (UserError, ModelError, OSError) as error:
+        except (UserError, ModelError, BackendError, OSError) as error:
             if isinstance(error, BrokenPipeError):  # `| head` has seen enough
                 raise SystemExit(141) from None
             sys.stderr.write(f"error: {printable(str(error))}\n")

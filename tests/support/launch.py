@@ -1,0 +1,78 @@
+"""Running the project's scripts as real processes."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from longzoo.utils.training.tracking import read_metrics
+
+__all__ = ["ROOT", "Job", "read_metrics", "run_script", "updates"]
+
+ROOT = Path(__file__).parents[2]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class Job:
+    """A script's ranks, started with the environment that torchrun would give them, less torchrun's start-up time."""
+
+    def __init__(self, script, *flags, ranks=1, env=None, rank_env=None, **popen):
+        port = str(free_port())
+        self._logs = [(tempfile.TemporaryFile(), tempfile.TemporaryFile()) for _ in range(ranks)]  # noqa: SIM115
+
+        def torchrun_env(rank):
+            place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+            return place if ranks > 1 else {}
+
+        self.command = [sys.executable, str(ROOT / script), *map(str, flags)]
+        meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port} if ranks > 1 else {}
+        self.processes = []
+        for rank, (out, err) in enumerate(self._logs):
+            variables = {**os.environ, **meeting, **(rank_env or torchrun_env)(rank), **(env or {})}
+            variables = {name: str(value) for name, value in variables.items()}
+            self.processes.append(subprocess.Popen(self.command, stdout=out, stderr=err, env=variables, **popen))
+
+    def running(self):
+        return all(process.poll() is None for process in self.processes)
+
+    def kill(self):
+        for process in self.processes:
+            process.kill()
+        return self.wait()
+
+    def wait(self, timeout=900):
+        """The ranks' joined output. `returncode` is the first that is not 0, and `returncodes` has them all."""
+        try:
+            codes = [process.wait(timeout) for process in self.processes]
+        finally:
+            for process in self.processes:
+                process.kill()
+        out, err = ("".join(map(_drain, files)) for files in zip(*self._logs, strict=True))
+        result = subprocess.CompletedProcess(self.command, next((code for code in codes if code), 0), out, err)
+        result.returncodes = codes
+        return result
+
+
+def _drain(file):
+    with file:
+        file.seek(0)
+        return file.read().decode(errors="replace")
+
+
+def run_script(script, *flags, check=True, **options):
+    """Run `script`, a path under the checkout, to its end on `ranks` processes."""
+    result = Job(script, *flags, **options).wait()
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def updates(folder, *keys):
+    """The values of `keys` in each update's line of a run's metrics."""
+    return [tuple(line[key] for key in keys) for line in read_metrics(Path(folder)) if "loss" in line]

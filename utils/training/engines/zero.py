@@ -1,0 +1,124 @@
+"""DeepSpeed ZeRO, stages 0 to 3."""
+
+import logging
+import math
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ....models.loading import ModelPlan
+from ...errors import UserError
+from ...extras import require
+from .base import Engine, MakeOptimizer, Saved, Weights
+
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class ZeroEngine(Engine):
+    """Checkpoints hold whole parameters and moments, not ZeRO's flat partitions, so any engine can resume them."""
+
+    def state(self) -> dict[str, Tensor]:
+        if not self.settings.zero_stage:
+            return super().state()
+        utils, tensors = require("deepspeed.utils"), {}
+        steps = [state["step"] for state in self.optimizer.state.values() if state]
+        for index, (name, parameter) in enumerate(self.module.named_parameters()):
+            whole = {f"model/{name}": self._whole(parameter)}
+            if steps:
+                whole[f"optimizer/{name}/step"] = steps[0]
+                for key in _MOMENTS:
+                    whole[f"optimizer/{name}/{key}"] = utils.safe_get_full_optimizer_state(parameter, key)
+            if index % self.ranks.world_size == self.ranks.rank:  # the ranks take turns to keep one
+                tensors |= {key: tensor.to("cpu", copy=True) for key, tensor in whole.items()}
+        return tensors
+
+    def close(self) -> None:
+        self._zero.destroy()
+
+    def _build(self, plan: ModelPlan, weights: Weights, make_optimizer: MakeOptimizer, saved: Saved | None) -> None:
+        os.environ["LOCAL_RANK"] = str(self.device.index or 0 if self.device.type == "cuda" else self.ranks.local_rank)
+        os.environ.setdefault("DS_ACCELERATOR", self.device.type)
+        deepspeed = require("deepspeed")
+        deepspeed.utils.logger.setLevel(logging.ERROR)
+        deepspeed.init_distributed("nccl" if self.device.type == "cuda" else "gloo", dist_init_required=False)
+        config, stage = self._config(), self.settings.zero_stage
+
+        def parameter(name: str) -> Tensor:
+            holder = nn.ParameterList([(saved.read(f"model/{name}") if saved else weights(name)).to(self.device)])
+            if stage == 3:  # partition each weight as it arrives
+                remote = "cpu" if self.settings.offload else None
+                deepspeed.zero.Init(holder, remote_device=remote, config_dict_or_path=config, dtype=torch.float32)
+            whole: Tensor = holder[0]
+            return whole
+
+        self.module = self._prepare(plan.build(parameter))
+        self.optimizer = make_optimizer(self.module.named_parameters())
+        if type(self.optimizer) is not torch.optim.AdamW:
+            name = type(self.optimizer).__name__
+            raise UserError(f"--strategy deepspeed works with AdamW only, not {name}; use --strategy ddp")
+        if stage == 3:  # gather a block's weights together, since blocks use their children's without calling them
+            deepspeed.utils.set_z3_leaf_modules(self.module, list({type(block) for block in self.module.blocks()}))
+        self._zero = deepspeed.initialize(model=self.module, optimizer=self.optimizer, config=config)[0]
+        self.model = self._zero
+        if saved:
+            self._restore(saved)
+
+    def _config(self) -> dict[str, Any]:
+        s = self.settings
+        zero: dict[str, Any] = {"stage": s.zero_stage, "stage3_param_persistence_threshold": 10**4}
+        zero |= {"stage3_max_live_parameters": 3 * 10**7, "stage3_prefetch_bucket_size": 3 * 10**7}
+        zero |= {"reduce_bucket_size": 3 * 10**7, "allgather_bucket_size": 3 * 10**7}
+        if s.offload:
+            host = {"device": "cpu", "pin_memory": self.device.type == "cuda"}
+            zero |= {"offload_optimizer": host} | ({"offload_param": host} if s.zero_stage == 3 else {})
+        return {
+            "train_micro_batch_size_per_gpu": s.rows_per_pass,
+            "gradient_accumulation_steps": 1,  # `_exchange_gradients` marks the boundary, and the loop scales the loss
+            "gradient_clipping": s.grad_clip if s.zero_stage else 0.0,
+            "zero_optimization": zero,
+            "zero_force_ds_cpu_optimizer": False,
+        }
+
+    def _exchange_gradients(self, now: bool) -> None:
+        self._zero.set_gradient_accumulation_boundary(now)
+
+    def _backward(self, loss: Tensor) -> None:
+        self._zero.backward(loss)
+        if self._remaining > 1:
+            self._zero.step()  # before the boundary this only counts the micro-step
+
+    def _step(self) -> float:
+        if not self.settings.zero_stage:  # gradients are whole, and DeepSpeed reports no norm
+            return super()._step()
+        self._zero.step()  # skips the update by itself if the norm is not finite
+        return math.nan if self._zero.optimizer.overflow else float(self._zero.get_global_grad_norm())
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        if self.settings.zero_stage < 3:
+            return tensor.detach()
+        whole: Tensor = require("deepspeed.utils").safe_get_full_fp32_param(tensor)
+        return whole
+
+    def _restore(self, saved: Saved) -> None:
+        if not self.settings.zero_stage:
+            super()._restore(saved)
+            return
+        keys = saved.shapes("optimizer/")
+        if not keys:
+            return
+        step = saved.read(next(key for key in keys if key.endswith("/step")))
+        # Adam makes its state in its first step; here it must exist, and be known to ZeRO, before that.
+        zero = self._zero.optimizer
+        third = self.settings.zero_stage == 3
+        for flat in zero.fp32_partitioned_groups_flat if third else zero.single_partition_of_fp32_groups:
+            moments = {key: torch.zeros_like(flat) for key in _MOMENTS}
+            self.optimizer.state[flat] = {"step": step.to(flat.device, copy=True), **moments}
+        if not third:
+            zero._lazy_init_hp_params_optimizer_state()
+        for name, parameter in self.module.named_parameters():
+            for key in _MOMENTS:
+                if (saved_key := f"optimizer/{name}/{key}") in keys:
+                    moment = saved.read(saved_key).to(self.device)
+                    require("deepspeed.utils").safe_set_full_optimizer_state(parameter, moment, key)
