@@ -121,7 +121,7 @@ class LogitFilter:
             raise ModelError(f"top_k must be at least 1, not {top_k}")
         if top_p is not None and not 0 < top_p <= 1:
             raise ModelError(f"top_p must be above 0 and at most 1, not {top_p}")
-        banned = sorted({*banned_ids, *getattr(model, "reserved_ids", ())})
+        banned = sorted({*banned_ids, *model.reserved_ids})
         if banned and not 0 <= banned[0] <= banned[-1] < model.vocab_size:
             raise ModelError(
                 f"banned ids run from {banned[0]} to {banned[-1]}, but the model has {model.vocab_size} ids"
@@ -202,11 +202,11 @@ def _check_request(
         raise ModelError(f"slice_length must be at least 1, not {slice_length}")
     if steps is not None and model.causal:
         raise ModelError(f"steps is for diffusion models; {model.family} generates from left to right")
-    limit = getattr(model, "max_length", None)
+    limit = model.max_length
     for row, prompt in enumerate(prompts):
         if isinstance(prompt, str | int) or getattr(prompt, "ndim", 1) != 1:
             raise ModelError("prompts must be a batch of token ids, such as [tokenizer.encode(text)]")
-        if len(prompt) == 0 and model.causal and not getattr(model, "predicts_first", False):
+        if len(prompt) == 0 and model.causal and not model.predicts_first:
             raise ModelError(f"prompt {row} is empty; start it with the tokenizer's start or end token")
         if limit is not None and len(prompt) + max_new_tokens - 1 > limit:
             raise ModelError(

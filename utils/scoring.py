@@ -86,6 +86,11 @@ class Tally:
         moments = [(weight > 0).double(), nats, weight, nats * nats, nats * weight, weight * weight]
         self.sums += torch.stack(moments, -1).sum(0)
 
+    @property
+    def totals(self) -> Tensor:
+        """All rows as one, (buckets, 4), in the form that `add` takes."""
+        return self.sums[..., 1:3].flatten(1)
+
     def score(self, bucket: int = 0) -> Score:
         by_token, by_byte = self.sums[bucket].tolist()
         loss, loss_error = _ratio(by_token, 1.0)

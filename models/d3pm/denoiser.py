@@ -69,7 +69,7 @@ class D3PM(LanguageModel):
     presets: ClassVar[Mapping[str, Any]] = {
         "d3pm-87m": D3PMConfig(dim=768, n_layers=8),
         "d3pm-31m": D3PMConfig(dim=512, n_layers=6),
-        "d3pm-demo": D3PMConfig(dim=96, n_layers=3, n_heads=3, multiple_of=32, seq_length=64),
+        "d3pm-demo": D3PMConfig(dim=64, n_layers=3, n_heads=2, multiple_of=32, chain="absorbing", seq_length=64),
     }
     causal = False
 
@@ -145,7 +145,7 @@ class D3PM(LanguageModel):
 
     @classmethod
     def recognises(cls, raw: Mapping[str, Any], shapes: Shapes) -> bool:
-        return any(key.endswith("t_embedder.mlp.0.weight") for key in shapes)
+        return "N" in raw or any(key.endswith("t_embedder.mlp.0.weight") for key in shapes)
 
     @classmethod
     def import_config(cls, raw: Mapping[str, Any], shapes: Shapes) -> D3PMConfig:

@@ -1,0 +1,250 @@
+"""Perplexity and bits per byte, by position or by length, and the bound of a diffusion model.
+
+python eval/perplexity.py -m runs/mamba_infinite-demo --data books/valid
+torchrun --nproc-per-node 8 eval/perplexity.py -m A -m B --data pile --truncate --output-file lengths.csv
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from longzoo.models.d3pm import D3PM
+from longzoo.models.loading import ModelPlan
+from longzoo.utils.cli import CommandLine, flag, script
+from longzoo.utils.data import Corpus, DataSettings, load_corpora, load_corpus
+from longzoo.utils.diffusion import Pieces, score_bound
+from longzoo.utils.errors import UserError
+from longzoo.utils.inference import choose_device, plan_trained, prepare_output
+from longzoo.utils.perplexity import Scorer, Span, cut, text_span, text_tokens
+from longzoo.utils.perplexity_report import Curve, format_table, write_report
+from longzoo.utils.scoring import position_buckets
+from longzoo.utils.text import printable
+from longzoo.utils.tokenizer import Tokenizer
+from longzoo.utils.training.ranks import Ranks
+from longzoo.utils.training.validation import spread
+
+ALIASES = {"m": "model", "d": "data", "dataset": "data", "tokenized": "data", "split": "data_split"} | {
+    "s": "data_config",
+    "subset": "data_config",
+    "f": "text_field",
+    "feature": "text_field",
+}
+LENGTH_FLAGS = ("min_tokens", "tokens_step", "truncate", "sliding_window")
+
+
+@dataclasses.dataclass(kw_only=True)
+class Settings(DataSettings):
+    """Score models on all of --data or, without it, on the held-out part of the built-in corpus."""
+
+    model: tuple[str, ...]
+    """Model folders or hub ids."""
+    delta_ratio: tuple[float, ...] = ()
+    """Score each Mamba at each of these scales of its step size."""
+    by: Literal["position", "length"] | None = None
+    """Default: length if one of the next four flags is given, else position."""
+    min_tokens: int = 256
+    """The shortest length."""
+    tokens_step: int | None = None
+    """The distance between lengths. Default: they double."""
+    truncate: bool = False
+    """Score the start of each document, instead of all of it in sliding windows."""
+    sliding_window: int = 256
+    """How far windows advance."""
+    max_tokens: int | None = None
+    """The longest length (8192). By position, the row length (whole documents); for diffusion, that of training."""
+    dataset_min_tokens: int = 0
+    """Leave out shorter documents. Those too short for --max-tokens are always left out, and counted."""
+    rows: Literal["documents", "pieces", "stream"] = "documents"
+    """Score each document from its start, cut it into rows of --max-tokens, or join all documents first."""
+    samples: int | None = None
+    """Score only the first so many documents; of pieces, and for diffusion, so many rows at even distances."""
+    steps: tuple[int, ...] = ()
+    """Diffusion: give the bound of the sampler with each of these numbers of steps. Default: the timesteps."""
+    draws: int = 4
+    """Diffusion: noisy copies of each row."""
+    seed: int = 0
+    """Diffusion: decides the noise."""
+    batch_size: int = 8
+    slice_length: int = 2048
+    """Tokens of each row that the model reads at once."""
+    device: Literal["cpu", "cuda"] | None = None
+    output_file: Path | None = None
+    """A CSV of perplexities. A .json with every figure and a .png plot go beside it."""
+
+    @property
+    def lengths(self) -> list[int]:
+        longest = self.max_tokens or 8192
+        if self.tokens_step:
+            return list(range(self.min_tokens, longest + 1, self.tokens_step))
+        return [self.min_tokens << n for n in range((longest // self.min_tokens).bit_length())]
+
+    @property
+    def row_length(self) -> int | None:
+        return max(self.lengths) if self.by == "length" else self.max_tokens
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    name: str
+    plan: ModelPlan
+    tokenizer: Tokenizer
+    corpus: Corpus
+
+
+def read_settings(argv: Sequence[str] | None) -> Settings:
+    line = CommandLine(Settings, argv, ALIASES)
+    settings = line.parse()
+    for_length = [name for name in LENGTH_FLAGS if name in line.given]
+    if for_length and settings.by == "position":
+        raise UserError(f"{flag(for_length[0])} is for --by length")
+    settings = dataclasses.replace(settings, by=settings.by or ("length" if for_length else "position"))
+    least = dict.fromkeys(("tokens_step", "sliding_window", "samples", "draws", "batch_size", "slice_length"), 1)
+    for name, limit in (least | {"min_tokens": 2, "max_tokens": 2, "dataset_min_tokens": 0, "seed": 0}).items():
+        if (value := getattr(settings, name)) is not None and value < limit:
+            raise UserError(f"{flag(name)} must be at least {limit}, not {value}")
+    if settings.by == "length" and not settings.lengths:
+        raise UserError(f"--min-tokens {settings.min_tokens} is above --max-tokens {settings.max_tokens or 8192}")
+    if settings.rows == "pieces" and settings.row_length is None:
+        raise UserError("--rows pieces needs --max-tokens")
+    if settings.output_file and settings.output_file.suffix.lower() in (".json", ".png"):
+        raise UserError("--output-file names the CSV; the .json and .png are written beside it")
+    return settings
+
+
+def plan_entries(settings: Settings) -> Iterator[Entry]:
+    """Every model and its data are checked before the first is scored."""
+    for source in dict.fromkeys(settings.model):
+        plan, tokenizer = plan_trained(source, settings.tokenizer)
+        if settings.valid_data or not settings.data:
+            both = dataclasses.replace(settings, data=settings.data or settings.valid_data)
+            corpus = load_corpora(both, tokenizer)[1]
+        else:
+            corpus = load_corpus(settings, tokenizer)
+        if isinstance(plan.model, D3PM):
+            for steps in settings.steps:
+                plan.model.process.grid(steps)
+        elif (limit := plan.model.max_length) and (settings.row_length or len(corpus)) - 1 > limit:
+            raise UserError(f"{source} takes rows of at most {limit + 1} tokens; set --max-tokens to that or less")
+        if settings.delta_ratio and hasattr(plan.model.config, "delta_ratio"):
+            for ratio in dict.fromkeys(settings.delta_ratio):
+                swept = plan_trained(source, settings.tokenizer, delta_ratio=ratio)[0]
+                name = f"{source} delta_ratio={ratio:g}"
+                yield Entry(name, swept, tokenizer, corpus)
+        else:
+            yield Entry(source, plan, tokenizer, corpus)
+
+
+def choose_documents(settings: Settings, entries: Sequence[Entry], notes: list[str]) -> list[int]:
+    """Those that are long enough under every tokenizer, so that all models and lengths are scored on the same text."""
+
+    def needed(entry: Entry) -> int:
+        return max(settings.dataset_min_tokens, text_tokens(settings.row_length or 2, entry.tokenizer))
+
+    def is_long(entry: Entry, document: int) -> bool:
+        start, stop = text_span(entry.corpus, entry.tokenizer, document)
+        return stop - start >= needed(entry)
+
+    corpus, need = entries[0].corpus, max(map(needed, entries))
+    if any(entry.corpus.document_count != corpus.document_count for entry in entries):
+        raise UserError("the held-out part differs between these tokenizers; name the text with --data")
+    found = (index for index in range(corpus.document_count) if all(is_long(entry, index) for entry in entries))
+    chosen = list(itertools.islice(found, settings.samples if settings.rows == "documents" else None))
+    if not chosen:
+        raise UserError(
+            f"none of the {corpus.document_count:,} documents of {corpus.name} has {need:,} tokens; "
+            "lower --max-tokens or --dataset-min-tokens, or join documents with --rows stream"
+        )
+    seen = chosen[-1] + 1 if len(chosen) == settings.samples and settings.rows == "documents" else corpus.document_count
+    if seen > len(chosen):
+        notes.append(f"left out {seen - len(chosen):,} of {seen:,} documents, which have fewer than {need:,} tokens")
+    return chosen
+
+
+def choose_spans(settings: Settings, entry: Entry, documents: Sequence[int], notes: list[str]) -> list[Span]:
+    size = settings.row_length and text_tokens(settings.row_length, entry.tokenizer)
+    spans = [text_span(entry.corpus, entry.tokenizer, index) for index in documents] or [(0, len(entry.corpus))]
+    if settings.rows != "documents" and size:
+        total, spans = sum(stop - start for start, stop in spans), cut(spans, size)
+        if not spans:
+            raise UserError(f"{entry.corpus.description} is shorter than one row; lower --max-tokens")
+        if rest := total - size * len(spans):
+            notes.append(f"{entry.name}: left out {rest:,} tokens that do not fill a row of {size:,}")
+        spans = [spans[index] for index in spread(len(spans), settings.samples)]
+    if settings.samples and len(spans) < settings.samples:
+        notes.append(f"{entry.name}: only {len(spans):,} of the {settings.samples:,} samples asked for exist")
+    return spans
+
+
+def score_causal(settings: Settings, entry: Entry, scorer: Scorer, spans: Sequence[Span]) -> Curve:
+    vocabulary, lengths = entry.tokenizer.fingerprint, settings.lengths
+    if settings.by == "length":
+        if settings.truncate:
+            scores = scorer.truncated(spans, lengths)
+        else:
+            scores = [scorer.sliding(spans, length, settings.sliding_window) for length in lengths]
+        return Curve(entry.name, "length", vocabulary, dict(zip(lengths, scores, strict=True)))
+    if settings.max_tokens:
+        spans = [(start, start + text_tokens(settings.max_tokens, entry.tokenizer)) for start, _ in spans]
+    longest = max(stop - start for start, stop in spans) - text_tokens(0, entry.tokenizer)
+    buckets = position_buckets(longest)
+    *scores, overall = scorer.by_position(spans, [*buckets, (1, longest)])
+    by_last = {stop - 1: score for (_, stop), score in zip(buckets, scores, strict=True)}
+    return Curve(entry.name, "position", vocabulary, by_last, overall)
+
+
+def score_diffusion(settings: Settings, entry: Entry, model: D3PM, ranks: Ranks, notes: list[str]) -> Curve:
+    pieces = Pieces(entry.corpus, settings.max_tokens or model.config.seq_length)
+    if short := len(pieces) * pieces.length - len(entry.corpus):
+        notes.append(f"{entry.name}: the ends of documents make short rows, whose {short:,} pads are not scored")
+    options = {"draws": settings.draws, "seed": settings.seed, "batch_size": settings.batch_size}
+    scores = {
+        steps: score_bound(model, pieces, entry.tokenizer, ranks, rows=settings.samples, steps=steps, **options)
+        for steps in settings.steps or [model.process.timesteps]
+    }
+    return Curve(entry.name, "steps", entry.tokenizer.fingerprint, scores)
+
+
+def evaluate(settings: Settings, ranks: Ranks, device: torch.device) -> None:
+    entries, notes = list(plan_entries(settings)), list[str]()
+    causal = [entry for entry in entries if entry.plan.model.causal]
+    if settings.delta_ratio and not any(hasattr(entry.plan.model.config, "delta_ratio") for entry in entries):
+        raise UserError("--delta-ratio is for Mamba models, and none of these is one")
+    if settings.steps and len(causal) == len(entries):
+        raise UserError("--steps is for diffusion models, and none of these is one")
+    documents = choose_documents(settings, causal, notes) if causal and settings.rows != "stream" else []
+    spans = {entry.name: choose_spans(settings, entry, documents, notes) for entry in causal}
+    curves = []
+    with ranks.connect(device):
+        for entry in entries:
+            model = entry.plan.build().to(device)
+            if isinstance(model, D3PM):
+                curves.append(score_diffusion(settings, entry, model, ranks, notes))
+            else:
+                sizes = settings.batch_size, settings.slice_length
+                curves.append(
+                    score_causal(
+                        settings, entry, Scorer(model, entry.tokenizer, entry.corpus, ranks, *sizes), spans[entry.name]
+                    )
+                )
+            del model
+            if ranks.is_main:
+                print(f"{printable(entry.corpus.description)}\n{format_table(curves[-1])}\n", flush=True)
+    if ranks.is_main:
+        print("± is one standard error between rows.", *(f"note: {printable(note)}" for note in notes), sep="\n")
+        if settings.output_file:
+            write_report(settings.output_file, curves, vars(settings), notes)
+
+
+@script
+def main(argv: Sequence[str] | None = None) -> None:
+    settings, ranks = read_settings(argv), Ranks.detect()
+    prepare_output(settings.output_file)
+    evaluate(settings, ranks, ranks.claim_device(choose_device(settings.device).type))
+
+
+if __name__ == "__main__":
+    main()

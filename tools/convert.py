@@ -1,0 +1,108 @@
+"""Turn a checkpoint into a model folder, or a model into another format.
+
+python tools/convert.py --model runs/amber-demo --step 200 --output-dir amber-200
+python tools/convert.py --model state-spaces/mamba-130m --format transformers --output-dir mamba-hf
+"""
+
+import dataclasses
+import json
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from longzoo.models.base import LanguageModel
+from longzoo.models.loading import ModelPlan, load_model
+from longzoo.utils.cli import parse, script
+from longzoo.utils.errors import UserError
+from longzoo.utils.inference import fitting_tokenizer
+from longzoo.utils.text import printable
+from longzoo.utils.training.checkpoint import MANIFEST, read_model
+from longzoo.utils.training.checkpoints import list_checkpoints
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Turn a checkpoint into a model folder, or a model into another format."""
+
+    model: str
+    """A run folder, one of its checkpoints, or anything that load_model takes."""
+    output_dir: Path
+    """A new or empty folder."""
+    step: int | None = None
+    """Which checkpoint of a run. Default: the newest."""
+    format: Literal["longzoo", "transformers", "state-spaces"] = "longzoo"
+    """The last two have no delta_ratio, so it is folded into the weights."""
+    tokenizer: str | None = None
+    """Add this tokenizer to a model that has none."""
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+
+
+def read_source(source: str, step: int | None) -> tuple[LanguageModel, str]:
+    """The model, and where it came from."""
+    path = Path(source).expanduser()
+    saved = {int(folder.name.removeprefix("step-")): folder for folder in list_checkpoints(path)}
+    if step is not None and step not in saved:
+        raise UserError(f"{source} has no checkpoint of step {step}; it has {', '.join(map(str, saved)) or 'none'}")
+    if saved:
+        path = saved[max(saved) if step is None else step]
+    if saved or (path / MANIFEST).is_file() or (path / ".metadata").is_file():
+        return read_model(path), str(path)
+    return load_model(source), source
+
+
+def for_transformers(model: Any) -> LanguageModel:
+    if model.export_config().get("model_type") not in ("mamba", "mamba2", "llama"):
+        raise UserError(f"transformers has no model like this {model.family}; use --format longzoo")
+    plain: LanguageModel = model
+    if getattr(model.config, "delta_ratio", 1.0) != 1.0:
+        plan = ModelPlan.fresh(type(model), dataclasses.replace(model.config, delta_ratio=1.0))
+        plain = plan.build(model.folded_weights().__getitem__)
+        plain.tokenizer_files = model.tokenizer_files
+    return plain
+
+
+def write_state_spaces(model: Any, folder: Path, dtype: torch.dtype) -> None:
+    if not hasattr(model, "to_state_spaces"):
+        raise UserError(f"state-spaces' format holds Mamba and Mamba-2, not {model.family}; use --format longzoo")
+    config, weights = model.to_state_spaces()
+    cast = {id(weight): _cast(name, weight, dtype) for name, weight in weights.items()}  # tied weights stay one
+    torch.save({name: cast[id(weight)] for name, weight in weights.items()}, folder / "pytorch_model.bin")
+    for name, content in {**model.tokenizer_files, "config.json": json.dumps(config, indent=2).encode()}.items():
+        (folder / name).write_bytes(content)
+
+
+def _cast(name: str, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    cast = weight.detach().to(dtype)
+    if (cast.isinf() & weight.isfinite()).any():
+        raise UserError(f"{name} is too large for {dtype}; use --dtype bfloat16 or float32")
+    return cast
+
+
+@script
+def main(argv: Sequence[str] | None = None) -> None:
+    settings = parse(Settings, argv, aliases={"m": "model"})
+    target, dtype = settings.output_dir.expanduser().resolve(), getattr(torch, settings.dtype)
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise UserError(f"--output-dir {settings.output_dir} exists and is not an empty folder; choose another")
+    model, origin = read_source(settings.model, settings.step)
+    if settings.tokenizer:
+        model.tokenizer_files = fitting_tokenizer(settings.tokenizer, model).files()
+    if settings.format == "transformers":
+        model = for_transformers(model)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
+        draft = Path(scratch, "model")  # the result appears whole or not at all
+        draft.mkdir()
+        if settings.format == "state-spaces":
+            write_state_spaces(model, draft, dtype)
+        else:
+            model.save_weights(draft, {name: _cast(name, weight, dtype) for name, weight in model.named_parameters()})
+        draft.replace(target)
+    print(printable(f"Wrote {origin} ({model.family}) to {settings.output_dir} in the {settings.format} format"))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,219 @@
+"""Generate text with any model.
+
+python tools/generate.py --model runs/amber-demo --prompt "def main("
+python tools/generate.py --model runs/d3pm-demo --prompt "def " --suffix "(self):" --html steps.html
+"""
+
+import codecs
+import json
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+
+from longzoo.models.base import LanguageModel
+from longzoo.models.d3pm import D3PM, Template, denoise
+from longzoo.models.folder import replace_file
+from longzoo.models.generation import LogitFilter, Tokens, row_generators, stream
+from longzoo.utils.cli import flag, parse, script
+from longzoo.utils.data import read_text
+from longzoo.utils.diffusion_pages import denoising_page
+from longzoo.utils.errors import UserError
+from longzoo.utils.inference import banned_ids, open_model, prepare_output, start_id
+from longzoo.utils.text import printable
+from longzoo.utils.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Generate text with any model."""
+
+    model: str
+    """A model folder or hub id."""
+    prompt: tuple[str, ...] = ()
+    """Texts to continue, as one batch. Write --prompt=TEXT for one that starts with a dash."""
+    prompt_file: tuple[Path, ...] = ()
+    """Text files to continue, of any length. They are read in slices and not printed."""
+    num_samples: int = 1
+    """Continuations of each prompt."""
+    max_new_tokens: int | None = None
+    """Default: 256, or for a diffusion model what is left of the length that it was trained at."""
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int | None = None
+    """Draw from this many of the likeliest tokens."""
+    top_p: float | None = None
+    """Draw from the fewest tokens whose probabilities reach this sum."""
+    seed: int | None = None
+    """The same seed gives the same text. Default: a new one each time."""
+    ignore_eos: bool = False
+    """Go on past the end token."""
+    slice_length: int = 4096
+    """Tokens of a prompt that the model reads at once."""
+    steps: int | None = None
+    """Diffusion: network calls, from 1 to the model's timesteps (the default)."""
+    suffix: str | None = None
+    """Diffusion: text that follows the new tokens, which then fill a gap."""
+    html: Path | None = None
+    """Diffusion: write a page that shows the text emerging."""
+    stride: int | None = None
+    """Diffusion: steps between the page's frames. Default: enough for 50 frames."""
+    output_file: Path | None = None
+    """Also write the continuations here as JSON lines, unescaped and with their ids."""
+    tokenizer: str | None = None
+    """Default: the model's own."""
+    delta_ratio: float | None = None
+    """Scale the step size of a Mamba."""
+    device: str | None = None
+    """Default: a GPU if there is one."""
+    dtype: Literal["float32", "bfloat16"] = "float32"
+
+
+@dataclass(frozen=True)
+class Prompt:
+    shown: str
+    ids: Tokens
+
+
+def read_prompts(settings: Settings, model: LanguageModel, tokenizer: Tokenizer) -> list[Prompt]:
+    head = [tokenizer.bos_id] if model.causal and tokenizer.adds_bos and tokenizer.bos_id is not None else []
+    prompts = [Prompt(text, head + _encode(text, tokenizer)) for text in settings.prompt]
+    prompts += [Prompt("", _encode_file(path, tokenizer, head)) for path in settings.prompt_file]
+    prompts = prompts or [Prompt("", head + tokenizer.encode(""))]
+    if model.causal and not model.predicts_first and (start := start_id(tokenizer)) is not None:
+        prompts = [prompt if len(prompt.ids) else Prompt("", [start]) for prompt in prompts]
+    return [prompt for prompt in prompts for _ in range(settings.num_samples)]
+
+
+def _encode(text: str, tokenizer: Tokenizer) -> list[int]:
+    """An argument that is not UTF-8 arrives with surrogates, which only a byte tokenizer can take."""
+    return tokenizer.encode(
+        text if tokenizer.is_bytes else text.encode(errors="surrogateescape").decode(errors="replace")
+    )
+
+
+def _encode_file(path: Path, tokenizer: Tokenizer, head: list[int]) -> Tokens:
+    """The ids stay in a temporary file that is mapped into memory."""
+    dtype = np.min_scalar_type(tokenizer.vocab_size - 1)
+    with tempfile.TemporaryFile() as file:
+        file.write(np.array(head, dtype).tobytes())
+        for piece in tokenizer.encode_stream(read_text(path)):
+            file.write(piece.astype(dtype).tobytes())
+        file.flush()
+        return np.memmap(file, dtype, "r") if file.tell() else []
+
+
+def continue_left_to_right(
+    settings: Settings, model: LanguageModel, tokenizer: Tokenizer, prompts: Sequence[Prompt]
+) -> Iterator[list[int | None]]:
+    for name in ("steps", "suffix", "html", "stride"):
+        if getattr(settings, name) is not None:
+            raise UserError(f"{flag(name)} is for diffusion models; {model.family} generates from left to right")
+    room = 256 if model.max_length is None else max(1, model.max_length + 1 - max(len(p.ids) for p in prompts))
+    return stream(
+        model,
+        [prompt.ids for prompt in prompts],
+        min(256, room) if settings.max_new_tokens is None else settings.max_new_tokens,
+        temperature=settings.temperature,
+        top_k=settings.top_k,
+        top_p=settings.top_p,
+        seed=settings.seed,
+        eos_id=None if settings.ignore_eos else tokenizer.eos_id,
+        banned_ids=banned_ids(tokenizer, model),
+        slice_length=settings.slice_length,
+    )
+
+
+def fill_by_diffusion(
+    settings: Settings, model: D3PM, tokenizer: Tokenizer, prompts: Sequence[Prompt]
+) -> Iterator[list[int | None]]:
+    suffix, trained = _encode(settings.suffix or "", tokenizer), model.config.seq_length
+    known = max(len(prompt.ids) for prompt in prompts) + len(suffix)
+    gap = trained - known if settings.max_new_tokens is None else settings.max_new_tokens
+    if gap < 1:
+        raise UserError(
+            f"the given text fills the {trained} tokens that the model was trained at; set --max-new-tokens"
+        )
+    if known + gap > trained:
+        print(
+            f"note: {known + gap:,} tokens is longer than the {trained} that the model was trained at", file=sys.stderr
+        )
+    steps = len(model.process.grid(settings.steps)) - 1
+    stride = settings.stride or -(-steps // 50)
+    ids_filter = LogitFilter(model, settings.temperature, settings.top_k, settings.top_p, banned_ids(tokenizer, model))
+    templates = [Template(prompt.ids, gap, suffix) for prompt in prompts]
+    chain = denoise(model, templates, row_generators(settings.seed, len(prompts)), steps, ids_filter)
+    frames = [frame for step, frame in enumerate(chain) if step % stride == 0 or step == steps]
+    if settings.html:
+        page = denoising_page(f"{settings.model}, {steps} steps", frames, tokenizer, model.process.mask_id)
+        replace_file(settings.html, page.encode())
+    for position in range(gap):
+        yield [row[len(prompt.ids) + position] for row, prompt in zip(frames[-1][1], prompts, strict=True)]
+
+
+def show(
+    columns: Iterator[list[int | None]], prompts: Sequence[Prompt], tokenizer: Tokenizer, suffix: str
+) -> list[list[int]]:
+    """Print the first row as it grows and the others at the end. Returns every row's new ids."""
+
+    def write(text: str) -> None:
+        encoding = sys.stdout.encoding or "utf-8"
+        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+
+    def opening(row: int) -> str:
+        return (f"--- {row + 1} of {len(prompts)} ---\n" if len(prompts) > 1 else "") + prompts[row].shown
+
+    rows: list[list[int]] = [[] for _ in prompts]
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")  # holds back half a character
+    unwritten = opening(0)  # until the request has proved valid
+    for column in columns:
+        for row, token in zip(rows, column, strict=True):
+            if token is not None:
+                row.append(token)
+        if column[0] is not None:
+            write(unwritten + decoder.decode(tokenizer.to_bytes([column[0]])))
+            unwritten = ""
+    write(unwritten + decoder.decode(b"", final=True) + suffix + "\n")
+    for index in range(1, len(rows)):
+        write(opening(index) + _text(rows[index], tokenizer) + suffix + "\n")
+    return rows
+
+
+def _text(ids: Sequence[int], tokenizer: Tokenizer) -> str:
+    """Unlike `decode`, this keeps the space before a continuation's first word."""
+    return tokenizer.to_bytes(ids).decode(errors="replace")
+
+
+@script
+def main(argv: Sequence[str] | None = None) -> None:
+    settings = parse(Settings, argv, aliases={"m": "model"})
+    for name in ("num_samples", "max_new_tokens", "stride"):
+        if (value := getattr(settings, name)) is not None and value < 1:
+            raise UserError(f"{flag(name)} must be at least 1, not {value}")
+    prepare_output(settings.html)
+    prepare_output(settings.output_file)
+    overrides = {} if settings.delta_ratio is None else {"delta_ratio": settings.delta_ratio}
+    model, tokenizer = open_model(settings.model, settings.tokenizer, settings.device, **overrides)
+    model.to(getattr(torch, settings.dtype))
+    prompts = read_prompts(settings, model, tokenizer)
+    if settings.seed is None:
+        torch.seed()
+    if isinstance(model, D3PM):
+        columns = fill_by_diffusion(settings, model, tokenizer, prompts)
+    else:
+        columns = continue_left_to_right(settings, model, tokenizer, prompts)
+    rows = show(columns, prompts, tokenizer, settings.suffix or "")
+    if settings.output_file:
+        records = [{"format_version": FORMAT_VERSION, "text": _text(ids, tokenizer), "ids": ids} for ids in rows]
+        replace_file(settings.output_file, "".join(json.dumps(record) + "\n" for record in records).encode())
+
+
+if __name__ == "__main__":
+    main()
