@@ -13,7 +13,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from .attention import attend, merge_heads, split_heads
-from .base import LanguageModel, Output, check_inputs, head_output
+from .base import IGNORE, LanguageModel, Output, check_inputs, head_output
 from .cache import KVCache, Timeline, extend_cache, extend_timeline
 from .config import build_config
 from .errors import ModelError
@@ -146,6 +146,8 @@ class Llama(LanguageModel):
             hidden, cache = layer(hidden, turn, timeline, None if state is None else state.caches[index])
             if self.caches_in_training or not self.training:
                 caches.append(cache)
+        if targets is not None and mask is not None:
+            targets = targets.masked_fill(~mask.bool(), IGNORE)
         hidden = self.norm(hidden[:, -1:] if last_only and targets is None else hidden)
         return head_output(
             hidden, self.lm_head.weight, LlamaState(tuple(caches), timeline) if caches else None, targets

@@ -45,6 +45,7 @@ class MegabyteConfig:
 PRESETS = {
     "megabyte-tiny": MegabyteConfig(V=264, P=4, D_G=24, D_L=48, g_nlayers=2, g_nheads=4, l_nlayers=2, l_nheads=2),
     "megabyte-2m": MegabyteConfig(V=264, P=4, D_G=48, D_L=96, g_nlayers=4, g_nheads=6, l_nlayers=2, l_nheads=3),
+    "megabyte-10m": MegabyteConfig(V=264, D_G=48, D_L=128, g_nlayers=6, g_nheads=6, l_nlayers=3, l_nheads=4),
     "megabyte-130m": MegabyteConfig(D_G=96, D_L=512, T_MAX=None, g_nheads=12, l_nheads=8),  # 88.6 M, despite the name
     "megabyte-benchmark": MegabyteConfig(),
     "megabyte-benchmark-paper": MegabyteConfig("paper"),

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..base import LanguageModel, Output, check_inputs, head_output
+from ..base import IGNORE, LanguageModel, Output, check_inputs, head_output
 from ..errors import ModelError
 from ..folder import Shapes
 from ..layers import Linear
@@ -77,7 +77,7 @@ class Megabyte(LanguageModel):
         """`with_first` puts the prediction of the first id in front, so logits and targets are one longer than ids.
 
         `model(x[:, :-1], targets=x, with_first=True)` thus trains on all of x. `reset` starts a new grid of patches.
-        Where `mask` is False, the logits repeat those before.
+        Where `mask` is False, the logits repeat those before and the target is ignored.
         """
         self._check(input_ids, state, targets, reset, mask, with_first)
         state = self._empty_state(input_ids) if state is None else state
@@ -95,6 +95,8 @@ class Megabyte(LanguageModel):
             hidden = state.hidden
         elif not with_first:
             hidden = hidden[:, 1:]
+        if targets is not None and mask is not None:
+            targets = targets.masked_fill(nn.functional.pad(~mask.bool(), (int(with_first), 0)), IGNORE)
         return head_output(hidden, self.head.weight, state, targets, self.head.bias)
 
     def _lay_out(self, ids: Tensor, state: MegabyteState, reset: Tensor | None, mask: Tensor | None) -> Slots:

@@ -143,6 +143,12 @@ def test_padding_and_packing_give_each_document_its_own_logits(model):
             close(logits[row, document], model(ids[None, row, document]).logits[0])
 
 
+def test_padding_adds_nothing_to_the_loss(model):
+    ids, targets = torch.randint(50, (2, 1, 9))
+    padded = model(ids, targets=targets, mask=torch.arange(9)[None] >= 3)
+    close(padded[2:], model(ids[:, 3:], targets=targets[:, 3:])[2:])
+
+
 def test_the_cache_can_be_dropped_in_training(model):
     ids = torch.randint(50, (1, 5))
     model.caches_in_training = False

@@ -147,6 +147,15 @@ def test_padding_and_packing_give_each_document_its_own_logits(model, seed):
             close(logits[row, document], model(ids[None, row, document]).logits[0])
 
 
+@pytest.mark.parametrize("first", [0, 1])
+def test_padding_adds_nothing_to_the_loss_or_its_gradient(model, first):
+    ids, targets = torch.randint(264, (1, 14)), torch.randint(264, (1, 14 + first))
+    padded = model(ids, targets=targets, mask=torch.arange(14)[None] < 9, with_first=bool(first))
+    alone = model(ids[:, :9], targets=targets[:, : 9 + first], with_first=bool(first))
+    close(padded[2:], alone[2:])
+    close(*(torch.autograd.grad(output.loss_sum / 9, list(model.parameters())) for output in (padded, alone)))
+
+
 @torch.no_grad()
 def test_cached_generation_equals_recomputing(model):
     prompts = [[], [5, 6, 7], list(range(30, 40))]
