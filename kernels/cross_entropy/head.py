@@ -10,7 +10,10 @@ from ..runtime.backend import implementation
 from ..runtime.registration import needs_grad, refuse_second_order
 from .options import SCHEMA, Options
 
-BLOCK = {"cpu": 1 << 24, "triton": 1 << 27}  # logits that exist at one time
+
+def block_rows(classes: int, device: torch.device) -> int:
+    """Rows whose logits exist at one time: enough for an efficient matmul, and whole tiles of it."""
+    return max(1, (1 << (24 if device.type == "cpu" else 27)) // classes // 128) * 128
 
 
 def head_loss(
@@ -103,7 +106,7 @@ def _sweep(
     hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     dweight.zero_()
     dbias.zero_()
-    size = max(1, BLOCK[backend] // len(weight))
+    size = block_rows(len(weight), hidden.device)
     with torch.autocast(hidden.device.type, enabled=False):
         for start in range(0, len(hidden), size):
             block = slice(start, start + size)

@@ -32,8 +32,12 @@ def linear_cross_entropy(
     """The loss of each row of `hidden`, a block of rows at a time."""
 
     def block_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor) -> Tensor:
-        return cross_entropy(F.linear(hidden, weight, bias), target, options)[0]
+        logits = F.linear(hidden, weight.to(dtype), None if bias is None else bias.to(dtype))
+        return cross_entropy(logits, target, options)[0]
 
+    # Autograd adds up the blocks' gradients in the type of what they share, which must not be a 16-bit one.
+    dtype, wide = weight.dtype, compute_dtype(weight)
+    weight, bias = weight.to(wide), None if bias is None else bias.to(wide)
     rows = max(1, BLOCK // weight.shape[0])
     blocks = zip(hidden.split(rows), target.split(rows), strict=True)
     return torch.cat([recomputed(block_loss, block, weight, bias, labels) for block, labels in blocks])

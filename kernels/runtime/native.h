@@ -23,7 +23,6 @@ struct Row {
         if (__builtin_expect(type == F32, 1)) return ::store((float*)data + at, value, count);
         store_halves((uint16_t*)data + at, type == BF16 ? to_bfloat16(value) : to_float16(value), count);
     }
-    INLINE void prefetch(Index at) const { __builtin_prefetch(data + at * (type == F32 ? 4 : 2), 0, 2); }
 };
 
 // False for None and for a tensor with no elements. Axes past the last have size 1 and stride 0.
@@ -52,6 +51,42 @@ INLINE Index min(Index a, Index b) { return a < b ? a : b; }
 INLINE Index max(Index a, Index b) { return a > b ? a : b; }
 INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 INLINE Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// One vector of channels of a tensor, at successive steps.
+struct Stream {
+    Row row;
+    Index stride;
+
+    Stream(const Tensor& x, Index offset, Index stride)
+        : row{x.data + offset * (x.type == F32 ? 4 : 2), x.type}, stride(stride) {}
+    __attribute__((noinline)) void read(Vec* to, Index steps, Index count) const {
+        Stream from = *this;
+        for (Index t = 0; t < steps; t++) to[t] = from.row.load(t * from.stride, count);
+    }
+    __attribute__((noinline)) void write(const Vec* from, Index steps, Index count) const {
+        Stream to = *this;
+        for (Index t = 0; t < steps; t++) to.row.store(t * to.stride, from[t], count);
+    }
+};
+
+// Prefetches channel c of (batch, length, channels) tensors from step `start` on. The processor does not foresee
+// strides as long as a row, and a prefetch out of bounds does nothing.
+struct Ahead {
+    Index count = 0, address[8], stride[8];
+
+    template <int N>
+    INLINE Ahead(const Tensor* const (&tensors)[N], Index b, Index start, Index c) {
+        for (const Tensor* x : tensors) {
+            if (!*x) continue;
+            Index bytes = x->type == F32 ? 4 : 2;
+            address[count] = (Index)x->data + (x->offset(b, start, 0, 0) + c) * bytes;
+            stride[count++] = x->stride[1] * bytes;
+        }
+    }
+    INLINE void fetch(Index t) const {
+        for (Index i = 0; i < count; i++) __builtin_prefetch((const void*)(address[i] + t * stride[i]), 0, 2);
+    }
+};
 
 struct OutOfMemory {};
 
@@ -104,6 +139,50 @@ void parallel_for(Index count, Index threads, const Task& task) {
 
 // How many tasks to cut `work` element operations into: a few per thread, but none too small to be worth a wake-up.
 INLINE Index task_count(Index work, Index threads) { return max(1, min(threads > 1 ? 4 * threads : 1, work >> 14)); }
+
+// Shares out (batch, length, channels) work that is sequential along the length: a task takes some rows of the batch
+// and a tile of whole vectors of channels.
+struct Tiling {
+    Index batch, channels, rows, width;  // the last two per task
+
+    Tiling(Index batch, Index channels, Index widest, Index tasks) : batch(batch), channels(channels) {
+        Index tiles = max(ceil_div(channels, widest), ceil_div(tasks, batch));
+        width = round_up(ceil_div(channels, tiles), LANES);
+        rows = ceil_div(batch, tasks);
+    }
+    Index tiles() const { return ceil_div(channels, width); }
+    Index slices() const { return ceil_div(batch, rows); }
+};
+
+// out[i] = the sum of part[p * size + i] over p, in order.
+inline void add_parts(float* out, const float* parts, Index count, Index size) {
+    for (Index i = 0; i < size; i += LANES) {
+        Vec total{};
+        for (Index p = 0; p < count; p++) total += load(parts + p * size + i, size - i);
+        store(out + i, total, size - i);
+    }
+}
+
+// Between `count` <= LANES rows of n floats, one per channel, and n vectors with a channel in each lane.
+inline void load_transposed(Vec* to, const float* from, Index count, Index n) {
+    for (Index j = 0; j < n; j += LANES) {
+        Vec square[LANES];
+        UNROLL for (Index i = 0; i < LANES; i++) square[i] = i < count ? load(from + i * n + j, n - j) : Vec{};
+        transpose(square);
+        UNROLL for (Index i = 0; i < LANES; i++) if (j + i < n) to[j + i] = square[i];
+    }
+}
+
+inline void store_transposed(float* to, const Vec* from, Index count, Index n) {
+    for (Index j = 0; j < n; j += LANES) {
+        Vec square[LANES];
+        UNROLL for (Index i = 0; i < LANES; i++) square[i] = j + i < n ? from[j + i] : Vec{};
+        transpose(square);
+        UNROLL for (Index i = 0; i < LANES; i++) if (i < count) store(to + i * n + j, square[i], n - j);
+    }
+}
+
+inline void clear(Vec* x, Index count) { __builtin_memset(x, 0, count * sizeof(Vec)); }
 
 }  // namespace
 

@@ -164,24 +164,76 @@ INLINE float reduce(Vec x, Combine combine) {
 INLINE float sum(Vec x) { return reduce(x, [](float a, float b) { return a + b; }); }
 INLINE float largest(Vec x) { return reduce(x, [](float a, float b) { return a > b ? a : b; }); }
 
+// Interleaves the lanes of the first (HALF = 0) or second halves of a and b.
+template <int HALF>
+INLINE Vec zip(Vec a, Vec b) {
+#define PAIR(i) HALF * LANES / 2 + i, HALF * LANES / 2 + i + LANES
+#if defined(AVX512)
+#define PAIRS PAIR(0), PAIR(1), PAIR(2), PAIR(3), PAIR(4), PAIR(5), PAIR(6), PAIR(7)
+#elif defined(__AVX2__)
+#define PAIRS PAIR(0), PAIR(1), PAIR(2), PAIR(3)
+#else
+#define PAIRS PAIR(0), PAIR(1)
+#endif
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, PAIRS);
+#else
+    return __builtin_shuffle(a, b, Ints{PAIRS});
+#endif
+#undef PAIRS
+#undef PAIR
+}
+
+INLINE void transpose(Vec (&square)[LANES]) {
+    UNROLL for (Index round = 1; round < LANES; round *= 2) {
+        Vec next[LANES];
+        UNROLL for (Index i = 0; i < LANES / 2; i++) {
+            next[2 * i] = zip<0>(square[i], square[i + LANES / 2]);
+            next[2 * i + 1] = zip<1>(square[i], square[i + LANES / 2]);
+        }
+        UNROLL for (Index i = 0; i < LANES; i++) square[i] = next[i];
+    }
+}
+
+// Lane i of the result is sum(x[i]), at a fraction of the cost of LANES sums. Overwrites x.
+INLINE Vec sums(Vec (&x)[LANES]) {
+    UNROLL for (Index half = LANES / 2; half; half /= 2)
+        UNROLL for (Index i = 0; i < half; i++) x[i] = zip<0>(x[i], x[i + half]) + zip<1>(x[i], x[i + half]);
+    return x[0];
+}
+
 // 2^x within 2e-7, exactly 1 at 0 and 0 at -inf. A decay close to 1 is compounded over many steps, so the polynomial
-// is centred on 0, where its error vanishes.
+// is centred on 0, where its error vanishes. The N vectors advance together to keep the multipliers busy.
+template <int N>
+INLINE void exp2(Vec (&x)[N]) {
+    constexpr float TERMS[] = {0.0555056f, 0.24022281f, LN2, 1};
+    Vec f[N], p[N];
+    UNROLL for (int i = 0; i < N; i++) {
+#ifdef AVX512
+        asm("vreduceps $8, %1, %0" : "=v"(f[i]) : "v"(x[i]));
+        x[i] -= f[i];
+#else
+        Vec clamped = min(splat(128), max(splat(-127), x[i]));
+        x[i] = clamped + (0x1.8p23f + 127);  // rounds, and leaves the biased exponent in the low bits
+        f[i] = clamped - (x[i] - (0x1.8p23f + 127));
+#endif
+    }
+    UNROLL for (int i = 0; i < N; i++) p[i] = 0.009669717f + f[i] * 0.0013300297f;
+    UNROLL for (int k = 0; k < 4; k++)
+        UNROLL for (int i = 0; i < N; i++) p[i] = TERMS[k] + f[i] * p[i];
+    UNROLL for (int i = 0; i < N; i++) {
+#ifdef AVX512
+        asm("vscalefps %2, %1, %0" : "=v"(x[i]) : "v"(p[i]), "v"(x[i]));
+#else
+        x[i] = p[i] * (Vec)((Bits)x[i] << 23);
+#endif
+    }
+}
+
 INLINE Vec exp2(Vec x) {
-#ifdef AVX512
-    Vec f;
-    asm("vreduceps $8, %1, %0" : "=v"(f) : "v"(x));
-    Vec whole = x - f;
-#else
-    x = min(splat(128), max(splat(-127), x));
-    Vec shifted = x + (0x1.8p23f + 127), f = x - (shifted - (0x1.8p23f + 127));
-#endif
-    Vec p = 1 + f * (LN2 + f * (0.24022281f + f * (0.0555056f + f * (0.009669717f + f * 0.0013300297f))));
-#ifdef AVX512
-    asm("vscalefps %2, %1, %0" : "=v"(p) : "v"(p), "v"(whole));
-    return p;
-#else
-    return p * (Vec)((Bits)shifted << 23);
-#endif
+    Vec one[] = {x};
+    exp2(one);
+    return one[0];
 }
 
 INLINE Vec exp(Vec x) { return exp2(x * LOG2E); }
