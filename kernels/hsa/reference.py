@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..runtime.autocast import without_autocast
+
 BLOCK_ELEMENTS = 1 << 22  # of a block's largest temporary
 WORD = 0xFFFFFFFF
 
@@ -34,7 +36,8 @@ def top_chunks(
     block = max(1, BLOCK_ELEMENTS // max(1, batch * groups * count))
     for start in range(0, length, block):
         rows = slice(start, start + block)
-        scores = torch.einsum("blgr,bcgr->blgc", query[:, rows].to(wide), landmarks) * scale
+        with without_autocast(query.device):
+            scores = torch.einsum("blgr,bcgr->blgc", query[:, rows].to(wide), landmarks) * scale
         if seeds is not None:
             scores += gumbel_noise(seeds[:, rows, :, None].long(), chunks)
         allowed = (first[:, rows, None, None] <= chunks) & (chunks < visible[:, rows, None, None])
@@ -55,18 +58,26 @@ def chosen_scores(query: Tensor, landmarks: Tensor, indices: Tensor, scale: floa
     return _in_blocks(score, indices.shape[-1] * query.shape[2] * query.shape[3], query, indices)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, indices: Tensor, weights: Tensor, softmax1: bool, scale: float) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, weights: Tensor, indices: Tensor, softmax1: bool, scale: float) -> Tensor:
     """A backend's `forward`, differentiable. Computes in the dtype of `weights`."""
-    _, _, size, groups, head_size = k.shape
+    _, chunks, size, groups, head_size = k.shape
+    if indices.device.type == "cpu" and not torch.compiler.is_compiling():
+        check_indices(indices, chunks)
 
     def block(q: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         keys, values = (_gather(store.transpose(2, 3), indices).to(weights.dtype) for store in (k, v))
-        scores = torch.einsum("blghd,blgksd->blghks", q.unflatten(2, (groups, -1)).to(weights.dtype), keys) * scale
+        by_group = q.unflatten(2, (groups, q.shape[2] // groups)).to(weights.dtype)
+        scores = torch.einsum("blghd,blgksd->blghks", by_group, keys) * scale
         shares = F.pad(scores, (0, 1)).softmax(-1)[..., :-1] if softmax1 else scores.softmax(-1)
         shares = shares * weights.masked_fill(indices < 0, 0)[:, :, :, None, :, None]
         return torch.einsum("blghks,blgksd->blghd", shares, values).flatten(2, 3).to(q.dtype)
 
     return _in_blocks(block, indices.shape[-1] * size * max(groups * head_size, q.shape[2]), q, indices, weights)
+
+
+def check_indices(indices: Tensor, chunks: int) -> None:
+    if indices.numel() and (highest := int(indices.max())) >= chunks:
+        raise ValueError(f"indices holds {highest}, but k and v have only {chunks} chunks")
 
 
 def _gather(store: Tensor, indices: Tensor) -> Tensor:
@@ -83,7 +94,8 @@ def _in_blocks(function: Callable[..., Tensor], elements_per_token: int, *tensor
     """Apply `function` to blocks of tokens. Backward recomputes each block, so what it gathered is not kept."""
     batch, length = tensors[0].shape[:2]
     block = max(1, BLOCK_ELEMENTS // max(1, batch * elements_per_token))
-    if length <= block:
-        return function(*tensors)
-    blocks = zip(*(tensor.split(block, 1) for tensor in tensors), strict=True)
-    return torch.cat([checkpoint(function, *parts, use_reentrant=False) for parts in blocks], 1)
+    with without_autocast(tensors[0].device):
+        if length <= block:
+            return function(*tensors)
+        blocks = zip(*(tensor.split(block, 1) for tensor in tensors), strict=True)
+        return torch.cat([checkpoint(function, *parts, use_reentrant=False) for parts in blocks], 1)

@@ -1,6 +1,6 @@
 """Which chunks each token attends to, and with what weights.
 
-A backend module (`cpu`, `gpu`) supplies:
+`cpu.py` and `gpu.py` have these two functions:
 
     select(query, landmarks, first, visible, seeds, top_k, scale) -> indices, scores
     select_backward(dscores, query, landmarks, indices, scale) -> dquery, dlandmarks
@@ -13,15 +13,20 @@ A backend module (`cpu`, `gpu`) supplies:
     indices          (batch, length, groups, top_k) int32, descending, then −1 in the unused slots
     scores, dscores  the same shape, float32, contiguous: scale · query · landmark without noise, 0 where unused
 
-No size is 0. Results are new and contiguous; a gradient has its input's shape and dtype.
+No size is 0. Results are new and contiguous; a gradient may be float32.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..runtime import Kernel, check_floats, check_rank, choose_backend
+from ..runtime.backend import implementation
+from ..runtime.checks import check_placement
+from ..runtime.registration import needs_grad, untraced
 from . import reference
 
 
@@ -41,7 +46,7 @@ def visible_chunks(positions: Tensor, chunk_size: int, window: int | None = None
     if chunk_size < 1:
         raise ValueError(f"chunk_size must be at least 1, not {chunk_size}")
     if window < chunk_size:
-        raise ValueError(f"a window of {window} is below the chunk size of {chunk_size}, so tokens would see the future")
+        raise ValueError(f"a window of {window} is below the chunk size of {chunk_size}: tokens would see the future")
     return ((positions + (chunk_size - window)) // chunk_size).clamp(min=0)
 
 
@@ -56,12 +61,40 @@ def select_chunks(
     noise_seeds: Tensor | None = None,
     backend: str | None = None,
 ) -> Selection:
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    first = torch.zeros_like(visible) if first is None else first
-    first, visible = (bound.expand(query.shape[:2]) for bound in (first, visible))
-    with torch.autocast(query.device.type, enabled=False):
+    """Give each token the `top_k` chunks with the highest scale·query·landmark among those that it may use.
+
+    query: (batch, length, groups, r). landmarks: (batch, chunks, groups, r). Each group chooses on its own.
+    visible, first: (length) or (batch, length) integers; a token may use chunk c if first <= c < visible.
+        See `visible_chunks`. Give padding 0 visible chunks, and packed documents their own first chunk.
+    scale: 1/√r by default.
+    noise_seeds: (batch, length, groups) integers, of which the low 32 bits count. They seed Gumbel noise, which
+        changes the choice and not the scores returned.
+    """
+    batch, length, groups, r = check_rank("query", query, "batch", "length", "groups", "r")
+    chunks = check_rank("landmarks", landmarks, "batch", "chunks", "groups", "r")[1]
+    check_floats(query.device, query=(query, query.shape), landmarks=(landmarks, (batch, chunks, groups, r)))
+    if not isinstance(top_k, int) or top_k < 1:
+        raise ValueError(f"top_k must be an integer of at least 1, not {top_k!r}")
+
+    def bound(name: str, tensor: Tensor) -> Tensor:
+        shared = len(check_rank(name, tensor, "...", "length")) == 1
+        check_integers(name, tensor, (length,) if shared else (batch, length), query.device)
+        return tensor.clamp(0, chunks).int().expand(batch, length).contiguous()
+
+    visible = bound("visible", visible)
+    first = torch.zeros_like(visible) if first is None else bound("first", first)
+    if noise_seeds is not None:
+        check_integers("noise_seeds", noise_seeds, (batch, length, groups), query.device)
+        noise_seeds = noise_seeds.int().contiguous()
+    scale = max(r, 1) ** -0.5 if scale is None else float(scale)
+    backend = choose_backend("hsa", backend, query, landmarks)
+    common = torch.promote_types(query.dtype, landmarks.dtype)
+    query, landmarks = query.to(common), landmarks.to(common)
+    if backend == "reference" or query.numel() == 0 or chunks == 0:
         indices = reference.top_chunks(query, landmarks, first, visible, noise_seeds, top_k, scale)
         return Selection(indices, reference.chosen_scores(query, landmarks, indices, scale))
+    scores, indices = KERNEL(backend, query, landmarks, first, visible, noise_seeds, top_k, scale)
+    return Selection(indices, scores)
 
 
 def chunk_weights(selection: Selection, *, softmax: bool = False, slot_decay: Tensor | None = None) -> Tensor:
@@ -81,3 +114,43 @@ def chunk_weights(selection: Selection, *, softmax: bool = False, slot_decay: Te
     if slot_decay is not None:
         scores = scores + slot_decay * torch.arange(scores.shape[-1], device=scores.device)
     return scores.masked_fill(unused, torch.finfo(scores.dtype).min).softmax(-1).masked_fill(unused, 0)
+
+
+def check_integers(name: str, tensor: Tensor, shape: Sequence[int], device: torch.device) -> None:
+    check_placement(name, tensor, shape, device)
+    if tensor.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name} must be int32 or int64, not {tensor.dtype}")
+
+
+class _Select(Kernel):
+    """The indices are what backward needs, and the caller gets them too."""
+
+    def __call__(self, backend: str, *arguments: Any) -> tuple[Tensor, ...]:
+        save = needs_grad(*arguments[: self.inputs])
+        run = self._forward if not save and untraced(*arguments[: self.tensors]) else self.forward_op
+        return tuple(run(backend, *arguments, save))
+
+    def _forward(self, backend: str, *arguments: Any) -> tuple[Tensor, ...]:
+        indices, scores = implementation("hsa", backend).select(*arguments[:-1])
+        return scores, indices
+
+    def _backward(self, backend: str, *arguments: Any) -> tuple[Tensor, ...]:
+        dscores, query, landmarks, *_, scale, indices = arguments
+        backward = implementation("hsa", backend).select_backward
+        return tuple(part.to(query.dtype) for part in backward(dscores.contiguous(), query, landmarks, indices, scale))
+
+
+def _fake(backend: str, query: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    shape = (*query.shape[:3], rest[-3])
+    return query.new_empty(shape, dtype=torch.float32), query.new_empty(shape, dtype=torch.int32)
+
+
+KERNEL = _Select(
+    "select_chunks",
+    inputs="Tensor query, Tensor landmarks",
+    constants="Tensor first, Tensor visible, Tensor? seeds",
+    options="int top_k, float scale",
+    outputs=1,
+    saved=1,
+    fake=_fake,
+)

@@ -1,30 +1,32 @@
 """The public SSD function.
 
-The time steps are a small tensor, so softplus, limits, ratio and mask are applied here, as is the rarely used gate.
-A backend module (`cpu`, `gpu`) supplies the rest:
+The step sizes are a small tensor, so softplus, limits, ratio and mask are applied here, as is the rarely used gate.
+`cpu.py` and `gpu.py` follow `runtime.Kernel`, with no axis empty:
 
-    forward(x, step, A, B, C, D, initial_state, reset, keep) -> y, state, checkpoints
-    backward(dy, dstate, x, step, A, B, C, D, checkpoints, reset) -> dx, dstep, dA, dB, dC, dD, dinitial_state
+    checkpoint_shape(batch, length, heads, p, n) -> the shape of `checkpoints`, whose layout is the backend's own
+    forward(x, step, A, B, C, D, initial_state, reset, save)
+        -> y (x's type), state (float32), checkpoints (float32; shape (0,) unless `save`)
+    backward(dy, dstate, x, step, A, B, C, D, initial_state, reset, checkpoints)
+        -> dx, dstep, dA, dB, dC, dD, dinitial_state
 
-    x, y, dy          (batch, length, heads, p), float32, bfloat16 or float16, all alike
-    B, C              (batch, length, groups, n), in the dtype of x; consecutive heads share a group
-    step              (batch, length, heads) float32, contiguous: the final Δ, 0 at padding
-    A, D              (heads) and (heads, p) or None, float32, contiguous
-    states, dstate    (batch, heads, p, n) float32, contiguous; `initial_state` may be None
-    reset             (batch, length) bool, contiguous, or None: the decay of that step is 0
-    checkpoints       (batch, ⌈length / CHECKPOINT_EVERY⌉ if keep else 0, heads, p, n) float32: the state that enters
-                      each span, so the first is the initial state. CHECKPOINT_EVERY is a constant of the module
-
-x, B, C and dy have any strides, and no size is 0. Results are new and contiguous; a gradient has its input's shape
-and dtype, and dD and dinitial_state are returned even where the input was None.
+    x, y, dy        (batch, length, heads, p), of one type
+    B, C            (batch, length, groups, n), of x's type; adjacent heads share a group
+    step            (batch, length, heads) float32, contiguous: the final Δ, 0 at padding
+    A, D            (heads) and (heads, p) or None, float32, contiguous
+    initial_state   (batch, heads, p, n) float32, contiguous, or None
+    reset           (batch, length) bool, contiguous, or None: the decay of that step is 0
 """
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..runtime import Kernel, check_flags, check_floats, check_rank, choose_backend, compute_dtype
+from ..runtime.autocast import without_autocast
+from ..runtime.backend import implementation
 from . import reference
 
 
@@ -46,16 +48,86 @@ def ssd(
     mask: Tensor | None = None,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
-    if B.dim() == 3:
-        B, C = B[:, :, None], C[:, :, None]
-    wide = torch.promote_types(x.dtype, torch.float32)
-    step = delta.to(wide) if delta_bias is None else delta.to(wide) + delta_bias.to(wide)
-    step = (F.softplus(step) if delta_softplus else step).clamp(*delta_limit) * delta_ratio
+    """Run h = exp(Δ·A)·h + Δ·x·Bᵀ along the length, per head; return y = (h·C + D·x)·silu(z) and the last h.
+
+    Δ = delta_ratio·clamp(softplus(delta + delta_bias), *delta_limit).
+
+    x, z, y: (batch, length, heads, p). y has x's type.
+    delta: (batch, length, heads). A, negative, and delta_bias: (heads). D: (heads) or (heads, p).
+    B, C: (batch, length, n) or (batch, length, groups, n), read in x's type; a group serves adjacent heads.
+    initial_state, state: (batch, heads, p, n), both differentiable. The state is float32.
+    reset: (batch, length) bool, true where a document starts and the state before it is dropped.
+    mask: (batch, length) bool, false on padding, which leaves the state as it is.
+    """
+    batch, length, heads, p = check_rank("x", x, "batch", "length", "heads", "p")
+    shape = check_rank("B", B, "...", "n")
+    groups, n = shape[2] if len(shape) == 4 else 1, shape[-1]
+    grouped = (batch, length, groups, n) if len(shape) == 4 else (batch, length, n)
+    check_rank("delta", delta, "batch", "length", "heads")
+    check_rank("A", A, "heads")
+    check_rank("C", C, "...", "n")
+    check_floats(
+        x.device,
+        x=(x, x.shape),
+        delta=(delta, (batch, length, heads)),
+        A=(A, (heads,)),
+        B=(B, grouped),
+        C=(C, grouped),
+        D=(D, (heads, p) if isinstance(D, Tensor) and D.dim() == 2 else (heads,)),
+        z=(z, x.shape),
+        delta_bias=(delta_bias, (heads,)),
+        initial_state=(initial_state, (batch, heads, p, n)),
+    )
+    check_flags(x.device, (batch, length), reset=reset, mask=mask)
+    if groups == 0 or heads % groups:
+        raise ValueError(f"the {groups} groups of B and C must divide the {heads} heads")
+    if not 0 < delta_ratio < math.inf:
+        raise ValueError(f"delta_ratio must be positive and finite, not {delta_ratio}")
+    if len(delta_limit) != 2 or not 0 <= delta_limit[0] <= delta_limit[1]:
+        raise ValueError(f"delta_limit must be (low, high) with 0 <= low <= high, not {delta_limit}")
+
+    floats = (x, delta, A, B, C, D, z, delta_bias, initial_state)
+    backend, wide = choose_backend("ssd", backend, *floats), compute_dtype(*floats)
+    step = _step_sizes(delta.to(wide), delta_bias, delta_softplus, delta_limit, delta_ratio)
     if mask is not None:
         step = step.masked_fill(~mask[..., None], 0)
-        reset = None if reset is None else reset & mask
-    if D is not None:
-        D = D.to(wide).reshape(x.shape[2], -1)
-    with torch.autocast(x.device.type, enabled=False):
-        y, state = reference.ssd(x, step, A.to(wide), B, C, D, initial_state, reset)
-    return (y if z is None else y * F.silu(z)), state
+    if reset is not None:
+        reset = (reset if mask is None else reset & mask).contiguous()
+    if B.dim() == 3:
+        B, C = B.unsqueeze(2), C.unsqueeze(2)
+    if D is not None and D.dim() == 1:
+        D = D.unsqueeze(1).expand(heads, p)
+    D, initial_state = (None if tensor is None else tensor.to(wide).contiguous() for tensor in (D, initial_state))
+    inputs = (x, step.contiguous(), A.to(wide).contiguous(), B.to(x.dtype), C.to(x.dtype), D, initial_state, reset)
+    if backend == "reference" or x.numel() == 0 or n == 0:
+        with without_autocast(x.device):
+            y, state = reference.ssd(*inputs)
+    else:
+        y, state = KERNEL(backend, *inputs)
+    return y if z is None else (y * F.silu(z.to(wide))).to(x.dtype), state
+
+
+def _step_sizes(delta: Tensor, bias: Tensor | None, softplus: bool, limit: tuple[float, float], ratio: float) -> Tensor:
+    step = delta if bias is None else delta + bias
+    if softplus:
+        step = F.softplus(step)
+    if not softplus or limit[0] > 0 or limit[1] < math.inf:
+        step = step.clamp(*limit)
+    return step if ratio == 1 else step * ratio
+
+
+def _fake(backend: str, x: Tensor, step: Tensor, A: Tensor, B: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+    (batch, length, heads, p), n, save = x.shape, B.shape[3], rest[-1]
+    checkpoints = implementation("ssd", backend).checkpoint_shape(batch, length, heads, p, n) if save else (0,)
+    state = x.new_empty((batch, heads, p, n), dtype=torch.float32)
+    return x.new_empty(x.shape), state, state.new_empty(checkpoints)
+
+
+KERNEL = Kernel(
+    "ssd",
+    inputs="Tensor x, Tensor step, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? initial_state",
+    constants="Tensor? reset",
+    outputs=2,
+    saved=1,
+    fake=_fake,
+)

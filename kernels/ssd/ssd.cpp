@@ -1,0 +1,339 @@
+// SSD in chunks of Q steps, as small matmuls. A task takes some heads of one group along the whole length.
+//
+// With a_i the decay of step i, inside a chunk: M[i][j] = a_{j+1}···a_i, e_i = a_0···a_i and w_j = M[Q-1][j].
+// These are built by multiplying, so nothing overflows, and a reset is just a_i = 0.
+// States are held transposed, n × p, so that a head's channels lie in the lanes as they do in x and y.
+#include "tiles.h"
+
+namespace {
+
+constexpr Index Q = 32, QV = Q / LANES;
+constexpr Index SPAN = 4;         // chunks between the states saved for backward
+constexpr Index FEW_STEPS = 4;    // up to here the plain recurrence beats filling a chunk
+
+struct Inputs {
+    Tensor x, step, A, B, C, D, reset;
+    Index slice;  // heads per task
+};
+
+struct Forward {
+    Inputs in;
+    Tensor initial, y, state, checkpoints;
+};
+
+// dA and dD have a leading batch axis, and dB and dC one for the slices of a group.
+struct Backward {
+    Inputs in;
+    Tensor checkpoints, dy, dstate, dx, dstep, dA, dB, dC, dD, dinitial;
+};
+
+INLINE Index slices(const Inputs& in) { return ceil_div(in.x.size[2] / in.B.size[2], in.slice); }
+INLINE Index tasks(const Inputs& in) { return in.x.size[0] * in.B.size[2] * slices(in); }
+
+// What both directions need: the task's place, the current chunk, and the current head's decays.
+struct Task {
+    const Inputs& in;
+    const Index length = in.x.size[1], p = in.x.size[3], n = in.B.size[3], P = round_up(p, PAD), N = round_up(n, PAD);
+    Index batch, group, slice, first_head, heads, start = 0, count = 0;
+    Scratch B{Q, N}, C{Q, N}, Bt{N, Q}, CB{Q, Q}, x{Q, P}, M{Q, Q}, W{Q, Q}, out{Q, P}, identity{Q, Q};
+    Scratch by_step{Q, round_up(in.slice, PAD)}, steps{round_up(in.slice, PAD), Q}, staging{P, N};
+    alignas(64) float kept[Q], a[Q], e[Q];
+    float decay = 0;  // over the whole chunk
+
+    Task(const Inputs& in, Index number) : in(in) {
+        Index groups = in.B.size[2], per_group = in.x.size[2] / groups;
+        slice = number % slices(in), group = number / slices(in) % groups, batch = number / slices(in) / groups;
+        first_head = group * per_group + slice * in.slice, heads = min(in.slice, per_group - slice * in.slice);
+        for (Index i = 0; i < Q; i++) identity(i, i) = 1;
+    }
+
+    void read(Matrix to, const Tensor& from, Index part, Index width) const {
+        read_rows(to, Q, count, width, [&](Index i) { return from.row(batch, start + i, part); });
+        for (Index i = start + Q; i < min(length, start + 2 * Q); i++)
+            for (Index byte = 0; byte < width * (from.type == F32 ? 4 : 2); byte += 64)
+                __builtin_prefetch(from.row(batch, i, part).data + byte, 0, 2);
+    }
+
+    void read_state(Matrix to, const Tensor& from, Index h) const {
+        read_rows(staging, P, p, n, [&](Index i) { return from.row(batch, first_head + h, i); });
+        transpose(to, staging, P, N);
+    }
+
+    void write_state(const Tensor& to, Matrix from, Index h) const {
+        transpose(staging, from, N, P);
+        write_rows(staging, p, n, [&](Index i) { return to.row(batch, first_head + h, i); });
+    }
+
+    Matrix checkpoint(const Tensor& checkpoints, Index chunk) const {
+        return {checkpoints.at(batch, chunk / SPAN, first_head), P};
+    }
+
+    // Steps past the end have size 0, which leaves the state alone.
+    void enter_chunk(Index chunk) {
+        start = chunk * Q, count = min(Q, length - start);
+        read(B, in.B, group, n);
+        read_rows(by_step, Q, count, heads, [&](Index i) { return in.step.row(batch, start + i, first_head); });
+        transpose(steps, by_step, Q, heads);
+        for (Index i = 0; i < Q; i++) kept[i] = i >= count || !in.reset.flag(batch, start + i, false);
+    }
+
+    void prepare_outputs() {
+        read(C, in.C, group, n);
+        transpose(Bt, B, Q, N);
+        multiply(CB, C, Bt, Q, Q, n);
+    }
+
+    void enter_head(Index h) {
+        read(x, in.x, first_head + h, p);
+        Vec total{};
+        for (Index i = 0; i < Q; i += LANES) {
+            Vec log = load(kept + i) > 0 ? steps.vec(h, i) * (*in.A.at(first_head + h) * LOG2E) : splat(-INF);
+            store(a + i, exp2(log));
+            total += log;
+        }
+        decay = exp2(splat(sum(total)))[0];  // one rounding, since it compounds along the whole sequence
+    }
+
+    // Sets M, e and W = M ⊙ C·Bᵀ ⊙ Δ, which maps x to y inside the chunk.
+    void build_mixing(Index h) {
+        Vec row[QV] = {};
+        float since_start = 1;
+        for (Index i = 0; i < Q; i++) {
+            e[i] = since_start *= a[i];
+            UNROLL for (Index v = 0; v < QV; v++) {
+                Index j = v * LANES;
+                M.vec(i, j) = row[v] = row[v] * a[i] + identity.vec(i, j);
+                W.vec(i, j) = row[v] * CB.vec(i, j) * steps.vec(h, j);
+            }
+        }
+    }
+
+    // to = decay·from + leftᵀ·right, the update of a state or of its gradient.
+    void carry(Matrix to, Matrix from, Matrix left, Matrix right) const {
+        for_tiles(n, p, [=, decay = decay, count = count](auto tile) {
+            tile.add_product(left.transposed(), right, 0, count);
+            tile.each([&](Index r, Index c, Vec& sum) { to.vec(r, c) = decay * from.vec(r, c) + sum; });
+        });
+    }
+
+    // The state after the chunk. Overwrites x.
+    void advance(Matrix to, Matrix from, Index h) const {
+        float w = 1;
+        for (Index j = count - 1; j >= 0; w *= a[j--]) {
+            float share = w * steps(h, j);
+            for (Index c = 0; c < p; c += LANES) x.vec(j, c) *= share;
+        }
+        carry(to, from, B, x);
+    }
+};
+
+struct ForwardTask : Task {
+    using Task::Task;
+
+    void run(const Forward& args) {
+        Scratch states(heads * N, P);
+        if (args.initial)
+            for (Index h = 0; h < heads; h++) read_state(states.from_row(h * N), args.initial, h);
+        for (Index chunk = 0; chunk * Q < length; chunk++) {
+            if (args.checkpoints && chunk % SPAN == 0)
+                __builtin_memcpy(checkpoint(args.checkpoints, chunk).data, states.data, states.count * sizeof(float));
+            enter_chunk(chunk);
+            prepare_outputs();
+            for (Index h = 0; h < heads; h++) {
+                Matrix state = states.from_row(h * N);
+                enter_head(h);
+                build_mixing(h);
+                write_output(args.y, state, first_head + h);
+                advance(state, state, h);
+            }
+        }
+        for (Index h = 0; h < heads; h++) write_state(args.state, states.from_row(h * N), h);
+    }
+
+    void write_output(const Tensor& y, Matrix state, Index head) const {
+        for_tiles(count, p, [&](auto tile) {
+            tile.add_product(C, state, 0, n);
+            tile.each([&](Index i, Index, Vec& sum) { sum *= e[i]; });
+            tile.add_product(W, x, 0, tile.row + TILE_ROWS);
+            tile.store(out);
+        });
+        for (Index c = 0; in.D && c < p; c += LANES) {
+            Vec skip = in.D.row(head).load(c, p - c);
+            for (Index i = 0; i < count; i++) out.vec(i, c) += skip * x.vec(i, c);
+        }
+        write_rows(out, count, p, [&](Index i) { return y.row(batch, start + i, head); });
+    }
+};
+
+struct BackwardTask : Task {
+    using Task::Task;
+    Scratch Ct{N, Q}, xt{P, Q}, dy{Q, P}, dyt{P, Q}, dCB{Q, Q}, dBt{N, Q}, dCt{N, Q}, unpacked{Q, N};
+    Scratch pairs{Q, Q}, dsteps{round_up(in.slice, PAD), Q};
+    Scratch dA{heads, LANES}, dD{heads, P};
+
+    void run(const Backward& args) {
+        Scratch gradients(heads * N, P), recomputed((SPAN - 1) * heads * N, P);
+        auto entering = [&](Index chunk, Index h) {
+            if (chunk % SPAN == 0) return checkpoint(args.checkpoints, chunk).from_row(h * N);
+            return recomputed.from_row(((chunk % SPAN - 1) * heads + h) * N);
+        };
+        for (Index h = 0; h < heads; h++) read_state(gradients.from_row(h * N), args.dstate, h);
+        for (Index chunks = ceil_div(length, Q), chunk = chunks - 1; chunk >= 0; chunk--) {
+            if (chunk == chunks - 1 || chunk % SPAN == SPAN - 1)
+                for (Index earlier = chunk - chunk % SPAN; earlier < chunk; earlier++) {
+                    enter_chunk(earlier);
+                    for (Index h = 0; h < heads; h++) {
+                        enter_head(h);
+                        advance(entering(earlier + 1, h), entering(earlier, h), h);
+                    }
+                }
+            enter_chunk(chunk);
+            prepare_outputs();
+            transpose(Ct, C, Q, N);
+            dCB.clear(), dBt.clear(), dCt.clear();
+            for (Index h = 0; h < heads; h++) retreat(args, gradients.from_row(h * N), entering(chunk, h), h);
+            write_shared(args.dB, dBt, dCB.transposed(), C);
+            write_shared(args.dC, dCt, dCB, B);
+            transpose(by_step, dsteps, heads, Q);
+            write_rows(by_step, count, heads, [&](Index i) { return args.dstep.row(batch, start + i, first_head); });
+        }
+        for (Index h = 0; h < heads; h++) {
+            if (args.dinitial) write_state(args.dinitial, gradients.from_row(h * N), h);
+            *args.dA.at(batch, first_head + h) = sum(dA.vec(h, 0));
+        }
+        write_rows(dD, heads, p, [&](Index h) { return args.dD.row(batch, first_head + h); });
+    }
+
+    // One head's chunk. G, the gradient of the state that leaves it, becomes that of S, the state that enters.
+    void retreat(const Backward& args, Matrix G, Matrix S, Index h) {
+        enter_head(h);
+        build_mixing(h);
+        read(dy, args.dy, first_head + h, p);
+        transpose(xt, x, Q, p);
+        transpose(dyt, dy, Q, p);
+        write_dx(args.dx, G, h);
+        differentiate_steps(G, S, h);
+        for (Index i = 0; i < count; i++)
+            for (Index c = 0; c < p; c += LANES) dy.vec(i, c) *= e[i];
+        carry(G, G, C, dy);
+    }
+
+    void write_dx(const Tensor& dx, Matrix G, Index h) const {
+        for_tiles(count, p, [&](auto tile) {
+            tile.add_product(B, G, 0, n);
+            tile.each([&](Index j, Index, Vec& sum) { sum *= M(Q - 1, j) * steps(h, j); });
+            tile.add_product(W.transposed(), dy, tile.row, count);
+            tile.store(out);
+        });
+        for (Index c = 0; in.D && c < p; c += LANES) {
+            Vec skip = in.D.row(first_head + h).load(c, p - c), dskip{};
+            for (Index i = 0; i < count; i++) {
+                out.vec(i, c) += skip * dy.vec(i, c);
+                dskip += dy.vec(i, c) * x.vec(i, c);
+            }
+            dD.vec(h, c) += dskip;
+        }
+        write_rows(out, count, p, [&](Index i) { return dx.row(batch, start + i, first_head + h); });
+    }
+
+    // The part of dBᵀ or dCᵀ that comes through a state, (state·operand) ⊙ scale ⊙ step, is added to `gradient`.
+    // `paths` gets, for each step, what the loss owes to it that way, per unit of `step`.
+    void through_state(Matrix gradient, float* paths, Matrix state, Matrix operand, Matrix own, const float* scale,
+                       const float* step) const {
+        for_tiles(n, Q, [&](auto tile) {
+            tile.add_product(state, operand, 0, p);
+            Vec owed[2] = {};
+            tile.each([&](Index r, Index i, Vec& sum) {
+                Vec part = sum * load(scale + i);
+                gradient.vec(r, i) += step ? part * load(step + i) : part;
+                owed[(i - tile.column) / LANES] += part * own.vec(r, i);
+            });
+            tile.each([&](Index r, Index i, Vec&) {
+                if (r == tile.row) store(paths + i, load(paths + i) + owed[(i - tile.column) / LANES]);
+            });
+        });
+    }
+
+    // The gradient of log a_i is the sum over all paths that cross step i: from the entering state or an input j < i,
+    // to an output t >= i or the leaving state. Summing just those avoids the usual difference of large totals.
+    void differentiate_steps(Matrix G, Matrix S, Index h) {
+        alignas(64) float from_input[Q] = {}, from_state[Q] = {};
+        through_state(dBt, from_input, G, xt, Bt, &M(Q - 1, 0), &steps(h, 0));
+        through_state(dCt, from_state, S, dyt, Ct, e, nullptr);
+        multiply(pairs, dy, xt, Q, Q, p);
+
+        Vec overlap[2] = {}, onward[QV], crossing[QV][LANES];
+        for (Index r = 0; r < n; r += 2)
+            for (Index c = 0; c < p; c += LANES)
+                UNROLL for (Index k = 0; k < 2; k++) overlap[k] += G.vec(r + k, c) * S.vec(r + k, c);
+        float across = decay * sum(overlap[0] + overlap[1]);
+        UNROLL for (Index v = 0; v < QV; v++) onward[v] = load(from_input + v * LANES);
+        for (Index i = Q - 1; i >= 0; i--) {
+            Vec earlier{};
+            UNROLL for (Index v = 0; v < QV; v++) {
+                Index j = v * LANES;
+                Vec pair = pairs.vec(i, j) * M.vec(i, j);
+                dCB.vec(i, j) += pair * steps.vec(h, j);
+                onward[v] += pair * CB.vec(i, j);
+                earlier += lane_numbers() < int32_t(i - j) ? onward[v] * steps.vec(h, j) : Vec{};
+            }
+            crossing[i / LANES][i % LANES] = earlier;
+            from_state[i] = across += from_state[i];
+        }
+        for (Index i = 0; i < Q; i += LANES) {
+            Vec dlog = load(from_state + i) + sums(crossing[i / LANES]);
+            dsteps.vec(h, i) = onward[i / LANES] + *in.A.at(first_head + h) * dlog;
+            dA.vec(h, 0) += steps.vec(h, i) * dlog;
+        }
+    }
+
+    // dB or dC: the heads' parts through their states, plus the part through C·Bᵀ, which they share.
+    void write_shared(const Tensor& to, Matrix through_states, Matrix left, Matrix right) const {
+        transpose(unpacked, through_states, N, Q);
+        add_product(unpacked, left, right, count, n, count);
+        write_rows(unpacked, count, n, [&](Index i) { return to.row(slice, batch, start + i, group); });
+    }
+};
+
+// Decoding: the recurrence itself, for one head.
+void recur(const Forward& args, Index batch, Index head) {
+    const Inputs& in = args.in;
+    Index p = in.x.size[3], n = in.B.size[3], group = head / (in.x.size[2] / in.B.size[2]);
+    Scratch vectors(4, round_up(max(p, n), PAD));
+    Matrix x = vectors, y = vectors.from_row(1), B = vectors.from_row(2), C = vectors.from_row(3);
+    for (Index t = 0; t < in.x.size[1]; t++) {
+        read_rows(x, 1, 1, p, [&](Index) { return in.x.row(batch, t, head); });
+        read_rows(B, 1, 1, n, [&](Index) { return in.B.row(batch, t, group); });
+        read_rows(C, 1, 1, n, [&](Index) { return in.C.row(batch, t, group); });
+        float step = *in.step.at(batch, t, head), decay = exp(splat(step * *in.A.at(head)))[0];
+        const Tensor& before = t ? args.state : args.initial;
+        bool fresh = !before || in.reset.flag(batch, t, false);
+        for (Index i = 0; i < p; i++) {
+            Vec total{};
+            for (Index c = 0; c < n; c += LANES) {
+                Vec h = step * x(0, i) * B.vec(0, c);
+                if (!fresh) h += decay * load(before.at(batch, head, i, c), n - c);
+                store(args.state.at(batch, head, i, c), h, n - c);
+                total += h * C.vec(0, c);
+            }
+            y(0, i) = sum(total) + (in.D ? *in.D.at(head, i) * x(0, i) : 0);
+        }
+        write_rows(y, 1, p, [&](Index) { return args.y.row(batch, t, head); });
+    }
+}
+
+}  // namespace
+
+ENTRY(ssd_forward, Forward) {
+    const Tensor& x = args.in.x;
+    if (x.size[1] <= FEW_STEPS && !args.checkpoints) {
+        Index heads = x.size[2], work = x.size[0] * heads * x.size[3] * args.in.B.size[3];
+        parallel_for(x.size[0] * heads, work >> 16 ? threads : 1, [&](Index i) { recur(args, i / heads, i % heads); });
+    } else {
+        parallel_for(tasks(args.in), threads, [&](Index i) { ForwardTask(args.in, i).run(args); });
+    }
+}
+
+ENTRY(ssd_backward, Backward) {
+    parallel_for(tasks(args.in), threads, [&](Index i) { BackwardTask(args.in, i).run(args); });
+}
