@@ -1,19 +1,23 @@
 """Linear cross entropy on any fast backend: matmuls around its row kernels, a block of rows at a time."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..linear.op import matmul_into
 from ..runtime import define
 from ..runtime.backend import implementation
-from ..runtime.registration import needs_grad, refuse_second_order
+from ..runtime.memory import empty
+from ..runtime.registration import needs_grad, refuse_second_order, untraced
 from .options import SCHEMA, Options
 
 
-def block_rows(classes: int, device: torch.device) -> int:
+def block_rows(rows: int, classes: int, device: torch.device) -> int:
     """Rows whose logits exist at one time: enough for an efficient matmul, and whole tiles of it."""
-    return max(1, (1 << (24 if device.type == "cpu" else 27)) // classes // 128) * 128
+    most = max(1, (1 << (25 if device.type == "cpu" else 27)) // classes // 128) * 128
+    return math.ceil(rows / math.ceil(rows / most) / 128) * 128
 
 
 def head_loss(
@@ -52,7 +56,11 @@ class _Summed(torch.autograd.Function):
         refuse_second_order("cross_entropy")
         losses, dhidden, dweight, dbias = ctx.saved_tensors
         gradients = (None, dhidden, dweight, dbias, None, losses, None, None, None)
-        return tuple(g * dtotal if needed else None for g, needed in zip(gradients, ctx.needs_input_grad, strict=True))
+        # dweight is as large as the weight, so it is scaled in place unless this graph is to be run again.
+        last_use = untraced(dtotal) and not torch._C._autograd._get_current_graph_task_keep_graph()
+        scale = Tensor.mul_ if last_use else Tensor.mul
+        needs = zip(gradients, ctx.needs_input_grad, strict=True)
+        return tuple(scale(g.detach(), dtotal) if g is not None and needed else None for g, needed in needs)
 
 
 class _PerRow(torch.autograd.Function):
@@ -85,7 +93,7 @@ def _allocate(
     *options: Any,
 ) -> tuple[Tensor, ...]:
     shapes = zip((target.shape, hidden.shape, weight.shape, weight.shape[:1]), (True, *wanted), strict=True)
-    return tuple(hidden.new_empty(shape if needed else (0,), dtype=torch.float32) for shape, needed in shapes)
+    return tuple(empty(shape if needed else (0,), device=hidden.device) for shape, needed in shapes)
 
 
 def _sweep(
@@ -104,20 +112,23 @@ def _sweep(
     results = losses, dhidden, dweight, dbias = _allocate(backend, hidden, weight, bias, target, dlosses, dtype, wanted)
     dlosses = torch.ones_like(losses) if dlosses is None else dlosses.float().contiguous()
     hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    dweight.zero_()
     dbias.zero_()
-    size = block_rows(len(weight), hidden.device)
+    size = min(len(hidden), block_rows(len(hidden), len(weight), hidden.device))
+    buffer = empty((size, len(weight)), dtype, hidden.device)
     with torch.autocast(hidden.device.type, enabled=False):
         for start in range(0, len(hidden), size):
             block = slice(start, start + size)
-            logits = torch.nn.functional.linear(hidden[block], weight, bias)
+            logits = buffer[: len(hidden) - start]
+            if bias is not None:
+                logits.copy_(bias)
+            matmul_into(logits, hidden[block], weight.T, accumulate=bias is not None)
             losses[block], lse = kernels.forward(logits, target[block], options)
             if any(wanted):
                 kernels.backward(dlosses[block], logits, target[block], lse, options, logits)
             if wanted[0]:
-                dhidden[block] = logits @ weight
+                matmul_into(dhidden[block], logits, weight)
             if wanted[1]:
-                dweight += logits.T @ hidden[block]
+                matmul_into(dweight, logits.T, hidden[block], accumulate=start > 0)
             if wanted[2]:
                 dbias += logits.sum(0, dtype=torch.float32)
     return results

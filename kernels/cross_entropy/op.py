@@ -20,6 +20,7 @@ from torch import Tensor
 from ..runtime import check_floats, check_rank, choose_backend, define
 from ..runtime.backend import implementation
 from ..runtime.checks import check_placement
+from ..runtime.memory import empty
 from ..runtime.registration import refuse_second_order, untraced
 from . import reference
 from .head import head_loss
@@ -176,7 +177,7 @@ def _fake_forward(backend: str, logits: Tensor, *rest: Any) -> tuple[Tensor, Ten
 
 
 def _backward(backend: str, dloss: Tensor, logits: Tensor, target: Tensor, lse: Tensor, *options: Any) -> Tensor:
-    out = logits.new_empty(logits.shape)
+    out = empty(logits.shape, logits.dtype, logits.device)
     implementation("cross_entropy", backend).backward(dloss.contiguous(), logits, target, lse, Options(*options), out)
     return out
 

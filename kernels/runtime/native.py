@@ -16,6 +16,8 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
+from .memory import keep_freed_memory
+
 _HEADERS = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi")
 _REMEDY = "install g++ or clang++ (`apt install g++`, `xcode-select --install`), or point CXX at one that works"
@@ -43,6 +45,7 @@ class Library:
         if self._loaded is None:
             library = _load(self.source)
             library.share_pool(_torch_pool())
+            keep_freed_memory()
             self._loaded = library
         return self._loaded
 

@@ -1,0 +1,195 @@
+// Float32 matrix products, out = a·b (+ bias, or + out). An element's sum is never split between threads.
+//
+// A DEPTH x WIDE block of b is packed into panels that stay in the second-level cache. ROWS rows of a at a time stay
+// in the first level and meet each panel in turn, with the ROWS x PANEL results in registers.
+#pragma once
+
+#include "native.h"
+
+namespace {
+
+constexpr Index ROWS = 6, VECTORS = LANES == 16 ? 4 : 2, PANEL = VECTORS * LANES;
+constexpr Index DEPTH = 256, WIDE = 32 * LANES, TALL = 8 * ROWS;
+constexpr Index FEW = 8;  // rows of a that do not repay packing b
+
+// One of the two strides is 1.
+struct Matrix {
+    float* data;
+    Index down, across;
+    INLINE float* at(Index i, Index j) const { return data + i * down + j * across; }
+};
+
+struct Product {
+    Matrix a, b, out;  // (m, k), (k, n) and (m, n); out.across is 1
+    const float* bias;
+    Index m, n, k;
+    bool accumulate;
+};
+
+// Prefetches part of a matrix, a few cache lines at a time.
+struct Prefetcher {
+    const float* run;
+    Index stride, runs, length, at = 0;
+
+    Prefetcher(Matrix x, Index i, Index j, Index rows, Index columns)
+        : run(x.at(i, j)), stride(x.across == 1 ? x.down : x.across), runs(x.across == 1 ? rows : columns),
+          length(x.across == 1 ? columns : rows) {}
+    INLINE void fetch(Index lines) {
+        for (; lines > 0 && runs > 0; lines--) {
+            __builtin_prefetch(run + at, 0, 2);
+            if ((at += 16) >= length) at = 0, run += stride, runs--;
+        }
+    }
+};
+
+// `panels` becomes (panel, depth, PANEL), zero beyond `width` up to a whole vector.
+inline void pack_b(float* panels, Matrix b, Index depth, Index width) {
+    auto place = [=](Index p, Index j) { return panels + j / PANEL * PANEL * depth + p * PANEL + j % PANEL; };
+    if (b.across == 1) {
+        for (Index p = 0; p < depth; p++)
+            for (Index j = 0; j < width; j += LANES) {
+                __builtin_prefetch(b.at(p + 4, j));
+                store(place(p, j), load(b.at(p, j), width - j));
+            }
+        return;
+    }
+    for (Index j = 0; j < width; j += LANES)
+        for (Index p = 0; p < depth; p += LANES) {
+            Vec square[LANES];
+            UNROLL for (Index i = 0; i < LANES; i++) {
+                __builtin_prefetch(b.at(p, j + i + LANES), 0, 2);
+                square[i] = j + i < width ? load(b.at(p, j + i), depth - p) : Vec{};
+            }
+            transpose(square);
+            UNROLL for (Index i = 0; i < LANES; i++) if (p + i < depth) store(place(p + i, j), square[i]);
+        }
+}
+
+// Copies a column-major block of a, whose columns would otherwise fight for a few cache sets, to (depth, TALL).
+inline Matrix pack_a(float* block, Matrix a, Index height, Index depth) {
+    for (Index p = 0; p < depth; p++)
+        for (Index i = 0; i < height; i += LANES) store(block + p * TALL + i, load(a.at(i, p), height - i));
+    return {block, 1, TALL};
+}
+
+// out = start + a·panel for up to ROWS rows and V vectors of columns. A null `start` is zero.
+template <Index V>
+__attribute__((noinline)) void multiply_tile(const Matrix& a, const float* panel, const Matrix& start, const Matrix& out,
+                                             Index height, Index width, Index depth) {
+    const float* rows[ROWS];
+    Vec total[ROWS][V];
+    UNROLL for (Index i = 0; i < ROWS; i++) {
+        rows[i] = a.at(min(i, height - 1), 0);
+        UNROLL for (Index v = 0; v < V; v++) {
+            total[i][v] = Vec{};
+            __builtin_prefetch(out.data + i * out.down + v * LANES, 1);
+        }
+    }
+    _Pragma("GCC unroll 2") for (Index p = 0, step = a.across; depth > 0; depth--, p += step, panel += PANEL) {
+        Vec b[V];
+        UNROLL for (Index v = 0; v < V; v++) b[v] = load(panel + v * LANES);
+        UNROLL for (Index i = 0; i < ROWS; i++)
+            UNROLL for (Index v = 0; v < V; v++) total[i][v] += rows[i][p] * b[v];
+    }
+    const Matrix from = start, to = out;
+    UNROLL for (Index i = 0; i < ROWS; i++) {
+        if (i >= height) break;
+        UNROLL for (Index v = 0; v < V; v++) {
+            Index count = v < V - 1 ? LANES : width - v * LANES;
+            if (from.data) total[i][v] += load(from.data + i * from.down + v * LANES, count);
+            store(to.data + i * to.down + v * LANES, total[i][v], count);
+        }
+    }
+}
+
+// Rows [top, bottom) and columns [left, right) of the product.
+inline void multiply_packed(const Product& x, Index top, Index bottom, Index left, Index right) {
+    const Index deep = min(DEPTH, round_up(ceil_div(x.k, ceil_div(x.k, DEPTH)), LANES));
+    const Index wide = round_up(ceil_div(right - left, ceil_div(right - left, WIDE)), PANEL);
+    Buffer<float> panels(deep * wide), block(deep * TALL);
+    for (Index j0 = left; j0 < right; j0 += wide)
+        for (Index p0 = 0; p0 < x.k; p0 += deep) {
+            const Index width = min(wide, right - j0), depth = min(deep, x.k - p0);
+            const Index share = ceil_div(ceil_div(depth, 16) * ROWS, ceil_div(width, PANEL));
+            pack_b(panels, {x.b.at(p0, j0), x.b.down, x.b.across}, depth, width);
+            for (Index i0 = top; i0 < bottom; i0 += TALL) {
+                const Index height = min(TALL, bottom - i0);
+                Matrix a{x.a.at(i0, p0), x.a.down, x.a.across};
+                if (a.across != 1) a = pack_a(block, a, height, depth);
+                Prefetcher next(x.a, i0 + TALL, p0, min(TALL, bottom - i0 - TALL), i0 + TALL < bottom ? depth : 0);
+                for (Index i = 0; i < height; i += ROWS)
+                    for (Index j = 0; j < width; j += PANEL) {
+                        next.fetch(share);
+                        Matrix out{x.out.at(i0 + i, j0 + j), x.out.down, 1};
+                        Matrix bias{x.bias ? (float*)x.bias + j0 + j : nullptr, 0, 1};
+                        Index columns = min(PANEL, width - j), vectors = ceil_div(columns, LANES);
+                        auto tile = vectors == VECTORS ? multiply_tile<VECTORS>
+                                    : vectors == 1     ? multiply_tile<1>
+                                    : vectors == 2     ? multiply_tile<2>
+                                                       : multiply_tile<3>;
+                        tile({a.at(i, 0), a.down, a.across}, panels + j * depth, p0 || x.accumulate ? out : bias, out,
+                             min(ROWS, height - i), columns, depth);
+                    }
+            }
+        }
+}
+
+// Columns [left, right) for M rows of a from row `top`, as dot products: decoding, where b is read once from memory.
+template <Index M>
+INLINE void multiply_rows(const Product& x, Index top, Index left, Index right) {
+    constexpr Index COLUMNS = LANES / 4;
+    for (Index j = left; j < right; j += COLUMNS) {
+        Vec total[LANES] = {};  // (4, COLUMNS)
+        const float* columns[COLUMNS];
+        UNROLL for (Index c = 0; c < COLUMNS; c++) columns[c] = x.b.at(0, min(j + c, right - 1));
+        for (Index p = 0, k = x.k, ahead = COLUMNS * x.b.across; p < k; p += LANES) {
+            Vec a[M];
+            UNROLL for (Index i = 0; i < M; i++) a[i] = load(x.a.data + (top + i) * x.a.down + p, k - p);
+            UNROLL for (Index c = 0; c < COLUMNS; c++) {
+                __builtin_prefetch(columns[c] + p + ahead, 0, 2);
+                Vec b = load(columns[c] + p, k - p);
+                UNROLL for (Index i = 0; i < M; i++) total[i * COLUMNS + c] += a[i] * b;
+            }
+        }
+        Vec dots = sums(total);
+        for (Index i = 0; i < M; i++)
+            for (Index c = 0; c < min(COLUMNS, right - j); c++) {
+                float& out = *x.out.at(top + i, j + c);
+                out = dots[i * COLUMNS + c] + (x.accumulate ? out : x.bias ? x.bias[j + c] : 0);
+            }
+    }
+}
+
+inline void multiply_few(const Product& x, Index left, Index right) {
+    for (Index j = left; j < right; j += LANES)
+        for (Index top = 0, end = min(j + LANES, right); top < x.m; top += 4) switch (x.m - top) {
+                case 1: multiply_rows<1>(x, top, j, end); break;
+                case 2: multiply_rows<2>(x, top, j, end); break;
+                case 3: multiply_rows<3>(x, top, j, end); break;
+                default: multiply_rows<4>(x, top, j, end);
+            }
+}
+
+inline void multiply(const Product& x, Index threads) {
+    if (x.m <= FEW && x.a.across == 1 && x.b.down == 1) {
+        Index width = round_up(ceil_div(x.n, task_count(x.n * x.k, threads)), LANES);
+        parallel_for(ceil_div(x.n, width), threads,
+                     [&](Index task) { multiply_few(x, task * width, min(x.n, (task + 1) * width)); });
+        return;
+    }
+    // A grid of one task per thread. Each packs its own part of b, which costs more than reading its part of a.
+    Index tasks = min(threads, task_count(max(x.m, 32) * x.n * x.k / 32, threads)), tall = x.m, wide = x.n;
+    double least = INF;
+    for (Index down = 1; down <= tasks; down++) {
+        Index rows = round_up(ceil_div(x.m, down), ROWS), columns = round_up(ceil_div(x.n, tasks / down), LANES);
+        double cost = double(rows + 24) * (columns + 12);
+        if (cost < least) least = cost, tall = rows, wide = columns;
+    }
+    Index across = ceil_div(x.n, wide);
+    parallel_for(ceil_div(x.m, tall) * across, threads, [&](Index task) {
+        Index top = task / across * tall, left = task % across * wide;
+        multiply_packed(x, top, min(x.m, top + tall), left, min(x.n, left + wide));
+    });
+}
+
+}  // namespace
