@@ -42,10 +42,16 @@ class MegabyteConfig:
             raise ModelError(f"initializer_range must not be negative, but is {self.initializer_range}")
 
 
+def _small(patch: int, widths: tuple[int, int], layers: tuple[int, int], heads: tuple[int, int]) -> MegabyteConfig:
+    """Adafactor's steps are a share of the weights, so narrow models learn slowly from the usual 0.02."""
+    spread = round((patch * widths[0]) ** -0.5, 2)
+    return MegabyteConfig("alibi", 264, patch, *widths, 2048, layers[0], heads[0], layers[1], heads[1], spread)
+
+
 PRESETS = {
-    "megabyte-tiny": MegabyteConfig(V=264, P=4, D_G=24, D_L=48, g_nlayers=2, g_nheads=4, l_nlayers=2, l_nheads=2),
-    "megabyte-2m": MegabyteConfig(V=264, P=4, D_G=48, D_L=96, g_nlayers=4, g_nheads=6, l_nlayers=2, l_nheads=3),
-    "megabyte-10m": MegabyteConfig(V=264, D_G=48, D_L=128, g_nlayers=6, g_nheads=6, l_nlayers=3, l_nheads=4),
+    "megabyte-tiny": _small(4, widths=(24, 48), layers=(2, 2), heads=(4, 2)),
+    "megabyte-2m": _small(4, widths=(48, 96), layers=(4, 2), heads=(6, 3)),
+    "megabyte-10m": _small(8, widths=(48, 128), layers=(6, 3), heads=(6, 4)),
     "megabyte-130m": MegabyteConfig(D_G=96, D_L=512, T_MAX=None, g_nheads=12, l_nheads=8),  # 88.6 M, despite the name
     "megabyte-benchmark": MegabyteConfig(),
     "megabyte-benchmark-paper": MegabyteConfig("paper"),
