@@ -92,6 +92,8 @@ def hold_out(corpus: Corpus, settings: DataSettings) -> tuple[Corpus, Corpus]:
 def make_encoder(
     settings: DataSettings, tokenizer: Tokenizer | None, vocab_size: int | None, row_length: int | None = None
 ) -> Encoder:
+    if settings.num_proc is not None and settings.num_proc < 1:
+        raise UserError(f"--num-proc must be at least 1, not {settings.num_proc}")
     size = tokenizer.vocab_size if vocab_size is None and tokenizer else vocab_size
     if size is None or not 0 < size <= 1 << 32:
         raise UserError(f"reading data needs a tokenizer or a vocabulary size from 1 to 2^32, not {size}")
@@ -157,7 +159,7 @@ def slot_of(sources: Sequence[File | Split], settings: DataSettings, encoder: En
     """Each request has one slot, with a store for the files' present state, so that edits don't pile up copies."""
     tokenizer = encoder.tokenizer.fingerprint if encoder.tokenizer else None
     kinds = [[s.format if isinstance(s, File) else s.name, *map(os.path.realpath, s.paths)] for s in sources]
-    request = [VERSION, kinds, tokenizer, encoder.vocab_size, encoder.field, encoder.row_length]
+    request = [VERSION, kinds, tokenizer, encoder.dtype(is_text=False).name, encoder.field, encoder.row_length]
     return cache_root(settings) / digest(request)
 
 
@@ -171,9 +173,11 @@ def _cached(sources: Sequence[File | Split], name: str, settings: DataSettings, 
 
     def usable() -> Store | None:
         try:
-            return open_store(folder) if (folder / MANIFEST).stat().st_mtime >= oldest else None
+            store, is_fresh = open_store(folder), (folder / MANIFEST).stat().st_mtime >= oldest
         except (OSError, UserError):
             return None
+        # Converting again finds the line of an id that this vocabulary lacks.
+        return store if is_fresh and (store.is_text or store.max_id < encoder.vocab_size) else None
 
     if store := usable():
         return store

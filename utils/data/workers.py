@@ -23,8 +23,6 @@ def run_in_order(
     items: Iterable[Result | Callable[[Encoder], Result]], encoder: Encoder, num_proc: int | None
 ) -> Generator[Result, None, None]:
     """Each job's result. An item that is a result already passes through. Only a few are in flight at a time."""
-    if num_proc is not None and num_proc < 1:
-        raise UserError(f"--num-proc must be at least 1, not {num_proc}")
     count = num_proc or min(
         16, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     )

@@ -1,0 +1,83 @@
+import json
+from collections import Counter
+
+import pytest
+from corpora import write_chunks, write_jsonl
+
+from longzoo.tools.prepare_data import main
+from longzoo.utils.data import DataSettings, load_corpus
+from longzoo.utils.tokenizer import ByteTokenizer
+
+
+def prepare(*flags):
+    main(list(map(str, flags)))
+
+
+def refusal(capsys, *flags):
+    with pytest.raises(SystemExit, match="2"):
+        prepare(*flags)
+    return capsys.readouterr()
+
+
+def records(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def test_a_prepared_store_is_data(tmp_path):
+    (tmp_path / "a.txt").write_text("some text\n")
+    for _ in range(2):  # the first store lies inside the source, and is not read into the second
+        prepare("--data", tmp_path, "--output-dir", tmp_path / "store")
+    assert (tmp_path / "store" / "tokens.bin").read_bytes() == b"some text\n"
+    assert len(load_corpus(DataSettings(data=(str(tmp_path / "store"),)), ByteTokenizer())) == 11
+
+
+def test_chunks_are_equally_mixed_and_no_row_is_used_twice(tmp_path, capsys):
+    sizes = {"web": 103, "code": 31}
+    for name, count in sizes.items():
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"text": f"{name[0]}{row:03d}"} for row in range(count)])
+    flags = ("--data", tmp_path / "web.jsonl", tmp_path / "code.jsonl", "--n-chunks", 4, "--seq-length", 4)
+    for workers in (1, 2):
+        prepare(*flags, "--valid-rows", 5, "--num-proc", workers, "--output-dir", tmp_path / f"by-{workers}")
+    assert "web: 24 rows in each chunk (80.0%), 5 held out, 10 tokens left over" in capsys.readouterr().out
+    files = {path.relative_to(tmp_path / "by-1").as_posix(): records(path) for path in tmp_path.glob("by-1/*/*.jsonl")}
+    assert all(rows == records(tmp_path / "by-2" / name) for name, rows in files.items())
+    mixes = {name: Counter(row["source"] for row in rows) for name, rows in files.items()}
+    chunks = {f"train/train_{chunk}.jsonl": {"web": 24, "code": 6} for chunk in range(4)}
+    assert mixes == chunks | {"valid/web.jsonl": {"web": 5}, "valid/code.jsonl": {"code": 5}}
+    used = {tuple(row["token_ids"]) for rows in files.values() for row in rows}
+    every = {(*f"{name[0]}{row:03d}".encode(), 256) for name, count in sizes.items() for row in range(count)}
+    assert len(used) == 130 and used < every
+    prepare("--check", "--data", tmp_path / "by-1")
+    said = capsys.readouterr().out
+    assert "train_3.jsonl: 30 good rows, 0 bad; code 20.0%, web 80.0%" in said and "warning" not in said
+    assert "not an empty folder" in refusal(capsys, *flags, "--output-dir", tmp_path / "by-1").err
+    assert "code.jsonl fills 31 rows" in refusal(capsys, *flags, "--valid-rows", 28, "--output-dir", tmp_path / "x").err
+
+
+def test_the_check_reports_every_bad_line_and_an_uneven_mix(tmp_path, capsys):
+    write_chunks(tmp_path, [4, 4], length=2)
+    with (tmp_path / "train" / "train_1.jsonl").open("a") as file:
+        file.write('{"token_ids": [1, 2]}\n\nnot json\n{"token_ids": [1, 2, 300]}\n')
+        file.write('{"token_ids": [1, 2, 3], "source": "\\u001b[2Jodd"}\n')
+    (tmp_path / "valid" / "web.jsonl").write_text("")
+    said = refusal(capsys, "--check", "--data", tmp_path, "--seq-length", 2, "--vocab-size", 300)
+    for expected in ("line 5: the row has 2 ids, not 3", "line 7: broken JSON", "line 8: token id 300", "has no rows"):
+        assert expected in said.out
+    assert "train_1.jsonl is unevenly mixed" in said.out and "\x1b" not in said.out
+    assert "2 of 4 files have bad lines" in said.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--n-chunks 0", "--n-chunks must be at least 1"),
+        ("--n-chunks 2", "needs --output-dir"),
+        ("--seq-length 8", "--seq-length has no use without --n-chunks"),
+        ("--output-dir out --valid-data a.txt", "prepare a second store"),
+        ("--n-chunks 2 --output-dir out --source-names ../x", "--source-names"),
+        ("--check", "--check needs --data"),
+    ],
+)
+def test_bad_flags(tmp_path, monkeypatch, capsys, flags, message):
+    monkeypatch.chdir(tmp_path)
+    assert message in refusal(capsys, *flags.split()).err
