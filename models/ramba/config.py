@@ -1,0 +1,186 @@
+"""The configs of `ramba` and `mamba_nsa`, under the original's keys. The defaults are those of the 370M models."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..errors import ModelError
+from ..mamba2 import Mamba2Config
+
+# In the original's files, with no effect on what its models compute.
+INERT_KEYS = frozenset(
+    {"lmk_token_id", "block_q", "intermediate_size", "time_step_rank", "fused_add_norm", "rotary_emb_dim", "reg_lamda"}
+    | {"reg_C", "hidden_act", "rms_norm", "dt_rank", "ssm_cfg", "time_step_scale", "time_step_init_scheme"}
+    | {"rotary_emb_interleaved", "max_seq_len", "max_position_embeddings", "pad_vocab_size_multiple"}
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HybridConfig:
+    vocab_size: int = 50280
+    hidden_size: int = 1024
+    tie_word_embeddings: bool = True
+    initializer_range: float = 0.02
+    bos_token_id: int | None = 0
+    eos_token_id: int | None = 0
+    pad_token_id: int | None = 0
+
+    # Mamba-2 blocks
+    num_heads: int = 32
+    head_dim: int = 64
+    expand: int = 2
+    state_size: int = 128
+    n_groups: int = 1
+    conv_kernel: int = 4
+    mamba_chunk_size: int = 256  # the original's SSD block; results do not depend on it
+    layer_norm_epsilon: float = 1e-5
+    use_bias: bool = False
+    use_conv_bias: bool = True
+    residual_in_fp32: bool = True
+    rescale_prenorm_residual: bool = False
+    time_step_min: float = 0.001
+    time_step_max: float = 0.1
+    time_step_floor: float = 1e-4
+    time_step_limit: tuple[float, float] = (0.0, math.inf)
+    segment_size: int = -1  # memory reset: in training, the blocks see pieces of this many tokens; −1 is off
+
+    # Attention
+    num_attention_heads: int = 16
+    num_kv_heads: int = 1
+    chunk_size: int = 64
+    chunk_topk: int = 8
+    sliding_window: int = 512
+
+    # Inference
+    inference_segment: int = 16384  # longer calls are run in slices of this many tokens; −1 never slices
+    offloading_to_cpu: bool = False  # keep the chunks' keys and values in host memory
+    offload_dir: str | None = None  # keep them in a temporary file in this folder instead; never saved
+
+    def __post_init__(self) -> None:
+        self._require_positive("num_attention_heads", "num_kv_heads", "chunk_size", "chunk_topk", "mamba_chunk_size")
+        self._require_positive("sliding_window")
+        self._require_multiple("hidden_size", "num_attention_heads")
+        self._require_multiple("num_attention_heads", "num_kv_heads")
+        for name in ("segment_size", "inference_segment"):
+            if getattr(self, name) < -1:
+                raise ModelError(f"{name} must be positive, or −1 for off, not {getattr(self, name)}")
+        self.mamba2  # noqa: B018 - checks the blocks' own fields
+
+    @property
+    def mamba_blocks(self) -> int:
+        raise NotImplementedError
+
+    @property
+    def attention_head_dim(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    @cached_property
+    def mamba2(self) -> Mamba2Config:
+        """The same model with its Mamba-2 blocks alone."""
+        shared = HybridConfig.__dataclass_fields__.keys() & {field.name for field in dataclasses.fields(Mamba2Config)}
+        values = {name: getattr(self, name) for name in shared}
+        return Mamba2Config(**values | {"chunk_size": self.mamba_chunk_size, "num_hidden_layers": self.mamba_blocks})
+
+    def _require_positive(self, *names: str) -> None:
+        for name in names:
+            if not 0 < getattr(self, name) < math.inf:
+                raise ModelError(f"{name} must be positive, not {getattr(self, name)}")
+
+    def _require_multiple(self, name: str, factor: str) -> None:
+        if getattr(self, name) % getattr(self, factor):
+            raise ModelError(f"{name} ({getattr(self, name)}) must be a multiple of {factor} ({getattr(self, factor)})")
+
+    def _require_even_heads(self) -> None:
+        if self.attention_head_dim % 2:
+            size = self.attention_head_dim
+            raise ModelError(f"rotary positions need an even hidden_size / num_attention_heads, not {size}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class RambaConfig(HybridConfig):
+    num_lower_layers: int = 24  # Mamba blocks below the chunk encoder
+    num_upper_layers: int = 24
+    num_upper_groups: int = 1  # rounds of selection
+    num_mamba_per_gca: int = 8  # Mamba blocks after each HSA layer
+    retrieval_dim: int = 1024
+    encoder_layers: int = 1
+    num_key_value_heads: int | None = None  # the encoder's; by default num_attention_heads
+
+    enable_softmax1: bool = False  # add 1 to the denominator inside a chunk, so that a head can take nothing from it
+    enable_softmax: bool = False  # weigh the selected chunks by softmax instead of stick-breaking
+    enable_pos_decay: bool = False  # with enable_softmax: a learned bias for each step back among the selected
+    enable_gumbel_noise: bool = False  # in training, perturb which chunks are selected but not their weights
+    singlehead_retrieval: bool = False  # one selection for all KV heads
+    enable_lmk_norm: bool = False  # normalise retrieval queries and landmarks
+    enable_qk_norm: bool = False  # normalise HSA's queries and keys
+    enc_prenorm: bool = False  # normalise the encoder's input
+    enable_enc_cls: bool = True  # with an encoder: the landmark comes from a CLS vector, not from the chunk's mean
+    mask_slide_window: bool = False  # use only chunks that start at least sliding_window tokens back
+    flash_inference: bool = False  # approximate: with last_only, only the last token uses HSA
+
+    def __post_init__(self) -> None:
+        self._require_positive("num_upper_layers", "num_upper_groups", "num_mamba_per_gca", "retrieval_dim")
+        for name in ("num_lower_layers", "encoder_layers"):
+            if getattr(self, name) < 0:
+                raise ModelError(f"{name} must not be negative, not {getattr(self, name)}")
+        super().__post_init__()
+        if self.num_upper_layers % (self.num_upper_groups * self.num_mamba_per_gca):
+            raise ModelError(
+                f"num_upper_layers ({self.num_upper_layers}) must be a multiple of num_upper_groups × "
+                f"num_mamba_per_gca ({self.num_upper_groups} × {self.num_mamba_per_gca})"
+            )
+        if not self.singlehead_retrieval:
+            self._require_multiple("retrieval_dim", "num_kv_heads")
+        if self.encoder_layers:
+            self._require_even_heads()
+            if self.num_key_value_heads is not None:
+                self._require_positive("num_key_value_heads")
+                self._require_multiple("num_attention_heads", "num_key_value_heads")
+        if self.mask_slide_window and self.sliding_window < self.chunk_size:
+            raise ModelError(
+                f"with mask_slide_window, sliding_window ({self.sliding_window}) must be at least chunk_size "
+                f"({self.chunk_size}), or tokens would see the future"
+            )
+
+    @property
+    def mamba_blocks(self) -> int:
+        return self.num_lower_layers + self.num_upper_layers
+
+    @property
+    def has_cls(self) -> bool:
+        return self.enable_enc_cls and self.encoder_layers > 0
+
+    @property
+    def encoder_kv_heads(self) -> int:
+        return self.num_key_value_heads or self.num_attention_heads
+
+    @property
+    def selection_heads(self) -> int:
+        return 1 if self.singlehead_retrieval else self.num_kv_heads
+
+
+@dataclass(frozen=True, kw_only=True)
+class MambaNSAConfig(HybridConfig):
+    num_hidden_layers: int = 48  # Mamba blocks
+    nsa_layers: tuple[int, ...] = ()  # the blocks, counted from 1, that an NSA layer precedes
+    sw_layers: tuple[int, ...] = ()  # those that a sliding-window layer precedes
+    rotary_emb_base: float = 10_000.0
+    slc_only: bool = False  # NSA outputs its selected branch alone
+    enable_rope: bool = False  # sliding-window layers use rotary positions instead of ALiBi
+
+    def __post_init__(self) -> None:
+        self._require_positive("num_hidden_layers", "rotary_emb_base")
+        super().__post_init__()
+        for name in ("nsa_layers", "sw_layers"):
+            if not all(1 <= number <= self.num_hidden_layers for number in getattr(self, name)):
+                raise ModelError(
+                    f"{name} must hold block numbers from 1 to num_hidden_layers ({self.num_hidden_layers}), "
+                    f"not {list(getattr(self, name))}"
+                )
+        if self.nsa_layers or (self.sw_layers and self.enable_rope):
+            self._require_even_heads()
+
+    @property
+    def mamba_blocks(self) -> int:
+        return self.num_hidden_layers
