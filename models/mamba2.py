@@ -316,16 +316,24 @@ class Mamba2(StateSpaceModel):
             "unpadded_vocab_size": config.vocab_size,
         }
 
+    def folded_weights(self) -> dict[str, Tensor]:
+        """Parameters for programs that do not know `delta_ratio`. Unlike Mamba's, these cannot absorb one."""
+        if self.config.delta_ratio != 1:
+            raise ModelError(
+                f"Mamba-2's delta_ratio of {self.config.delta_ratio} cannot be folded into its weights, "
+                "because B leaves a nonlinearity; only longzoo's own format keeps it"
+            )
+        return {name: weight.detach().clone() for name, weight in self.named_parameters()}
+
     def to_state_spaces(self) -> tuple[dict[str, Any], dict[str, Tensor]]:
         """The config.json and the state dict of state-spaces' format."""
         values = dataclasses.asdict(self.config)
-        for name, fixed in (("layer_norm_epsilon", 1e-5), ("delta_ratio", 1.0)):
-            if values[name] != fixed:
-                raise ModelError(f"state-spaces' format fixes {name} at {fixed}, not {values[name]}")
+        if (epsilon := self.config.layer_norm_epsilon) != 1e-5:
+            raise ModelError(f"state-spaces' format fixes layer_norm_epsilon at 1e-05, not {epsilon}")
         config = {key: values[name] for key, (name, _) in _MODEL_KEYS.items()}
         mixer = {key: values[name] for key, (name, default) in _MIXER_KEYS.items() if values[name] != default}
         config |= {"rms_norm": True, "fused_add_norm": True, "ssm_cfg": {"layer": "Mamba2", **mixer}}
-        weights = {name: weight.detach().clone() for name, weight in self.named_parameters()}
+        weights = self.folded_weights()
         weights["backbone.embedding.weight"] = weights.pop("backbone.embeddings.weight")
         weights.setdefault("lm_head.weight", weights["backbone.embedding.weight"])
         return config, weights

@@ -56,8 +56,8 @@ struct Task {
             sort_choices(start, tokens);
             for (Index chunk = 0, next = 0; chunk < chunks; chunk++) {
                 if (next == ends[chunk]) continue;
-                read_rows(K, size, size, d, [&](Index s) { return in.k.row(batch, chunk, s, group); });
-                read_rows(V, size, size, d, [&](Index s) { return in.v.row(batch, chunk, s, group); });
+                read_rows(K, size, size, d, Rows(in.k.row(batch, chunk, 0, group), in.k.stride[2]));
+                read_rows(V, size, size, d, Rows(in.v.row(batch, chunk, 0, group), in.v.stride[2]));
                 for (Index h = 0; next < ends[chunk];) {
                     for (count = 0; count < ROWS && next < ends[chunk]; count++) {
                         Choice choice = choices[next];
@@ -117,7 +117,7 @@ struct Task {
     // Adds factor[r]·left[:, r]ᵀ·right to the total of each row r.
     void accumulate(Matrix left, Matrix right, const float* factor) const {
         for_tiles(count, d, [&](auto tile) {
-            tile.add_product(left.transposed(), right, 0, size);
+            tile.add_product(Transposed{left}, right, 0, size);
             tile.each([&](Index r, Index c, Vec& sum) { totals.vec(total_row[r], c) += factor[r] * sum; });
         });
     }
@@ -146,8 +146,8 @@ struct Task {
             }
             for (Index r = 0; r < count; r++) *args.dweights.at(batch, token[r], group, slot[r]) += dweight[r];
             accumulate(dP, K, ones);
-            add_product(dK, dP, q, size, d, count);
-            add_product(dV, P, dout, size, d, count);
+            add_product<Matrix>(dK, dP, q, size, d, count);
+            add_product<Matrix>(dV, P, dout, size, d, count);
         };
         auto flush = [&](const Tensor& to, const Scratch& from, Index chunk) {
             for (Index s = 0; s < size; s++) {

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import Library
+from ..runtime.memory import empty
 from ..runtime.native import rows
 from .reference import check_indices
 
@@ -29,7 +30,7 @@ def select(
 def select_backward(
     dscores: Tensor, query: Tensor, landmarks: Tensor, indices: Tensor, scale: float
 ) -> tuple[Tensor, Tensor]:
-    dquery, dlandmarks = query.new_empty(query.shape), dscores.new_zeros(landmarks.shape)
+    dquery, dlandmarks = empty(query.shape, query.dtype), dscores.new_zeros(landmarks.shape)
     inputs = (dscores, rows(query), rows(landmarks.float()), indices, float(scale))
     SELECTION.call("select_backward", *inputs, dquery, dlandmarks)
     return dquery, dlandmarks
@@ -43,7 +44,7 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, weights: Tensor, indices: Tensor, softmax1: bool, scale: float, save: bool
 ) -> tuple[Tensor, Tensor]:
     check_indices(indices, k.shape[1])
-    out = q.new_empty(q.shape)
+    out = empty(q.shape, q.dtype)
     inputs = (rows(q), rows(k), rows(v), weights, indices, softmax1, float(scale))
     LIBRARY.call("attend_forward", *inputs, *_divide(q, k, most=torch.get_num_threads()), out)
     return out, weights.new_empty(0)
@@ -61,7 +62,7 @@ def backward(
     saved: Tensor,
 ) -> tuple[Tensor, ...]:
     block, slices = _divide(q, k, most=MOST_COPIES)
-    dq, dweights = q.new_empty(q.shape), weights.new_zeros(weights.shape)
+    dq, dweights = empty(q.shape, q.dtype), weights.new_zeros(weights.shape)
     dk, dv = (weights.new_zeros(slices * k.shape[0], *k.shape[1:]) for _ in range(2))
     inputs = (rows(q), rows(k), rows(v), weights, indices, softmax1, float(scale))
     LIBRARY.call("attend_backward", *inputs, block, slices, rows(dout), dq, dk, dv, dweights)

@@ -1,6 +1,6 @@
 """The public attention function.
 
-`cpu.py` and `gpu.py` have the two functions that `select.py` describes, and follow `runtime.Kernel`, with no axis empty:
+Besides the two functions that `select.py` describes, `cpu.py` and `gpu.py` follow `runtime.Kernel`. No axis is empty:
 
     saved_shape(batch, length, heads, K) -> the shape of `saved`, which is the backend's own and may be (0,)
     forward(q, k, v, weights, indices, softmax1, scale, save) -> out, saved (float32; shape (0,) unless `save`)

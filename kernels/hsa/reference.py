@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ..runtime.autocast import without_autocast
+from ..runtime.registration import needs_grad
 
 BLOCK_ELEMENTS = 1 << 22  # of a block's largest temporary
 WORD = 0xFFFFFFFF
@@ -51,6 +52,7 @@ def top_chunks(
 def chosen_scores(query: Tensor, landmarks: Tensor, indices: Tensor, scale: float) -> Tensor:
     """The scores of a backend's `select`, differentiable."""
     wide = torch.promote_types(query.dtype, torch.float32)
+    landmarks = _widen_for_gradient(landmarks, wide)
 
     def score(query: Tensor, indices: Tensor) -> Tensor:
         return torch.einsum("blgr,blgkr->blgk", query.to(wide), _gather(landmarks, indices).to(wide)) * scale
@@ -63,6 +65,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, weights: Tensor, indices: Tensor, so
     _, chunks, size, groups, head_size = k.shape
     if indices.device.type == "cpu" and not torch.compiler.is_compiling():
         check_indices(indices, chunks)
+    k, v = (_widen_for_gradient(store, weights.dtype) for store in (k, v))
 
     def block(q: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
         keys, values = (_gather(store.transpose(2, 3), indices).to(weights.dtype) for store in (k, v))
@@ -78,6 +81,11 @@ def attend(q: Tensor, k: Tensor, v: Tensor, weights: Tensor, indices: Tensor, so
 def check_indices(indices: Tensor, chunks: int) -> None:
     if indices.numel() and (highest := int(indices.max())) >= chunks:
         raise ValueError(f"indices holds {highest}, but k and v have only {chunks} chunks")
+
+
+def _widen_for_gradient(store: Tensor, dtype: torch.dtype) -> Tensor:
+    """Many tokens add to a chunk's gradient, and must not do so in 16 bits. A cache is left as it is."""
+    return store.to(dtype) if needs_grad(store) else store
 
 
 def _gather(store: Tensor, indices: Tensor) -> Tensor:

@@ -104,7 +104,8 @@ struct Task {
             return;
         }
         // A matmul reads whole tiles of rows, so the last landmarks go through a padded copy.
-        Index whole = chunk + round_up(chunks, TILE_ROWS) <= args.landmarks.size[1] ? chunks : chunks - chunks % TILE_ROWS;
+        bool fits = chunk + round_up(chunks, TILE_ROWS) <= args.landmarks.size[1];
+        Index whole = fits ? chunks : chunks - chunks % TILE_ROWS;
         multiply(scores, landmarks, query_t, whole, count, r);
         if (whole == chunks) return;
         read_rows(last_landmarks, TILE_ROWS, chunks - whole, r,
@@ -157,8 +158,8 @@ void differentiate(const Backward& args, Index batch, Index group, Index begin) 
             Index chunk = *args.indices.at<int32_t>(batch, t, group, k);
             if (chunk < 0 || chunk >= chunks) continue;
             float share = *args.dscores.at(batch, t, group, k) * float(args.scale);
-            float *landmark = args.landmarks.at(batch, chunk, group) + begin;
-            float *dlandmark = args.dlandmarks.at(batch, chunk, group) + begin;
+            float* landmark = args.landmarks.at(batch, chunk, group) + begin;
+            float* dlandmark = args.dlandmarks.at(batch, chunk, group) + begin;
             for (Index c = 0; c < width; c += LANES) {
                 dquery[c / LANES] += share * load(landmark + c, width - c);
                 store(dlandmark + c, load(dlandmark + c, width - c) + share * query[c / LANES], width - c);

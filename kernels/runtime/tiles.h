@@ -8,15 +8,19 @@ namespace {
 constexpr Index PAD = 16;  // a multiple of every processor's LANES and TILE_ROWS
 constexpr Index TILE_ROWS = LANES == 16 ? 8 : 4;
 
-// A view. The left operand of a product is read one element at a time, so it may be transposed for free.
 struct Matrix {
     float* data;
-    Index row_stride, column_stride = 1;
+    Index row_stride;
 
-    INLINE float& operator()(Index row, Index column) const { return data[row * row_stride + column * column_stride]; }
-    INLINE Vec& vec(Index row, Index column) const { return *(Vec*)(data + row * row_stride + column); }
-    INLINE Matrix transposed() const { return {data, column_stride, row_stride}; }
-    INLINE Matrix from_row(Index row) const { return {data + row * row_stride, row_stride, column_stride}; }
+    INLINE float& operator()(Index row, Index column) const { return data[row * row_stride + column]; }
+    INLINE Vec& vec(Index row, Index column) const { return *(Vec*)&(*this)(row, column); }
+    INLINE Matrix from_row(Index row) const { return {data + row * row_stride, row_stride}; }
+};
+
+// The left operand of a product is read one element at a time, so it may be transposed for free.
+struct Transposed {
+    Matrix original;
+    INLINE float& operator()(Index row, Index column) const { return original(column, row); }
 };
 
 // A matrix that owns its memory, which starts as zeros. `columns` is a multiple of LANES.
@@ -38,11 +42,13 @@ struct Tile {
     Vec sums[TILE_ROWS][VECS];
 
     // Adds left[rows, begin:end] · right[begin:end, columns].
-    INLINE void add_product(Matrix left, Matrix right, Index begin, Index end) {
-        const float *a = &left(row, begin), *b = right.data + begin * right.row_stride + column;
-        for (Index k = begin; k < end; k++, a += left.column_stride, b += right.row_stride)
+    template <class Left>
+    INLINE void add_product(const Left& left, Matrix right, Index begin, Index end) {
+        const float *a = &left(row, begin), *b = &right(begin, column);
+        const Index down = &left(1, 0) - &left(0, 0), across = &left(0, 1) - &left(0, 0);
+        _Pragma("GCC unroll 2") for (Index k = end - begin; k > 0; k--, a += across, b += right.row_stride)
             UNROLL for (Index r = 0; r < TILE_ROWS; r++)
-                UNROLL for (Index v = 0; v < VECS; v++) sums[r][v] += a[r * left.row_stride] * ((const Vec*)b)[v];
+                UNROLL for (Index v = 0; v < VECS; v++) sums[r][v] += a[r * down] * ((const Vec*)b)[v];
     }
     // Calls visit(row, column, vector) on each vector.
     template <class Visit>
@@ -75,7 +81,8 @@ inline void multiply(Matrix to, Matrix left, Matrix right, Index rows, Index col
     });
 }
 
-inline void add_product(Matrix to, Matrix left, Matrix right, Index rows, Index columns, Index depth) {
+template <class Left>
+void add_product(Matrix to, Left left, Matrix right, Index rows, Index columns, Index depth) {
     for_tiles(rows, columns, [=](auto tile) {
         tile.load(to);
         tile.add_product(left, right, 0, depth);
@@ -94,12 +101,24 @@ inline void transpose(Matrix to, Matrix from, Index rows, Index columns) {
         }
 }
 
+// Evenly spaced rows of a tensor, `stride` elements apart.
+struct Rows {
+    Row first;
+    Index bytes;
+
+    INLINE Rows(Row first, Index stride) : first(first), bytes(stride * (first.type == F32 ? 4 : 2)) {}
+    INLINE Row operator()(Index i) const { return {first.data + i * bytes, first.type}; }
+};
+
 // Fills the first `rows` rows of `to`: `width` elements of source(i) for i < count, and zeros below.
 template <class Source>
 INLINE void read_rows(Matrix to, Index rows, Index count, Index width, const Source& source) {
     for (Index i = 0; i < count; i++) {
         Row row = source(i);
-        for (Index c = 0; c < width; c += LANES) to.vec(i, c) = row.load(c, width - c);
+        Index c = 0;
+        if (row.type == F32)
+            for (; c + LANES <= width; c += LANES) to.vec(i, c) = load((float*)row.data + c);
+        for (; c < width; c += LANES) to.vec(i, c) = row.load(c, width - c);
     }
     if (count < rows) __builtin_memset(&to(count, 0), 0, (rows - count) * to.row_stride * sizeof(float));
 }
@@ -108,7 +127,10 @@ template <class Target>
 INLINE void write_rows(Matrix from, Index count, Index width, const Target& target) {
     for (Index i = 0; i < count; i++) {
         Row row = target(i);
-        for (Index c = 0; c < width; c += LANES) row.store(c, from.vec(i, c), width - c);
+        Index c = 0;
+        if (row.type == F32)
+            for (; c + LANES <= width; c += LANES) store((float*)row.data + c, from.vec(i, c));
+        for (; c < width; c += LANES) row.store(c, from.vec(i, c), width - c);
     }
 }
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import Library
+from ..runtime.memory import empty
 from ..runtime.native import rows
 
 LIBRARY = Library(Path(__file__).with_name("ssd.cpp"))
@@ -32,8 +33,8 @@ def forward(
     save: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     (batch, length, heads, p), n = x.shape, B.shape[3]
-    y, state = x.new_empty(x.shape), step.new_empty(batch, heads, p, n)
-    checkpoints = step.new_empty(checkpoint_shape(batch, length, heads, p, n) if save else (0,))
+    y, state = empty(x.shape, x.dtype), step.new_empty(batch, heads, p, n)
+    checkpoints = empty(checkpoint_shape(batch, length, heads, p, n) if save else (0,))
     inputs = (rows(x), rows(step), A, rows(B), rows(C), rows(D), reset, _heads_per_task(x, B))
     LIBRARY.call("ssd_forward", *inputs, rows(initial_state), y, state, checkpoints if save else None)
     return y, state, checkpoints
@@ -54,7 +55,7 @@ def backward(
 ) -> tuple[Tensor | None, ...]:
     (batch, _, heads, p), per_task = x.shape, _heads_per_task(x, B)
     slices = math.ceil(heads // B.shape[2] / per_task)
-    dx, dstep = x.new_empty(x.shape), step.new_empty(step.shape)
+    dx, dstep = empty(x.shape, x.dtype), step.new_empty(step.shape)
     dA, dD = step.new_empty(batch, heads), step.new_empty(batch, heads, p)
     dB, dC = ((B if slices == 1 else step).new_empty(slices, *B.shape) for _ in range(2))
     dinitial = None if initial_state is None else step.new_empty(initial_state.shape)

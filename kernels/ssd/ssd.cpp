@@ -8,8 +8,8 @@
 namespace {
 
 constexpr Index Q = 32, QV = Q / LANES;
-constexpr Index SPAN = 4;         // chunks between the states saved for backward
-constexpr Index FEW_STEPS = 4;    // up to here the plain recurrence beats filling a chunk
+constexpr Index SPAN = 4;       // chunks between the states saved for backward
+constexpr Index FEW_STEPS = 4;  // up to here the plain recurrence beats filling a chunk
 
 struct Inputs {
     Tensor x, step, A, B, C, D, reset;
@@ -28,40 +28,50 @@ struct Backward {
 };
 
 INLINE Index slices(const Inputs& in) { return ceil_div(in.x.size[2] / in.B.size[2], in.slice); }
-INLINE Index tasks(const Inputs& in) { return in.x.size[0] * in.B.size[2] * slices(in); }
 
 // What both directions need: the task's place, the current chunk, and the current head's decays.
 struct Task {
     const Inputs& in;
     const Index length = in.x.size[1], p = in.x.size[3], n = in.B.size[3], P = round_up(p, PAD), N = round_up(n, PAD);
-    Index batch, group, slice, first_head, heads, start = 0, count = 0;
+    Index batch = 0, group = 0, slice = 0, first_head = 0, heads = 0, start = 0, count = 0;
+    Index direction = 1;  // in which the next chunk lies
     Scratch B{Q, N}, C{Q, N}, Bt{N, Q}, CB{Q, Q}, x{Q, P}, M{Q, Q}, W{Q, Q}, out{Q, P}, identity{Q, Q};
     Scratch by_step{Q, round_up(in.slice, PAD)}, steps{round_up(in.slice, PAD), Q}, staging{P, N};
     alignas(64) float kept[Q], a[Q], e[Q];
     float decay = 0;  // over the whole chunk
 
-    Task(const Inputs& in, Index number) : in(in) {
-        Index groups = in.B.size[2], per_group = in.x.size[2] / groups;
-        slice = number % slices(in), group = number / slices(in) % groups, batch = number / slices(in) / groups;
-        first_head = group * per_group + slice * in.slice, heads = min(in.slice, per_group - slice * in.slice);
+    explicit Task(const Inputs& in) : in(in) {
         for (Index i = 0; i < Q; i++) identity(i, i) = 1;
     }
 
+    void place(Index number) {
+        Index groups = in.B.size[2], per_group = in.x.size[2] / groups;
+        slice = number % slices(in), group = number / slices(in) % groups, batch = number / slices(in) / groups;
+        first_head = group * per_group + slice * in.slice, heads = min(in.slice, per_group - slice * in.slice);
+    }
+
+    // The chunk's rows of a (batch, length, ...) tensor.
+    INLINE Rows rows(const Tensor& of, Index part) const { return {of.row(batch, start, part), of.stride[1]}; }
+
+    // Rows lie too far apart for the processor to foresee them, so each read asks for the same row of the next chunk.
     void read(Matrix to, const Tensor& from, Index part, Index width) const {
-        read_rows(to, Q, count, width, [&](Index i) { return from.row(batch, start + i, part); });
-        for (Index i = start + Q; i < min(length, start + 2 * Q); i++)
-            for (Index byte = 0; byte < width * (from.type == F32 ? 4 : 2); byte += 64)
-                __builtin_prefetch(from.row(batch, i, part).data + byte, 0, 2);
+        const Rows source = rows(from, part);
+        const Index bytes = width * (from.type == F32 ? 4 : 2), ahead = direction * Q * source.bytes;
+        read_rows(to, Q, count, width, [=](Index i) {
+            for (Index byte = 0; byte < bytes; byte += 64)
+                __builtin_prefetch((const void*)(Index(source(i).data) + ahead + byte), 0, 2);
+            return source(i);
+        });
     }
 
     void read_state(Matrix to, const Tensor& from, Index h) const {
-        read_rows(staging, P, p, n, [&](Index i) { return from.row(batch, first_head + h, i); });
+        read_rows(staging, P, p, n, Rows(from.row(batch, first_head + h), from.stride[2]));
         transpose(to, staging, P, N);
     }
 
     void write_state(const Tensor& to, Matrix from, Index h) const {
         transpose(staging, from, N, P);
-        write_rows(staging, p, n, [&](Index i) { return to.row(batch, first_head + h, i); });
+        write_rows(staging, p, n, Rows(to.row(batch, first_head + h), to.stride[2]));
     }
 
     Matrix checkpoint(const Tensor& checkpoints, Index chunk) const {
@@ -72,7 +82,7 @@ struct Task {
     void enter_chunk(Index chunk) {
         start = chunk * Q, count = min(Q, length - start);
         read(B, in.B, group, n);
-        read_rows(by_step, Q, count, heads, [&](Index i) { return in.step.row(batch, start + i, first_head); });
+        read_rows(by_step, Q, count, heads, rows(in.step, first_head));
         transpose(steps, by_step, Q, heads);
         for (Index i = 0; i < Q; i++) kept[i] = i >= count || !in.reset.flag(batch, start + i, false);
     }
@@ -111,7 +121,7 @@ struct Task {
     // to = decay·from + leftᵀ·right, the update of a state or of its gradient.
     void carry(Matrix to, Matrix from, Matrix left, Matrix right) const {
         for_tiles(n, p, [=, decay = decay, count = count](auto tile) {
-            tile.add_product(left.transposed(), right, 0, count);
+            tile.add_product(Transposed{left}, right, 0, count);
             tile.each([&](Index r, Index c, Vec& sum) { to.vec(r, c) = decay * from.vec(r, c) + sum; });
         });
     }
@@ -129,14 +139,15 @@ struct Task {
 
 struct ForwardTask : Task {
     using Task::Task;
+    Scratch states{in.slice * N, P};
 
     void run(const Forward& args) {
-        Scratch states(heads * N, P);
+        states.clear();
         if (args.initial)
             for (Index h = 0; h < heads; h++) read_state(states.from_row(h * N), args.initial, h);
         for (Index chunk = 0; chunk * Q < length; chunk++) {
             if (args.checkpoints && chunk % SPAN == 0)
-                __builtin_memcpy(checkpoint(args.checkpoints, chunk).data, states.data, states.count * sizeof(float));
+                __builtin_memcpy(checkpoint(args.checkpoints, chunk).data, states.data, heads * N * P * sizeof(float));
             enter_chunk(chunk);
             prepare_outputs();
             for (Index h = 0; h < heads; h++) {
@@ -161,7 +172,7 @@ struct ForwardTask : Task {
             Vec skip = in.D.row(head).load(c, p - c);
             for (Index i = 0; i < count; i++) out.vec(i, c) += skip * x.vec(i, c);
         }
-        write_rows(out, count, p, [&](Index i) { return y.row(batch, start + i, head); });
+        write_rows(out, count, p, rows(y, head));
     }
 };
 
@@ -169,16 +180,17 @@ struct BackwardTask : Task {
     using Task::Task;
     Scratch Ct{N, Q}, xt{P, Q}, dy{Q, P}, dyt{P, Q}, dCB{Q, Q}, dBt{N, Q}, dCt{N, Q}, unpacked{Q, N};
     Scratch pairs{Q, Q}, dsteps{round_up(in.slice, PAD), Q};
-    Scratch dA{heads, LANES}, dD{heads, P};
+    Scratch dA{in.slice, LANES}, dD{in.slice, P}, gradients{in.slice * N, P}, recomputed{(SPAN - 1) * in.slice * N, P};
 
     void run(const Backward& args) {
-        Scratch gradients(heads * N, P), recomputed((SPAN - 1) * heads * N, P);
+        dA.clear(), dD.clear();
         auto entering = [&](Index chunk, Index h) {
             if (chunk % SPAN == 0) return checkpoint(args.checkpoints, chunk).from_row(h * N);
             return recomputed.from_row(((chunk % SPAN - 1) * heads + h) * N);
         };
         for (Index h = 0; h < heads; h++) read_state(gradients.from_row(h * N), args.dstate, h);
         for (Index chunks = ceil_div(length, Q), chunk = chunks - 1; chunk >= 0; chunk--) {
+            direction = 1;
             if (chunk == chunks - 1 || chunk % SPAN == SPAN - 1)
                 for (Index earlier = chunk - chunk % SPAN; earlier < chunk; earlier++) {
                     enter_chunk(earlier);
@@ -187,15 +199,16 @@ struct BackwardTask : Task {
                         advance(entering(earlier + 1, h), entering(earlier, h), h);
                     }
                 }
+            direction = -1;
             enter_chunk(chunk);
             prepare_outputs();
             transpose(Ct, C, Q, N);
             dCB.clear(), dBt.clear(), dCt.clear();
             for (Index h = 0; h < heads; h++) retreat(args, gradients.from_row(h * N), entering(chunk, h), h);
-            write_shared(args.dB, dBt, dCB.transposed(), C);
-            write_shared(args.dC, dCt, dCB, B);
+            write_shared(args.dB, dBt, Transposed{dCB}, C);
+            write_shared<Matrix>(args.dC, dCt, dCB, B);
             transpose(by_step, dsteps, heads, Q);
-            write_rows(by_step, count, heads, [&](Index i) { return args.dstep.row(batch, start + i, first_head); });
+            write_rows(by_step, count, heads, rows(args.dstep, first_head));
         }
         for (Index h = 0; h < heads; h++) {
             if (args.dinitial) write_state(args.dinitial, gradients.from_row(h * N), h);
@@ -222,7 +235,7 @@ struct BackwardTask : Task {
         for_tiles(count, p, [&](auto tile) {
             tile.add_product(B, G, 0, n);
             tile.each([&](Index j, Index, Vec& sum) { sum *= M(Q - 1, j) * steps(h, j); });
-            tile.add_product(W.transposed(), dy, tile.row, count);
+            tile.add_product(Transposed{W}, dy, tile.row, count);
             tile.store(out);
         });
         for (Index c = 0; in.D && c < p; c += LANES) {
@@ -233,7 +246,7 @@ struct BackwardTask : Task {
             }
             dD.vec(h, c) += dskip;
         }
-        write_rows(out, count, p, [&](Index i) { return dx.row(batch, start + i, first_head + h); });
+        write_rows(out, count, p, rows(dx, first_head + h));
     }
 
     // The part of dBᵀ or dCᵀ that comes through a state, (state·operand) ⊙ scale ⊙ step, is added to `gradient`.
@@ -288,12 +301,26 @@ struct BackwardTask : Task {
     }
 
     // dB or dC: the heads' parts through their states, plus the part through C·Bᵀ, which they share.
-    void write_shared(const Tensor& to, Matrix through_states, Matrix left, Matrix right) const {
+    template <class Left>
+    void write_shared(const Tensor& to, Matrix through_states, Left left, Matrix right) const {
         transpose(unpacked, through_states, N, Q);
         add_product(unpacked, left, right, count, n, count);
-        write_rows(unpacked, count, n, [&](Index i) { return to.row(slice, batch, start + i, group); });
+        write_rows(unpacked, count, n, Rows(to.row(slice, batch, start, group), to.stride[2]));
     }
 };
+
+// Many short rows share one set of working matrices.
+template <class Kind, class Arguments>
+void run_tasks(const Arguments& args, Index threads) {
+    Index tasks = args.in.x.size[0] * args.in.B.size[2] * slices(args.in), runs = min(tasks, 4 * threads);
+    parallel_for(runs, threads, [&](Index run) {
+        Kind task(args.in);
+        for (Index number = run * tasks / runs; number < (run + 1) * tasks / runs; number++) {
+            task.place(number);
+            task.run(args);
+        }
+    });
+}
 
 // Decoding: the recurrence itself, for one head.
 void recur(const Forward& args, Index batch, Index head) {
@@ -330,10 +357,10 @@ ENTRY(ssd_forward, Forward) {
         Index heads = x.size[2], work = x.size[0] * heads * x.size[3] * args.in.B.size[3];
         parallel_for(x.size[0] * heads, work >> 16 ? threads : 1, [&](Index i) { recur(args, i / heads, i % heads); });
     } else {
-        parallel_for(tasks(args.in), threads, [&](Index i) { ForwardTask(args.in, i).run(args); });
+        run_tasks<ForwardTask>(args, threads);
     }
 }
 
 ENTRY(ssd_backward, Backward) {
-    parallel_for(tasks(args.in), threads, [&](Index i) { BackwardTask(args.in, i).run(args); });
+    run_tasks<BackwardTask>(args, threads);
 }
