@@ -16,13 +16,17 @@ def softmax(setup: Setup) -> Case:
 
 import importlib
 import inspect
+import os
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
+
+from ...kernels.linear.op import native_matmul
 
 T = TypeVar("T")
 Suite = Literal["kernels", "train"]
@@ -194,19 +198,32 @@ def compiled(function: Callable[..., T]) -> Callable[..., T]:
 
 
 def on_default_matmul(ours: Entrant, setup: Setup) -> list[Entrant]:
-    """Ours with oneDNN off, as a rival: it shows how much of a gain is only the choice of matmul library."""
+    """Ours on PyTorch's own matmul, as a rival: it shows how much of a gain is only the choice of matmul library."""
 
     def prepare() -> Work:
         work = as_work(ours.prepare())
 
         def run() -> Results:
-            with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            with _environment("LONGZOO_MATMUL", "torch"):
                 return work.run()
 
         return replace(work, run=run)
 
-    has_choice = setup.device.type == "cpu" and setup.dtype == torch.float32
-    return [Entrant(f"{ours.name}, default matmul", prepare, is_ours=True)] if has_choice else []
+    has_choice = native_matmul(torch.ones(1, device=setup.device, dtype=setup.dtype))
+    return [Entrant(f"{ours.name}, torch's matmul", prepare, is_ours=True)] if has_choice else []
+
+
+@contextmanager
+def _environment(name: str, value: str) -> Iterator[None]:
+    earlier = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if earlier is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = earlier
 
 
 def as_work(prepared: Work | Callable[[], Results]) -> Work:

@@ -13,6 +13,7 @@ import torch
 from ...kernels.runtime import default_backend
 from ...utils.cli import parse
 from ...utils.errors import UserError
+from ...utils.inference import choose_device
 from .case import Benchmark, Figures, Setup, Suite, find_benchmarks
 from .contest import Rules, run_case
 from .machine import Machine, describe_hardware
@@ -58,7 +59,7 @@ def run_suite(suite: Suite, argv: Sequence[str] | None) -> None:
         return
     _check_settings(settings)
     chosen = _choose(benchmarks, settings.cases)
-    device = torch.device(settings.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    device = choose_device(settings.device)
     dtype = settings.dtype or ("bfloat16" if device.type == "cuda" else "float32")
     machine = Machine(device, getattr(torch, dtype), settings.smoke)
     folder = settings.output_dir or Path("runs", f"bench-{suite}")
@@ -84,8 +85,6 @@ def run_suite(suite: Suite, argv: Sequence[str] | None) -> None:
 
 
 def _check_settings(settings: Settings) -> None:
-    if settings.device == "cuda" and not torch.cuda.is_available():
-        raise UserError("--device cuda: torch finds no GPU here; run `longzoo doctor`")
     if any(length < 1 for length in settings.lengths):
         raise UserError(f"--lengths must be positive, not {min(settings.lengths)}")
     if settings.turns < 0:

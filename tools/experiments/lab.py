@@ -23,9 +23,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
-
 from ...utils.errors import UserError
+from ...utils.inference import choose_device
 from ...utils.plots import line_plot
 from ..benchmarks.machine import describe_hardware
 from .findings import Cost, Figure, Findings, Table
@@ -147,7 +146,7 @@ class Lab:
             "status": "running",
             "cpu_seconds": spent,
             "time_complete": not killed,
-            "hardware": describe_hardware(torch.device("cuda" if torch.cuda.is_available() else "cpu")),
+            "hardware": describe_hardware(choose_device(None)),
         }
         self._write_record(stage, record)
         start = _cpu_seconds()

@@ -1,0 +1,180 @@
+"""Search, train, measure and report."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...benchmarks.report import number
+from ..lab import Experiment, Findings, Lab, Run, Table
+from .contenders import CONTENDERS, WINDOW
+from .scores import bits_per_byte, costs
+from .texts import text_path, write_texts
+
+SEARCH_SHARE = 0.2  # of the FLOPs, for each learning rate tried
+METRICS = {
+    "bits": "held-out bits per byte",
+    "training": "training, bytes/s",
+    "decoding": "decoding, bytes/s",
+    "memory": "training memory, MB",
+}
+Results = Mapping[str, Mapping[int, Mapping[str, float | None]]]  # model -> context -> metric
+
+
+@dataclass(frozen=True)
+class Budget:
+    flops: float = 4.5e12  # of each final run
+    rows: int = 8  # per update
+    rates: Sequence[float] = (1e-3, 3e-3, 1e-2, 3e-2)
+    contexts: Sequence[int] = (WINDOW, 1024, 4096, 16384)
+    search_blocks: int = 2
+    test_blocks: int = 8
+    turns: int = 3
+
+    @property
+    def block(self) -> int:
+        return self.contexts[-1] + 1
+
+    def steps(self, name: str, share: float = 1.0) -> int:
+        return max(1, round(share * self.flops / self.flops_per_step(name)))
+
+    def flops_per_step(self, name: str) -> float:
+        return self.rows * WINDOW * CONTENDERS[name].plan().model.flops_per_token(WINDOW)
+
+
+SMOKE = Budget(1.2e9, rows=1, rates=(1e-3, 1e-2), contexts=(WINDOW, 512), search_blocks=1, test_blocks=1, turns=1)
+
+
+@dataclass(frozen=True)
+class Trained:
+    run: Run
+    search: Mapping[float, float]  # learning rate -> bits per byte after a short run
+    rate: float
+    bits: Mapping[int, float]  # by context
+
+
+def prepare(lab: Lab, budget: Budget) -> None:
+    most_rows = budget.rows * (max(map(budget.steps, CONTENDERS)) + 1)
+    write_texts(lab, most_rows * (WINDOW + 1), budget.block, budget.search_blocks, budget.test_blocks)
+    for name, contender in CONTENDERS.items():
+        folder = lab.folder / "configs" / name
+        contender.plan().build().save_pretrained(folder)
+        (folder / "model.safetensors").unlink()  # each script draws its own first weights
+
+
+def search_and_train(lab: Lab, budget: Budget, name: str) -> Trained:
+    contender = CONTENDERS[name]
+
+    def train(stage: str, rate: float, share: float) -> Run:
+        steps = budget.steps(name, share)
+        flags = {
+            contender.config_flag: lab.folder / "configs" / name / "config.json",
+            **contender.flags,
+            "data": [text_path(lab, "train")],
+            "valid_data": [text_path(lab, "search")],
+            "data_format": "raw",
+            "seq_length": WINDOW,
+            "global_batch_size": budget.rows,
+            "max_steps": steps,
+            "seed": 0,
+            "learning_rate": rate,
+            "warmup_steps": steps // 10,
+            "lr_schedule": "cosine",
+            "min_lr_ratio": 0.05,
+            "beta2": 0.95,
+            "weight_decay": 0.05,
+            "grad_clip": 1.0,
+            "eval_every": 0,
+            "eval_tokens": WINDOW,
+            "save_every": 250,
+        }
+        return lab.train(stage, contender.script, **flags)
+
+    def score(stage: str, run: Run, text: str, context: int) -> float:
+        return lab.measure(stage, bits_per_byte, run, text_path(lab, text), budget.block, context)
+
+    trials = {rate: train(f"{name}-{rate:g}", rate, SEARCH_SHARE) for rate in budget.rates}
+    search = {rate: score(f"{name}-{rate:g}-bits", trial, "search", WINDOW) for rate, trial in trials.items()}
+    rate = min(search, key=lambda rate: search[rate] if math.isfinite(search[rate]) else math.inf)
+    final = train(name, rate, 1.0)
+    contexts = budget.contexts if contender.plan().model.causal else [WINDOW]  # a denoiser's window is fixed
+    return Trained(final, search, rate, {n: score(f"{name}-bits-{n}", final, "test", n) for n in contexts})
+
+
+def run(lab: Lab) -> Findings:
+    budget = lab.pick(Budget(), smoke=SMOKE)
+    prepare(lab, budget)
+    trained = {name: search_and_train(lab, budget, name) for name in CONTENDERS}
+    runs = {name: outcome.run for name, outcome in trained.items()}
+    spent = {n: lab.measure(f"costs-{n}", costs, runs, n, budget.turns) for n in budget.contexts}
+    results = {
+        name: {n: {"bits": outcome.bits.get(n), **spent[n][name]} for n in budget.contexts}
+        for name, outcome in trained.items()
+    }
+
+    longest, llama = budget.contexts[-1], trained["llama"].bits[WINDOW]
+    best = min(("mamba", "mamba2"), key=lambda name: trained[name].bits[WINDOW])
+    speedup = (spent[longest][best]["training"] or 0) / (spent[longest]["llama"]["training"] or math.inf)
+    bits = trained[best].bits[WINDOW]
+    held = (bits <= llama) + (speedup > 1)
+    return Findings(
+        claim="At equal training FLOPs a Mamba predicts as well as a Transformer, and it is faster on long contexts.",
+        verdict="held" if held == 2 else "partly held" if held else "did not hold",
+        reason=f"{CONTENDERS[best].label} reaches {bits:.3f} bits per byte and Llama {llama:.3f}. "
+        f"At {longest:,} bytes it trains at {speedup:.1f} times Llama's speed.",
+        tables=[_results_table(results), _training_table(budget, trained)],
+        plots=[_plot(lab.folder / "compare.png", results)],
+        notes=[
+            f"Every model trains for {budget.flops:.1e} FLOPs on rows of {WINDOW} bytes from one file, with one seed.",
+            f"Each learning rate gets a run of {SEARCH_SHARE:.0%} of those FLOPs, judged on other held-out bytes.",
+            f"Every context length scores the same {budget.test_blocks * longest:,} bytes. Past {WINDOW} it tests "
+            "extrapolation, since no model trained there.",
+            "D3PM's figure is an upper bound. Both it and the decoding speed assume one denoising step per byte.",
+            "Speed and memory are for one row in float32. Training is forward and backward, without the optimiser.",
+        ],
+    )
+
+
+def _results_table(results: Results) -> Table:
+    rows = []
+    for name, by_context in results.items():
+        for context, values in by_context.items():
+            bound = "" if CONTENDERS[name].plan().model.causal else "≤ "
+            bits = None if values["bits"] is None else f"{bound}{values['bits']:.3f}"
+            rows.append([CONTENDERS[name].label, f"{context:,}", bits, *map(values.get, list(METRICS)[1:])])
+    return Table("Results by context length", ["model", "context", *METRICS.values()], rows)
+
+
+def _training_table(budget: Budget, trained: Mapping[str, Trained]) -> Table:
+    rows = []
+    for name, outcome in trained.items():
+        parameters = sum(weight.numel() for weight in CONTENDERS[name].plan().model.parameters())
+        steps = budget.steps(name)
+        size = [
+            f"{parameters:,}",
+            number(steps * budget.rows * WINDOW / 1e6),
+            steps * budget.flops_per_step(name) / 1e12,
+        ]
+        search = [f"**{bits:.3f}**" if rate == outcome.rate else f"{bits:.3f}" for rate, bits in outcome.search.items()]
+        rows.append([CONTENDERS[name].label, *size, *search])
+    header = ["model", "parameters", "MB read", "TFLOP", *(f"rate {rate:g}" for rate in budget.rates)]
+    return Table("Sizes, and bits per byte in the learning-rate search", header, rows)
+
+
+def _plot(path: Path, results: Results) -> Path:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 6), dpi=90, layout="constrained")
+    for axes, (metric, title) in zip(figure.subplots(2, 2).flat, METRICS.items(), strict=True):
+        for name, by_context in results.items():
+            values = [math.nan if (value := point[metric]) is None else value for point in by_context.values()]
+            axes.plot(list(by_context), values, marker="o", markersize=4, label=CONTENDERS[name].label)
+        axes.set(title=title, xlabel="context, bytes", xscale="log", yscale="linear" if metric == "bits" else "log")
+        axes.grid(alpha=0.25)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False)
+    figure.savefig(path)
+    return path
+
+
+EXPERIMENT = Experiment("Six models at equal training FLOPs", run)
