@@ -251,6 +251,8 @@ def _from_transformers(raw: Mapping[str, Any]) -> Mamba2Config:
     values = dict(raw)
     values.pop("norm_before_gate", None)  # early conversions say true, and transformers has never applied it
     _refuse_variants(values)
+    if "rescaled_at_init" in values:
+        values["rescale_prenorm_residual"] = values.pop("rescaled_at_init")
     if "unpadded_vocab_size" in values:
         values["vocab_size"] = values.pop("unpadded_vocab_size")
     else:
@@ -308,6 +310,8 @@ class Mamba2(StateSpaceModel):
         values = dataclasses.asdict(config)
         if config.time_step_limit == (0, math.inf):
             del values["time_step_limit"]  # strict JSON has no infinity
+        # Under its own name this key makes transformers rescale the weights that it has just loaded.
+        values["rescaled_at_init"] = values.pop("rescale_prenorm_residual")
         return {
             "model_type": "mamba2",
             "architectures": ["Mamba2ForCausalLM"],

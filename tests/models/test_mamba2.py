@@ -12,7 +12,7 @@ from longzoo.models.mamba2 import Mamba2, Mamba2Config
 
 SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "vocab_size": 50, "num_heads": 6, "head_dim": 8, "state_size": 5}
 VARIANTS = [
-    {"n_groups": 1, "tie_word_embeddings": True},
+    {"n_groups": 1, "tie_word_embeddings": True, "rescale_prenorm_residual": True},
     {"n_groups": 3, "use_bias": True, "use_conv_bias": False, "conv_kernel": 3, "time_step_limit": (0.01, 0.05)},
 ]
 
