@@ -70,7 +70,7 @@ def test_a_tokenizer_written_in_python_works(tmp_path):
 
 def test_a_tokenizer_must_fit_its_model(folder):
     tokenizer, model = load_tokenizer(folder), plan_model("llama-tiny", vocab_size=512).model
-    with pytest.raises(UserError, match="has 500 ids.* only 257"):
+    with pytest.raises(UserError, match=r"has 500 ids.* only 257"):
         check_fits(tokenizer, plan_model("llama-tiny").model)
     with pytest.raises(UserError, match="--tokenizer"):
         tokenizer_of(model)

@@ -47,7 +47,7 @@ def test_every_read_of_every_part_equals_plain_lists(tmp_path, eos_id):
 def test_the_held_out_part_is_the_end_in_whole_documents_if_it_can_be(tmp_path):
     many = write_jsonl(tmp_path / "many.jsonl", [{"text": f"{n:09d}"} for n in range(100)])
     train, valid = load_corpora(naming(many, holdout=0.035), BYTES)
-    assert (train.document_count, [BYTES.decode(ids) for ids in documents(valid)][0]) == (97, "000000097")
+    assert (train.document_count, BYTES.decode(documents(valid)[0])) == (97, "000000097")
     assert train.fingerprint != valid.fingerprint
     one = write_jsonl(tmp_path / "one.jsonl", [{"text": "x" * 999}])
     for flags, lengths in [({}, [990, 10]), ({"holdout_max_tokens": 4}, [996, 4]), ({"holdout": 0}, [1000, 0])]:

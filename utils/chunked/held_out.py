@@ -1,0 +1,54 @@
+"""Held-out loss by source."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from ...models.base import LanguageModel
+from ..data import Corpus
+from ..scoring import Row, Score, Tally, score_rows
+from ..tokenizer import Tokenizer
+from ..training.ranks import Ranks
+from ..training.validation import spread, tile
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """One source's validation data."""
+
+    corpus: Corpus
+    picked: Sequence[int] | None = None  # only these of its ready-made rows
+
+    @property
+    def fingerprint(self) -> str:
+        return self.corpus.fingerprint + ("" if self.picked is None else f"/{len(self.picked)}")
+
+    def rows(self, length: int, most_tokens: int | None = None) -> list[Row]:
+        """Ready-made rows one by one, since neighbours are unrelated; other data as one stream."""
+        corpus, size, most = self.corpus, length + 1, most_tokens and max(most_tokens, length)
+        if corpus.is_text or len(corpus) != corpus.document_count * size or corpus.document_span(0) != (0, size):
+            return tile(corpus, length, most)
+        own = range(corpus.document_count) if self.picked is None else self.picked
+        return [Row(corpus, own[at] * size, (own[at] + 1) * size) for at in spread(len(own), most and most // length)]
+
+
+def score_sources(
+    model: LanguageModel,
+    sources: Mapping[str, HeldOut],
+    tokenizer: Tokenizer,
+    ranks: Ranks,
+    *,
+    length: int,
+    most_tokens: int | None,
+    batch_size: int,
+) -> tuple[Score, dict[str, Score]]:
+    """The overall score and each source's. Sources share `most_tokens` equally. All ranks must call this."""
+    total, scores = Tally(), {}
+    for name, held in sources.items():
+        rows = held.rows(length, most_tokens and max(1, most_tokens // len(sources)))
+        filler = replace(rows[0], scored_from=len(rows[0]))
+        own = [filler if at is None else rows[at] for batch in ranks.deal(len(rows), batch_size) for at in batch]
+        tally = score_rows(model, own, tokenizer.token_bytes, batch_size=batch_size, slice_length=length)
+        tally.sums = ranks.sum(tally.sums)
+        total.sums += tally.sums
+        scores[name] = tally.score()
+    return total.score(), scores
