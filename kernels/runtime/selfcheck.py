@@ -1,0 +1,204 @@
+"""Small calls of every op, compared with the reference in float64.
+
+A GPU runs an op's cases at its first use, and `longzoo doctor` runs them all. Sizes are ragged where that exercises
+the masks, and those of real models where they choose the tiles.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..conv import causal_conv1d
+from ..cross_entropy import cross_entropy, linear_cross_entropy
+from ..hsa import hsa, select_chunks
+from ..norm import add_rms_norm, rms_norm
+from ..scan import selective_scan
+from ..ssd import ssd
+
+# The largest error over the largest value. Kernels with matmuls round their operands to the 16-bit types too.
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+
+
+class Draw:
+    """Seeded inputs that leave torch's own generator alone."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype, self.generator = dtype, torch.Generator().manual_seed(0)
+
+    def parameter(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu")
+
+    def activation(self, *shape: int) -> Tensor:
+        return self.parameter(*shape).to(self.dtype)
+
+    def integers(self, low: int, high: int, *shape: int) -> Tensor:
+        return torch.randint(low, high, shape, generator=self.generator, device="cpu")
+
+    def documents(self, batch: int, length: int) -> dict[str, Tensor]:
+        return {"reset": self.integers(0, 40, batch, length) == 0, "mask": self.integers(0, 10, batch, length) > 0}
+
+
+class Case(NamedTuple):
+    name: str
+    op: str  # the folder
+    function: Callable[..., Any]
+    arguments: Callable[[Draw], dict[str, Any]]
+    gradients: bool = True
+
+
+class Verdict(NamedTuple):
+    """The output or gradient that is furthest from the reference."""
+
+    name: str
+    error: float
+    tolerance: float
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+
+def _scan(draw: Draw, length: int = 70) -> dict[str, Any]:
+    sequences = {name: draw.activation(1, length, 40) for name in ("u", "delta", "z")}
+    return sequences | draw.documents(1, length) | {
+        "A": -draw.parameter(40, 4).exp(), "B": draw.activation(1, length, 4), "C": draw.activation(1, length, 4),
+        "D": draw.parameter(40), "delta_bias": draw.parameter(40) - 3, "delta_softplus": True,
+        "initial_state": draw.parameter(1, 40, 4),
+    }  # fmt: skip
+
+
+def _conv(draw: Draw) -> dict[str, Any]:
+    return draw.documents(2, 37) | {
+        "x": draw.activation(2, 37, 264), "weight": draw.parameter(264, 4), "bias": draw.parameter(264),
+        "activation": "silu", "initial_state": draw.parameter(2, 264, 3),
+    }  # fmt: skip
+
+
+def _residual_norm(draw: Draw) -> dict[str, Any]:
+    return {"x": draw.activation(9, 768), "residual": draw.parameter(9, 768), "weight": draw.parameter(768)}
+
+
+def _gated_norm(draw: Draw) -> dict[str, Any]:
+    return {"x": draw.activation(9, 400), "gate": draw.activation(9, 400), "weight": draw.parameter(400), "groups": 2}
+
+
+def _labels(draw: Draw, rows: int, classes: int) -> Tensor:
+    return draw.integers(0, classes, rows).index_fill_(0, torch.tensor([2], device="cpu"), -100)
+
+
+def _cross_entropy(draw: Draw) -> dict[str, Any]:
+    options = {"reduction": "none", "label_smoothing": 0.1, "z_loss": 1e-3, "softcap": 10.0}
+    return options | {"logits": 3 * draw.activation(5, 9000), "target": _labels(draw, 5, 9000)}
+
+
+def _linear_cross_entropy(draw: Draw) -> dict[str, Any]:
+    return {"hidden": draw.activation(21, 32), "weight": draw.activation(300, 32) / 8, "target": _labels(draw, 21, 300)}
+
+
+def _ssd(draw: Draw) -> dict[str, Any]:
+    return draw.documents(1, 300) | {
+        "x": draw.activation(1, 300, 2, 64), "delta": draw.activation(1, 300, 2) - 3, "A": -draw.parameter(2).exp(),
+        "B": draw.activation(1, 300, 128) / 8, "C": draw.activation(1, 300, 128), "D": draw.parameter(2, 64),
+        "delta_softplus": True, "initial_state": draw.parameter(1, 2, 64, 128),
+    }  # fmt: skip
+
+
+def _select(draw: Draw) -> dict[str, Any]:
+    # Small integers give exact scores, so that rounding cannot change the choice.
+    query, landmarks = (draw.integers(-3, 4, 1, count, 1, 64).to(draw.dtype) for count in (20, 70))
+    return {"query": query, "landmarks": landmarks, "top_k": 4, "visible": draw.integers(0, 71, 20)}
+
+
+def _hsa(draw: Draw) -> dict[str, Any]:
+    return {
+        "q": draw.activation(1, 7, 16, 64), "k": draw.activation(1, 3, 64, 1, 64), "v": draw.activation(1, 3, 64, 1, 64),
+        "indices": draw.integers(-1, 3, 1, 7, 1, 3), "weights": draw.parameter(1, 7, 1, 3).sigmoid(),
+    }  # fmt: skip
+
+
+CASES = (
+    Case("selective scan", "scan", selective_scan, _scan),
+    Case("selective scan, decoding", "scan", selective_scan, lambda draw: _scan(draw, 1), gradients=False),
+    Case("causal conv1d", "conv", causal_conv1d, _conv),
+    Case("RMSNorm with residual", "norm", add_rms_norm, _residual_norm),
+    Case("gated RMSNorm", "norm", rms_norm, _gated_norm),
+    Case("cross entropy", "cross_entropy", cross_entropy, _cross_entropy),
+    Case("linear cross entropy", "cross_entropy", linear_cross_entropy, _linear_cross_entropy),
+    Case("SSD", "ssd", ssd, _ssd),
+    Case("chunk selection", "hsa", select_chunks, _select),
+    Case("sparse attention", "hsa", hsa, _hsa),
+)
+OPS = tuple(dict.fromkeys(case.op for case in CASES))
+
+
+def check(case: Case, backend: str, device: torch.device, dtype: torch.dtype) -> Verdict:
+    """Compare the outputs and gradients of `backend` on `device` with the reference on the CPU."""
+    arguments = case.arguments(Draw(dtype))
+    expected = _results(case, arguments, "reference", torch.device("cpu"), double=True)
+    actual = _results(case, arguments, backend, device, double=False)
+    errors = {name: _error(actual[name], expected[name]) for name in expected}
+    worst = max(errors, key=errors.__getitem__)
+    return Verdict(worst, errors[worst], TOLERANCE[dtype])
+
+
+def mismatch(op: str, device: torch.device) -> str | None:
+    """Why the Triton kernels of `op` are not to be trusted on `device`, or None if they agree with the reference."""
+    # The first use may come under autocast, inference mode, checkpointing or tracing. A new thread has none of them.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(_first_failure, op, device).result()
+
+
+def _first_failure(op: str, device: torch.device) -> str | None:
+    remedy = "`longzoo doctor` shows more, and LONGZOO_BACKEND=reference avoids them"
+    for case in (case for case in CASES if case.op == op):
+        try:
+            verdict = check(case, "triton", device, torch.bfloat16)
+        except torch.OutOfMemoryError:
+            raise  # which says nothing about the kernels
+        except Exception as error:
+            return f"the Triton kernels for {case.name} do not run on {device} ({summary(error)}); {remedy}"
+        if not verdict.passed:
+            fault = f"{verdict.name} is off by {verdict.error:.1e}"
+            return f"the Triton kernels for {case.name} disagree with the reference on {device} ({fault}); {remedy}"
+    return None
+
+
+def summary(error: BaseException) -> str:
+    """One line for an error. Triton's start with the kernel's source and end with the cause."""
+    lines = str(error).strip().splitlines() or [""]
+    return f"{type(error).__name__}: {lines[-1 if 'triton' in type(error).__module__ else 0].strip()[:200]}"
+
+
+def _results(
+    case: Case, arguments: dict[str, Any], backend: str, device: torch.device, double: bool
+) -> dict[str, Tensor]:
+    tensors = {name: value.to(device) for name, value in arguments.items() if isinstance(value, Tensor)}
+    leaves = {
+        name: (tensor.double() if double else tensor).detach().requires_grad_(case.gradients)
+        for name, tensor in tensors.items()
+        if tensor.is_floating_point()
+    }
+    # Backward stays on this thread: autograd's own may be the one that is waiting for the verdict.
+    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        result = case.function(**arguments | tensors | leaves, backend=backend)
+        outputs: Sequence[Tensor] = result if isinstance(result, tuple) else (result,)
+        results = {f"output {i}": output.detach() for i, output in enumerate(outputs)}
+        if case.gradients:
+            draw, used = Draw(torch.float32), [output for output in outputs if output.requires_grad]
+            upstream = [((2 * draw.integers(-8, 8, *output.shape) + 1) / 8).to(output) for output in used]
+            gradients = torch.autograd.grad(used, list(leaves.values()), upstream)
+            results |= {f"the gradient of {name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+    return results
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
+    if actual.shape != expected.shape:
+        return math.inf
+    if not expected.is_floating_point():
+        return 0.0 if torch.equal(actual.cpu(), expected) else math.inf
+    error = float((actual.cpu().double() - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
+    return math.inf if math.isnan(error) else error

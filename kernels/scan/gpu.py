@@ -1,0 +1,124 @@
+"""The selective scan on a GPU. `op.py` states the contract and `gpu_kernels.py` the layouts.
+
+Where batch × channels cannot fill the device, the sequence is cut into segments that run side by side: one pass
+summarises each, `carry` finds the state that enters each, and the main pass starts from those.
+"""
+
+from typing import Any
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from ..runtime.gpu import LOG2E, block_for, carry, cdiv, dense, launch, multiprocessors, segment_length, strided
+from ..runtime.native import rows
+from . import gpu_kernels as kernels
+
+STEPS: int = kernels.STEPS.value
+LANES: int = kernels.LANES.value
+WARPS_WANTED = 16  # per multiprocessor
+SHORTEST_SEGMENT = 2 * STEPS
+_PIECES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}  # bfloat16 numbers that match the type's precision
+
+
+def checkpoint_shape(batch: int, length: int, channels: int, n: int) -> tuple[int, ...]:
+    return batch, (length + STEPS - 1) // STEPS, n, channels
+
+
+def forward(
+    u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, z: Tensor | None,
+    delta_bias: Tensor | None, initial_state: Tensor | None, reset: Tensor | None, mask: Tensor | None,
+    softplus: bool, ratio: float, save: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    (batch, length, channels), (groups, n) = u.shape, B.shape[2:]
+    y = u.new_empty(u.shape)
+    checkpoints = u.new_empty(checkpoint_shape(batch, length, channels, n) if save else 0, dtype=torch.float32)
+    if length == 1 and n <= 1024 and not save:
+        state, states = checkpoints.new_empty(batch, channels, n), block_for(n, 16)
+        launch(
+            kernels.one_step, batch * groups * cdiv(channels // groups, 1024 // states), u.device,
+            *map(strided, (u, z, delta)), dense(delta_bias), *map(strided, (A, B, C)), dense(D),
+            *map(strided, (initial_state, reset, mask)), ratio, y, state,
+            WIDTH=channels, GROUPS=groups, N=n, SOFTPLUS=softplus, CHANNELS=1024 // states, STATES=states, num_warps=4,
+        )  # fmt: skip
+        return y, state, checkpoints
+
+    plan, x = _Plan(delta, A, B, C, delta_bias, reset, mask, softplus, ratio), _sequence(u)
+    carried = plan.entering(x, None, initial_state, reverse=False)
+    plan.run(
+        kernels.forward, x, _sequence(z), *plan.shared, dense(D), carried, _sequence(y), checkpoints if save else None
+    )
+    return y, _copy(carried[:, -1].mT), checkpoints
+
+
+def backward(
+    dy: Tensor, dstate: Tensor, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None,
+    z: Tensor | None, delta_bias: Tensor | None, initial_state: Tensor | None, reset: Tensor | None,
+    mask: Tensor | None, softplus: bool, ratio: float, checkpoints: Tensor,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    (batch, length, channels), (groups, n) = u.shape, B.shape[2:]
+    plan = _Plan(delta, A, B, C, delta_bias, reset, mask, softplus, ratio)
+    upstream, gate = _sequence(dy), _sequence(z)
+    carried = plan.entering(upstream, gate, dstate, reverse=True)
+    du, ddelta, dz = (None if tensor is None else tensor.new_empty(u.shape) for tensor in (u, delta, z))
+    dBC = carried.new_empty(batch, groups, plan.blocks, cdiv(length, STEPS), n, 2, STEPS)
+    dparameters = carried.new_empty(batch * plan.segments, n + 2, channels)
+    plan.run(
+        kernels.backward, upstream, _sequence(u), gate, *plan.shared, dense(D), checkpoints.contiguous(), carried,
+        *map(_sequence, (du, ddelta, dz)), dBC, dparameters, PIECES=max(_PIECES[B.dtype], _PIECES[C.dtype]),
+    )  # fmt: skip
+    dB, dC = (_copy(half.permute(0, 2, 4, 1, 3)).flatten(1, 2)[:, :length] for half in dBC.sum(2).unbind(4))
+    sums = dparameters.sum(0)
+    dD, dbias = (None if tensor is None else _copy(sums[n + i]) for i, tensor in enumerate((D, delta_bias)))
+    dinitial = None if initial_state is None else _copy(carried[:, 0].mT)
+    return du, ddelta, _copy(sums[:n].T), dB, dC, dD, dz, dbias, dinitial
+
+
+class _Plan:
+    """How one call is divided among programs, and the arguments that all its kernels take."""
+
+    def __init__(
+        self, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, bias: Tensor | None, reset: Tensor | None,
+        mask: Tensor | None, softplus: bool, ratio: float,
+    ) -> None:  # fmt: skip
+        (batch, length, channels), (groups, n) = delta.shape, B.shape[2:]
+        self.device, self.blocks = delta.device, cdiv(channels // groups, LANES)
+        across = batch * groups * self.blocks
+        span = segment_length(length, across, WARPS_WANTED * multiprocessors(self.device), SHORTEST_SEGMENT)
+        self.segments = cdiv(length, span)
+        self.programs, self.sizes = across * self.segments, (length, span, LANES)
+        self.constants = {"WIDTH": channels, "GROUPS": groups, "N": n, "SOFTPLUS": softplus}
+        self.state_shape = batch, self.segments, n, channels
+
+        rates = torch.mul(A.T.float(), LOG2E.value, out=A.new_empty((n, channels), dtype=torch.float32))
+        table = rates.new_empty(batch * groups * cdiv(length, STEPS), n + 1, 2, STEPS)
+        launch(
+            kernels.pack, len(table), self.device, *map(strided, (B, C, reset, mask)), ratio, table, length,
+            GROUPS=groups, N=n, num_warps=1,
+        )  # fmt: skip
+        self.shared = _sequence(delta), dense(bias), rates, table
+
+    def run(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
+        launch(kernel, self.programs, self.device, *arguments, *self.sizes, **self.constants, **constants, num_warps=1)
+
+    def entering(self, source: Any, gate: Any, state: Tensor | None, reverse: bool) -> Tensor:
+        """A new (batch, segments, n, channels) tensor: the state, or its gradient, with which each segment begins."""
+        batch, _, n, channels = self.state_shape
+        start = torch.empty(batch, n, channels, dtype=torch.float32, device=self.device)
+        start = start.zero_() if state is None else start.copy_(state.mT)
+        if self.segments == 1:
+            return start[:, None]
+        added, decays = start.new_empty(self.state_shape), start.new_empty(self.state_shape)
+        self.run(kernels.summarise, source, gate, *self.shared, added, decays, REVERSE=reverse)
+        return carry(added, decays, start, reverse)[0]
+
+
+def _sequence(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    """As `strided`, but with the stride between steps, which a model never changes, as a constant."""
+    tensor = rows(tensor)
+    return None if tensor is None else (tensor, 1, tensor.stride(0), tl.constexpr(tensor.stride(1)))
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """The results of an op must not share memory."""
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,142 @@
+"""SSD on a GPU. `op.py` states the contract and `gpu_kernels.py` the maths.
+
+Forward is one fused sweep that keeps the state on chip. Where batch × heads cannot fill the device, the sequence is
+cut into segments as in the scan. Backward rebuilds each chunk's state from the checkpoints, sweeps back for dx and
+the state's gradient, and then takes all chunks side by side for the other gradients.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..runtime.gpu import block_for, carry, cdiv, launch, multiprocessors, segment_length, strided
+from . import gpu_kernels as kernels
+
+CHECKPOINT_EVERY = 256  # steps
+PROGRAMS_WANTED = 4  # per multiprocessor
+
+
+class Tiles(NamedTuple):
+    """The largest blocks of a kernel."""
+
+    p: int
+    n: int
+    warps: int
+    stages: int
+
+
+class Config(NamedTuple):
+    chunk: int
+    sweep: Tiles
+    within: Tiles
+    across: Tiles
+
+
+CONFIGS = {  # by the bytes in an element
+    2: Config(64, sweep=Tiles(64, 128, 4, 2), within=Tiles(64, 64, 4, 2), across=Tiles(64, 64, 8, 2)),
+    4: Config(32, sweep=Tiles(32, 64, 4, 2), within=Tiles(32, 32, 4, 2), across=Tiles(32, 32, 4, 2)),
+}
+
+
+def checkpoint_shape(batch: int, length: int, heads: int, p: int, n: int) -> tuple[int, ...]:
+    return batch, (length + CHECKPOINT_EVERY - 1) // CHECKPOINT_EVERY, heads, p, n
+
+
+def forward(
+    x: Tensor, step: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, initial_state: Tensor | None,
+    reset: Tensor | None, save: bool,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    plan = _Plan(x, step, A, B, reset)
+    batch, length, heads, p = x.shape
+    checkpoints = step.new_empty(checkpoint_shape(batch, length, heads, p, B.shape[3]) if save else 0)
+    sources = strided(x), strided(B), strided(C)
+    every = CHECKPOINT_EVERY // plan.config.chunk
+    y, state = plan.recur(sources, D, initial_state, checkpoints if save else None, every, reverse=False)
+    return y, state, checkpoints
+
+
+def backward(
+    dy: Tensor, dstate: Tensor, x: Tensor, step: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None,
+    initial_state: Tensor | None, reset: Tensor | None, checkpoints: Tensor,
+) -> tuple[Tensor | None, ...]:  # fmt: skip
+    plan = _Plan(x, step, A, B, reset)
+    (batch, length, heads, p), (groups, n), config = x.shape, B.shape[2:], plan.config
+    sources = upstream, values, keys, queries = strided(dy), strided(x), strided(B), strided(C)
+    states, dstates = (x.new_empty(batch, plan.chunks, heads, p, n) for _ in range(2))
+    plan.sweep((values, keys, None), CHECKPOINT_EVERY, starts=checkpoints.contiguous(), states=states)
+    dx, dinitial = plan.recur((upstream, queries, keys), D, dstate.contiguous(), dstates, every=1, reverse=True)
+
+    # A program sums dB and dC over as many of a group's heads as still leaves the device enough programs.
+    programs = batch * plan.chunks * groups
+    team = cdiv(heads // groups, cdiv(PROGRAMS_WANTED * multiprocessors(x.device), programs))
+    runs, within, across = cdiv(heads // groups, team), plan.constants(config.within), plan.constants(config.across)
+    blocks = cdiv(n, across["BLOCK_N"])
+    dB, dC = (step.new_empty(2, runs, *B.shape) for _ in range(2))
+    dtiming = step.new_empty(1 + blocks, batch, heads, 2, plan.chunks * config.chunk)
+    dD = None if D is None else step.new_empty(batch * plan.chunks, heads, p)
+    launch(
+        kernels.within_chunks, programs * runs, x.device, *sources, plan.table,
+        *map(strided, (dB[0], dC[0], dtiming[0])), dD, length, team, **within,
+    )  # fmt: skip
+    launch(
+        kernels.across_chunks, programs * runs * blocks, x.device, *sources, plan.table, states, dstates,
+        *map(strided, (dB[1], dC[1], dtiming[1:])), length, team, **across,
+    )  # fmt: skip
+    dscale, dlog = dtiming.sum(0)[..., :length].permute(2, 0, 3, 1)
+    return (
+        dx, dscale + A * dlog, (step * dlog).sum((0, 1)), dB.sum((0, 1)), dC.sum((0, 1)),
+        None if dD is None else dD.sum(0), None if initial_state is None else dinitial,
+    )  # fmt: skip
+
+
+class _Plan:
+    """The sizes of one call, and its table of decays."""
+
+    def __init__(self, x: Tensor, step: Tensor, A: Tensor, B: Tensor, reset: Tensor | None) -> None:
+        self.x, self.config = x, CONFIGS[x.element_size()]
+        (batch, length, heads, p), (groups, n), chunk = x.shape, B.shape[2:], self.config.chunk
+        self.sizes = {"HEADS": heads, "GROUPS": groups, "P": p, "N": n, "Q": chunk}
+        self.chunks, self.tiles = cdiv(length, chunk), self.constants(self.config.sweep)
+        self.blocks_n = cdiv(n, self.tiles["BLOCK_N"])
+        self.across = batch * heads * cdiv(p, self.tiles["BLOCK_P"]) * self.blocks_n
+        self.table = step.new_empty(batch, heads, self.chunks, kernels.FIELDS.value, chunk)
+        launch(
+            kernels.tabulate, batch * self.chunks * cdiv(heads, 8), x.device, step, A, reset, self.table, length,
+            HEADS=heads, Q=chunk, BLOCK=8, num_warps=4,
+        )  # fmt: skip
+
+    def constants(self, tiles: Tiles) -> dict[str, Any]:
+        blocks = {"BLOCK_P": block_for(self.sizes["P"], 16, tiles.p), "BLOCK_N": block_for(self.sizes["N"], 16, tiles.n)}
+        return self.sizes | blocks | {"num_warps": tiles.warps, "num_stages": tiles.stages}
+
+    def sweep(
+        self, sources: tuple[Any, ...], span: int, *, every: int = 1, reverse: bool = False, **tensors: Tensor | None
+    ) -> None:
+        """Run `kernels.sweep` on segments of `span` steps. The tensors that are not named are None."""
+        length = self.x.shape[1]
+        optional = [tensors.get(name) for name in ("D", "starts", "y", "states", "ends", "totals")]
+        launch(
+            kernels.sweep, self.across * cdiv(length, span), self.x.device, *sources, self.table, *optional,
+            length, span // self.config.chunk, EVERY=every, REVERSE=reverse, **self.tiles,
+        )  # fmt: skip
+
+    def recur(
+        self, sources: tuple[Any, ...], D: Tensor | None, initial: Tensor | None, states: Tensor | None, every: int,
+        reverse: bool,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        """The outputs and the last state of the whole recurrence; fills `states`."""
+        (batch, length, heads, p), n = self.x.shape, self.sizes["N"]
+        wanted = PROGRAMS_WANTED * multiprocessors(self.x.device)
+        span = segment_length(length, self.across, wanted, 2 * self.config.chunk)
+        segments, ends = cdiv(length, span), None
+        if segments == 1:
+            starts = initial
+            ends = final = self.table.new_empty(batch, heads, p, n)
+        else:
+            added, totals = (self.table.new_empty(batch, segments, heads, *rest) for rest in ((p, n), ()))
+            self.sweep((*sources[:2], None), span, reverse=reverse, ends=added, totals=totals)
+            starts, final = carry(added, totals, initial, reverse)
+        y = self.x.new_empty(self.x.shape) if self.blocks_n == 1 else final.new_empty(batch, length, self.blocks_n, heads, p)
+        self.sweep(sources, span, every=every, reverse=reverse, D=D, starts=starts, y=y, states=states, ends=ends)
+        return y if self.blocks_n == 1 else y.sum(2).to(self.x.dtype), final

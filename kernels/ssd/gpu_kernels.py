@@ -1,0 +1,238 @@
+"""SSD's Triton kernels. They take Q steps at a time, so that nearly all the work is matmuls.
+
+With s the running sum of Δ·A inside a chunk, S the state that enters it and G the gradient of the one that leaves:
+
+    M_ij = exp(s_i − s_j) for j ≤ i      e = exp(s)      w = exp(s_Q − s)
+    Y  = (M ⊙ C Bᵀ)(Δx) + e ⊙ (C Sᵀ)       S ← e_Q·S + (wΔx)ᵀ B
+    dX = (M ⊙ C Bᵀ)ᵀ dY + w ⊙ (B Gᵀ)       G ← e_Q·G + (e dY)ᵀ C       dx = Δ·dX
+
+The last two lines mirror each other, and `sweep` computes either. The gradient of a step's log-decay is the sum over
+the pairs of steps that it separates. Summing just those avoids the usual difference of nearly equal numbers.
+"""
+
+import triton.language as tl
+
+from ..runtime.gpu import LOG2E, at, dot, jit, only_if, peel
+
+# The rows of `table`, (batch, heads, chunks, FIELDS, Q). s·log2(e) is COARSE + FINE.
+STEP, COARSE, FINE, SINCE_START, UNTIL_END, FIELDS = (tl.constexpr(row) for row in range(6))
+
+
+@jit(do_not_specialize=["length"])
+def tabulate(
+    step: tl.tensor, A: tl.tensor, reset: tl.tensor, table: tl.tensor, length: tl.tensor,
+    HEADS: tl.constexpr, Q: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """A plain running sum would lose small steps after a huge one, so its multiples of 1/256 are summed apart, exactly.
+
+    A reset, like any log-decay below −256, counts as −256, whose exp2 is 0.
+    """
+    chunks = (length + Q - 1) // Q
+    rest, block = peel(tl.program_id(0), (HEADS + BLOCK - 1) // BLOCK)
+    batch, chunk = peel(rest, chunks)
+    batch, head, k = batch.to(tl.int64), (block * BLOCK + tl.arange(0, BLOCK))[:, None], tl.arange(0, Q)[None, :]
+    t = chunk * Q + k
+    size = tl.load(step + (batch * length + t) * HEADS + head, (head < HEADS) & (t < length), 0.0)
+    log = size * (tl.load(A + head, head < HEADS, 0.0) * LOG2E)
+    log = tl.where(log < -256, -256.0, log)
+    if reset is not None:
+        log = tl.where(tl.load(reset + batch * length + t, t < length, 0) != 0, -256.0, log)
+    rounded = tl.floor(log * 256 + 0.5) * (1 / 256)
+    coarse, fine = tl.cumsum(rounded, 1), tl.cumsum(log - rounded, 1)
+    left = (tl.sum(rounded, 1, keep_dims=True) - coarse) + (tl.sum(log - rounded, 1, keep_dims=True) - fine)
+    table += ((batch * HEADS + head) * chunks + chunk) * (FIELDS * Q) + k
+    tl.store(table + STEP * Q, size, head < HEADS)
+    tl.store(table + COARSE * Q, coarse, head < HEADS)
+    tl.store(table + FINE * Q, fine, head < HEADS)
+    tl.store(table + SINCE_START * Q, tl.exp2(coarse + fine), head < HEADS)
+    tl.store(table + UNTIL_END * Q, tl.exp2(left), head < HEADS)
+
+
+@jit
+def _field(entry: tl.tensor, FIELD: tl.constexpr, Q: tl.constexpr) -> tl.tensor:
+    return tl.load(entry + FIELD * Q + tl.arange(0, Q))
+
+
+@jit
+def _decays(entry: tl.tensor, Q: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    """M, or its transpose."""
+    k, coarse, fine = tl.arange(0, Q), _field(entry, COARSE, Q), _field(entry, FINE, Q)
+    log = (coarse[:, None] - coarse[None, :]) + (fine[:, None] - fine[None, :])
+    if TRANSPOSED:
+        log = tl.where(k[:, None] <= k[None, :], -log, float("-inf"))
+    else:
+        log = tl.where(k[:, None] >= k[None, :], log, float("-inf"))
+    return tl.exp2(log)
+
+
+@jit
+def _rows(
+    source: tl.tuple, batch: tl.tensor, t: tl.tensor, real: tl.tensor, head: tl.tensor, columns: tl.tensor,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    inside = real[:, None] & (columns < COLUMNS)[None, :]
+    return tl.load(at(source, (batch, t, head))[:, None] + columns[None, :], inside, 0.0)
+
+
+@jit(do_not_specialize=["length", "span"])
+def sweep(
+    x: tl.tuple, written: tl.tuple, read: tl.tuple, table: tl.tensor, D: tl.tensor, starts: tl.tensor,
+    y: tl.tensor, states: tl.tensor, ends: tl.tensor, totals: tl.tensor, length: tl.tensor, span: tl.tensor,
+    HEADS: tl.constexpr, GROUPS: tl.constexpr, P: tl.constexpr, N: tl.constexpr, Q: tl.constexpr,
+    BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, EVERY: tl.constexpr, REVERSE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Take a block of one head's state through a segment of `span` chunks. In REVERSE, x is dy and B and C swap.
+
+    starts (None for zeros), ends: (batch, segments, heads, p, n). The results, each optional, are those ends and
+    y (batch, length, blocks of n, heads, p); states (batch, ⌈chunks / EVERY⌉, heads, p, n), as a chunk is entered;
+    totals (batch, segments, heads), each segment's decay.
+    """
+    BLOCKS_N: tl.constexpr = (N + BLOCK_N - 1) // BLOCK_N
+    chunks = (length + Q - 1) // Q
+    segments = (chunks + span - 1) // span
+    rest, block_p = peel(tl.program_id(0), (P + BLOCK_P - 1) // BLOCK_P)
+    rest, block_n = peel(rest, BLOCKS_N)
+    segment, head = peel(rest, HEADS)
+    batch, group = (segment // segments).to(tl.int64), head // (HEADS // GROUPS)
+    first = segment % segments * span
+    count = tl.minimum(span, chunks - first)
+    p = block_p.to(tl.int32) * BLOCK_P + tl.arange(0, BLOCK_P)
+    n = block_n.to(tl.int32) * BLOCK_N + tl.arange(0, BLOCK_N)
+    cells, in_state = p[:, None] * N + n[None, :], (p < P)[:, None] & (n < N)[None, :]
+    own = segment.to(tl.int64) * HEADS + head
+    state, total = tl.zeros((BLOCK_P, BLOCK_N), tl.float32), 1.0
+    if starts is not None:
+        state = tl.load(starts + own * (P * N) + cells, in_state, 0.0)
+    for visited in range(count):
+        chunk = first + (count - 1 - visited if REVERSE else visited)
+        entry = table + ((batch * HEADS + head) * chunks + chunk) * (FIELDS * Q)
+        t = chunk * Q + tl.arange(0, Q)
+        real, step = t < length, _field(entry, STEP, Q)
+        values, keys = _rows(x, batch, t, real, head, p, P), _rows(written, batch, t, real, group, n, N)
+        if states is not None:  # noqa: SIM102
+            if chunk % EVERY == 0:
+                slot = (batch * ((chunks + EVERY - 1) // EVERY) + chunk // EVERY) * HEADS + head
+                tl.store(states + slot * (P * N) + cells, state, in_state)
+        if y is not None:
+            queries = _rows(read, batch, t, real, group, n, N)
+            out = dot(queries, tl.trans(state.to(values.dtype)), tl.zeros((Q, BLOCK_P), tl.float32))
+            out *= _field(entry, UNTIL_END if REVERSE else SINCE_START, Q)[:, None]
+            mixing = dot(queries, tl.trans(keys), tl.zeros((Q, Q), tl.float32)) * _decays(entry, Q, REVERSE)
+            out = dot((mixing if REVERSE else mixing * step[None, :]).to(values.dtype), values, out)
+            if REVERSE:
+                out *= step[:, None]
+            if D is not None:
+                out += tl.load(D + head * P + p, only_if(block_n == 0, p < P), 0.0)[None, :] * values.to(tl.float32)
+            places = (((batch * length + t) * BLOCKS_N + block_n) * HEADS + head) * P
+            tl.store(y + places[:, None] + p[None, :], out, real[:, None] & (p < P)[None, :])
+        weight = _field(entry, SINCE_START, Q) if REVERSE else _field(entry, UNTIL_END, Q) * step
+        decay = tl.load(entry + SINCE_START * Q + Q - 1)
+        state = dot(tl.trans((values.to(tl.float32) * weight[:, None]).to(values.dtype)), keys, state * decay)
+        total *= decay
+    if ends is not None:
+        tl.store(ends + own * (P * N) + cells, state, in_state)
+    if totals is not None:
+        tl.store(totals + own, total, (block_p == 0) & (block_n == 0))
+
+
+@jit
+def _team(
+    number: tl.tensor, length: tl.tensor, team: tl.tensor, HEADS: tl.constexpr, GROUPS: tl.constexpr, Q: tl.constexpr
+) -> tl.tuple:
+    """A program's batch row, chunk and group, and which run of at most `team` of the group's heads it has."""
+    rest, run = peel(number, (HEADS // GROUPS + team - 1) // team)
+    rest, group = peel(rest, GROUPS)
+    batch, chunk = peel(rest, (length + Q - 1) // Q)
+    first = (group * (HEADS // GROUPS) + run * team).to(tl.int32)
+    stop = tl.minimum(first + team, (group.to(tl.int32) + 1) * (HEADS // GROUPS))
+    return batch.to(tl.int64), chunk, group, run, first, stop
+
+
+@jit(do_not_specialize=["length", "team"])
+def within_chunks(
+    dy: tl.tuple, x: tl.tuple, B: tl.tuple, C: tl.tuple, table: tl.tensor,
+    dB: tl.tuple, dC: tl.tuple, dtiming: tl.tuple, dD: tl.tensor, length: tl.tensor, team: tl.tensor,
+    HEADS: tl.constexpr, GROUPS: tl.constexpr, P: tl.constexpr, N: tl.constexpr, Q: tl.constexpr,
+    BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    """The gradients that come from pairs of steps in one chunk, as partial sums.
+
+    dB, dC: (runs, batch, length, groups, n). dD: (batch · chunks, heads, p).
+    dtiming: (batch, heads, 2, chunks · Q), for Δ where it scales x, and for the log-decay.
+    """
+    batch, chunk, group, run, first, stop = _team(tl.program_id(0), length, team, HEADS, GROUPS, Q)
+    chunks, k = (length + Q - 1) // Q, tl.arange(0, Q)
+    t = chunk * Q + k
+    real = t < length
+    dtype: tl.constexpr = x[0].dtype.element_ty
+    similarity, dsimilarity = tl.zeros((Q, Q), tl.float32), tl.zeros((Q, Q), tl.float32)
+    for base in range(0, N, BLOCK_N):
+        n = base + tl.arange(0, BLOCK_N)
+        keys, queries = _rows(B, batch, t, real, group, n, N), _rows(C, batch, t, real, group, n, N)
+        similarity = dot(queries, tl.trans(keys), similarity)
+    onward = (k[None, :] >= k[:, None]).to(tl.float32).to(dtype)
+    for head in range(first, stop):
+        entry = table + ((batch * HEADS + head) * chunks + chunk) * (FIELDS * Q)
+        pairs = tl.zeros((Q, Q), tl.float32)
+        for base in range(0, P, BLOCK_P):
+            p = base + tl.arange(0, BLOCK_P)
+            upstream, values = _rows(dy, batch, t, real, head, p, P), _rows(x, batch, t, real, head, p, P)
+            pairs = dot(upstream, tl.trans(values), pairs)
+            if dD is not None:
+                skipped = tl.sum(upstream.to(tl.float32) * values.to(tl.float32), 0)
+                tl.store(dD + ((batch * chunks + chunk) * HEADS + head) * P + p, skipped, p < P)
+        step = _field(entry, STEP, Q)[None, :]
+        pairs *= _decays(entry, Q, False)
+        dsimilarity += pairs * step
+        pairs *= similarity
+        tl.store(at(dtiming, (batch, head, 0)) + t, tl.sum(pairs, 0))
+        reaching = dot(onward, pairs.to(dtype), tl.zeros((Q, Q), tl.float32))  # [k, j]: from step j to k or later
+        tl.store(at(dtiming, (batch, head, 1)) + t, tl.sum(tl.where(k[None, :] < k[:, None], reaching * step, 0.0), 1))
+    for base in range(0, N, BLOCK_N):
+        n = base + tl.arange(0, BLOCK_N)
+        inside, zeros = real[:, None] & (n < N)[None, :], tl.zeros((Q, BLOCK_N), tl.float32)
+        keys, queries = _rows(B, batch, t, real, group, n, N), _rows(C, batch, t, real, group, n, N)
+        tl.store(at(dC, (run, batch, t, group))[:, None] + n[None, :], dot(dsimilarity.to(dtype), keys, zeros), inside)
+        dkeys = dot(tl.trans(dsimilarity.to(dtype)), queries, zeros)
+        tl.store(at(dB, (run, batch, t, group))[:, None] + n[None, :], dkeys, inside)
+
+
+@jit(do_not_specialize=["length", "team"])
+def across_chunks(
+    dy: tl.tuple, x: tl.tuple, B: tl.tuple, C: tl.tuple, table: tl.tensor, states: tl.tensor, dstates: tl.tensor,
+    dB: tl.tuple, dC: tl.tuple, dtiming: tl.tuple, length: tl.tensor, team: tl.tensor,
+    HEADS: tl.constexpr, GROUPS: tl.constexpr, P: tl.constexpr, N: tl.constexpr, Q: tl.constexpr,
+    BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr,
+) -> None:  # fmt: skip
+    """As `within_chunks`, for what passes through S and G. `dtiming` has a first axis for the blocks of n."""
+    number, block_n = peel(tl.program_id(0), (N + BLOCK_N - 1) // BLOCK_N)
+    batch, chunk, group, run, first, stop = _team(number, length, team, HEADS, GROUPS, Q)
+    chunks, k = (length + Q - 1) // Q, tl.arange(0, Q)
+    t, n = chunk * Q + k, block_n.to(tl.int32) * BLOCK_N + tl.arange(0, BLOCK_N)
+    real = t < length
+    keys, queries = _rows(B, batch, t, real, group, n, N), _rows(C, batch, t, real, group, n, N)
+    dkeys, dqueries = tl.zeros((Q, BLOCK_N), tl.float32), tl.zeros((Q, BLOCK_N), tl.float32)
+    for head in range(first, stop):
+        entry = table + ((batch * HEADS + head) * chunks + chunk) * (FIELDS * Q)
+        slot = ((batch * chunks + chunk) * HEADS + head) * (P * N)
+        read, written, through = tl.zeros((Q, BLOCK_N), tl.float32), tl.zeros((Q, BLOCK_N), tl.float32), 0.0
+        for base in range(0, P, BLOCK_P):
+            p = base + tl.arange(0, BLOCK_P)
+            cells, in_state = p[:, None] * N + n[None, :], (p < P)[:, None] & (n < N)[None, :]
+            S, G = tl.load(states + slot + cells, in_state, 0.0), tl.load(dstates + slot + cells, in_state, 0.0)
+            read = dot(_rows(dy, batch, t, real, head, p, P), S, read)
+            written = dot(_rows(x, batch, t, real, head, p, P), G, written)
+            through += tl.sum(S.to(tl.float32) * G.to(tl.float32))
+        step = _field(entry, STEP, Q)
+        read *= _field(entry, SINCE_START, Q)[:, None]
+        written *= _field(entry, UNTIL_END, Q)[:, None]
+        dqueries += read
+        dkeys += written * step[:, None]
+        from_start, to_end = tl.sum(read * queries.to(tl.float32), 1), tl.sum(written * keys.to(tl.float32), 1)
+        separated = tl.sum(tl.where(k[None, :] < k[:, None], (to_end * step)[None, :], from_start[None, :]), 1)
+        tl.store(at(dtiming, (block_n, batch, head, 0)) + t, to_end)
+        decay = tl.load(entry + SINCE_START * Q + Q - 1)
+        tl.store(at(dtiming, (block_n, batch, head, 1)) + t, separated + through * decay)
+    inside = real[:, None] & (n < N)[None, :]
+    tl.store(at(dB, (run, batch, t, group))[:, None] + n[None, :], dkeys, inside)
+    tl.store(at(dC, (run, batch, t, group))[:, None] + n[None, :], dqueries, inside)
