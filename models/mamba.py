@@ -16,11 +16,13 @@ from torch import Tensor, nn
 from ..kernels.conv import causal_conv1d
 from ..kernels.linear import linear
 from ..kernels.scan import selective_scan
+from ..kernels.step import Layer, mamba_step
+from . import mamba_formats as formats
 from .config import build_config
 from .errors import ModelError
 from .folder import Shapes
-from .layers import Linear
-from .ssm import Backbone, LayerState, Mixer, StateSpaceModel, init_step_bias
+from .layers import Linear, RMSNorm
+from .ssm import Backbone, Block, LayerState, Mixer, State, StateSpaceModel, init_step_bias
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,60 @@ class MambaMixer(Mixer):
         return (batch, config.d_inner, config.d_conv - 1), (batch, config.d_inner, config.d_state)
 
 
+class MambaBackbone(Backbone):
+    """Decodes a token on a CPU in one native call, unless that would pass over something that was asked for."""
+
+    def forward(
+        self, input_ids: Tensor, state: State | None, reset: Tensor | None, mask: Tensor | None
+    ) -> tuple[Tensor, State]:
+        decoding = input_ids.shape[1] == 1 and reset is None and mask is None and not torch.is_grad_enabled()
+        if state is not None and decoding and input_ids.is_cpu and not torch.compiler.is_compiling():
+            result = self._decode(input_ids, state)
+            if result is not None:
+                return result
+        return super().forward(input_ids, state, reset, mask)
+
+    def _decode(self, input_ids: Tensor, state: State) -> tuple[Tensor, State] | None:
+        layers = []
+        for block, layer_state in zip(self.layers, state, strict=True):
+            # The dictionaries behind the attributes, which would cost more than a small model's arithmetic.
+            parts: Any = block._modules
+            if not _as_built(block, Block) or not _as_built(mixer := parts["mixer"], MambaMixer):
+                return None
+            parts = parts | mixer._modules
+            if not all(_as_built(parts[name], kind) for name, kind in _PARTS.items()):
+                return None
+            norm, in_proj, conv, x_proj, dt_proj, out_proj = (parts[name]._parameters for name in _PARTS)
+            layers.append(
+                Layer(
+                    *(norm["weight"], in_proj["weight"], in_proj["bias"], conv["weight"], conv["bias"]),
+                    *(x_proj["weight"], dt_proj["weight"], dt_proj["bias"], mixer.A_log, mixer.D),
+                    *(out_proj["weight"], out_proj["bias"], *layer_state),
+                )
+            )
+        result = mamba_step(self.embeddings(input_ids)[:, 0], layers, self.norm_f.eps, mixer.config.delta_ratio)
+        if result is None:
+            return None
+        stream, conv_states, ssm_states = result
+        return self.norm_f(stream[:, None]), tuple(map(LayerState, conv_states, ssm_states))
+
+
+_PARTS = {
+    "norm": RMSNorm,
+    "in_proj": Linear,
+    "conv1d": nn.Conv1d,
+    "x_proj": Linear,
+    "dt_proj": Linear,
+    "out_proj": Linear,
+}
+
+
+def _as_built(module: Any, kind: type[nn.Module]) -> bool:
+    """Whether nothing has wrapped, patched or hooked `module`, as sharding, adapters and probes do."""
+    hooked = module._forward_hooks or module._forward_pre_hooks or nn.modules.module._global_forward_hooks
+    return type(module) is kind and not hooked and "forward" not in vars(module)
+
+
 class Mamba(StateSpaceModel):
     family = "mamba"
     config_class = MambaConfig
@@ -142,7 +198,7 @@ class Mamba(StateSpaceModel):
     def __init__(self, config: MambaConfig) -> None:
         super().__init__(config)
         self.reserved_ids = range(config.vocab_size, config.padded_vocab_size)
-        backbone = Backbone(
+        backbone = MambaBackbone(
             config.padded_vocab_size,
             config.d_model,
             [MambaMixer(config) for _ in range(config.n_layer)],
@@ -194,14 +250,16 @@ class Mamba(StateSpaceModel):
 
     @classmethod
     def import_config(cls, raw: Mapping[str, Any], shapes: Shapes) -> MambaConfig:
-        values = _from_transformers(raw) if "model_type" in raw else _from_state_spaces(raw)
+        values = formats.from_transformers(raw) if "model_type" in raw else formats.from_state_spaces(raw)
         if values.get("delta_ratio") is None:
             values.pop("delta_ratio", None)
         return build_config(MambaConfig, values)
 
     def export_config(self) -> dict[str, Any]:
         config = self.config
-        values = {_TRANSFORMERS_NAMES.get(name, name): value for name, value in dataclasses.asdict(config).items()}
+        values = {
+            formats.TRANSFORMERS_NAMES.get(name, name): value for name, value in dataclasses.asdict(config).items()
+        }
         return {
             # transformers has no LayerNorm variant, and must refuse one rather than run it with RMSNorm.
             "model_type": "mamba" if config.rms_norm else "mamba_layer_norm",
@@ -231,65 +289,9 @@ class Mamba(StateSpaceModel):
         values, defaults = dataclasses.asdict(self.config), dataclasses.asdict(MambaConfig())
         if values["norm_epsilon"] != defaults["norm_epsilon"]:
             raise ModelError(f"state-spaces' format fixes norm_epsilon at 1e-05, not {values['norm_epsilon']}")
-        config = {key: values[key] for key in _STATE_SPACES_KEYS}
-        config["ssm_cfg"] = {key: values[key] for key in _MIXER_KEYS if values[key] != defaults[key]}
+        config = {key: values[key] for key in formats.STATE_SPACES_KEYS}
+        config["ssm_cfg"] = {key: values[key] for key in formats.MIXER_KEYS if values[key] != defaults[key]}
         weights = self.folded_weights()
         weights["backbone.embedding.weight"] = weights.pop("backbone.embeddings.weight")
         weights.setdefault("lm_head.weight", weights["backbone.embedding.weight"])
         return config, weights
-
-
-_STATE_SPACES_KEYS = (
-    *("d_model", "n_layer", "vocab_size", "pad_vocab_size_multiple"),
-    *("rms_norm", "residual_in_fp32", "fused_add_norm", "tie_embeddings"),
-)
-_MIXER_KEYS = (
-    *("d_state", "d_conv", "expand", "conv_bias", "bias", "use_fast_path"),
-    *("dt_rank", "dt_min", "dt_max", "dt_init", "dt_scale", "dt_init_floor"),
-)
-_TRANSFORMERS_NAMES = {
-    "d_model": "hidden_size",
-    "n_layer": "num_hidden_layers",
-    "norm_epsilon": "layer_norm_epsilon",
-    "tie_embeddings": "tie_word_embeddings",
-    "d_state": "state_size",
-    "d_conv": "conv_kernel",
-    "dt_rank": "time_step_rank",
-    "dt_min": "time_step_min",
-    "dt_max": "time_step_max",
-    "dt_init": "time_step_init_scheme",
-    "dt_scale": "time_step_scale",
-    "dt_init_floor": "time_step_floor",
-    "conv_bias": "use_conv_bias",
-    "bias": "use_bias",
-}
-# Derived sizes, choices of kernel or initialisation, and state-spaces' keys that published conversions still carry.
-_TRANSFORMERS_IGNORED = frozenset(
-    {"intermediate_size", "layer_types", "use_mambapy", "use_associative_scan", "initializer_range"}
-    | {"rescale_prenorm_residual", "d_inner", "ssm_cfg", "d_intermediate", "attn_layer_idx", "attn_cfg"}
-    | _TRANSFORMERS_NAMES.keys()
-)
-
-
-def _from_state_spaces(raw: Mapping[str, Any]) -> dict[str, Any]:
-    values = dict(raw)
-    for key in ("d_intermediate", "attn_layer_idx", "attn_cfg"):
-        if values.pop(key, None):
-            raise ModelError(f"{key} is {raw[key]!r}, but Mamba with MLP or attention layers is not supported")
-    mixer = values.pop("ssm_cfg", None) or {}
-    if not isinstance(mixer, dict) or mixer.get("layer", "Mamba1") != "Mamba1":
-        raise ModelError(f"ssm_cfg must hold the settings of a Mamba1 layer, not {mixer!r}")
-    return values | {key: value for key, value in mixer.items() if key != "layer"}
-
-
-def _from_transformers(raw: Mapping[str, Any]) -> dict[str, Any]:
-    ours = {theirs: name for name, theirs in _TRANSFORMERS_NAMES.items()}
-    values: dict[str, Any] = {"d_model": 768, "n_layer": 32, "vocab_size": 50280}  # their defaults
-    values |= {ours.get(key, key): value for key, value in raw.items() if key not in _TRANSFORMERS_IGNORED}
-    if (activation := values.pop("hidden_act", "silu")) not in ("silu", "swish"):
-        raise ModelError(f'hidden_act must be "silu", not {activation!r}')
-    if "unpadded_vocab_size" in values:
-        values["vocab_size"] = values.pop("unpadded_vocab_size")
-    else:
-        values["pad_vocab_size_multiple"] = 1  # their vocab_size counts the padding
-    return values

@@ -4,8 +4,9 @@ torch's float32 matmul on x86 is MKL's, which reaches well under half of an AMD 
 kernel takes over. The choice never rests on a timing, so results repeat; LONGZOO_MATMUL=torch or native overrides it.
 """
 
+import functools
 import os
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,7 @@ from ..runtime import BackendError, define, unavailable
 from ..runtime.backend import constant_when_compiled
 from ..runtime.memory import empty
 from ..runtime.native import processor
-from ..runtime.registration import needs_grad, untraced
+from ..runtime.registration import eager, needs_grad, untraced
 from . import cpu
 
 _CPU = torch.device("cpu")
@@ -30,10 +31,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         and (bias is None or bias.shape == weight.shape[:1])
     ):
         return F.linear(x, weight, bias)
-    if torch.compiler.is_compiling() or needs_grad(x, weight, bias):
-        y: Tensor = LINEAR(x, weight, bias)
-        return y
-    return _forward(x, weight, bias)
+    run = LINEAR if torch.compiler.is_compiling() else _EAGER if needs_grad(x, weight, bias) else _forward
+    return cast(Tensor, run(x, weight, bias))
 
 
 def matmul_into(out: Tensor, a: Tensor, b: Tensor, *, accumulate: bool = False) -> None:
@@ -61,14 +60,18 @@ def native_matmul(*tensors: Tensor | None) -> bool:
 def _preferred() -> bool:
     choice = os.environ.get("LONGZOO_MATMUL")
     if not choice:
-        suits = "AuthenticAMD" in processor() and " avx2 " in processor()
-        wanted = suits and os.environ.get("LONGZOO_BACKEND") != "reference"
+        wanted = _mkl_is_slow() and os.environ.get("LONGZOO_BACKEND") != "reference"
         return wanted and unavailable("linear", "cpu", _CPU) is None
     if choice not in ("native", "torch"):
         raise BackendError(f"LONGZOO_MATMUL is {choice!r}; choose from native, torch")
     if choice == "native" and (reason := unavailable("linear", "cpu", _CPU)):
         raise BackendError(f"the native matmul cannot run: {reason}")
     return choice == "native"
+
+
+@functools.cache
+def _mkl_is_slow() -> bool:
+    return "AuthenticAMD" in processor() and " avx2 " in processor()
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -83,13 +86,13 @@ def _fake(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _setup(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor | None], output: Tensor) -> None:
     x, weight, _ = inputs
-    ctx.save_for_backward(x if weight.requires_grad else None, weight if x.requires_grad else None)
+    ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight if ctx.needs_input_grad[0] else None)
 
 
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     rows = dy.reshape(-1, dy.shape[-1])
-    multiply = _forward if untraced(dy) and not torch.is_grad_enabled() else LINEAR
+    multiply = _forward if untraced(dy, x, weight) and not torch.is_grad_enabled() else LINEAR
     dx = None if weight is None else multiply(dy, weight.T, None)
     dweight = None if x is None else multiply(rows.T, x.reshape(-1, x.shape[-1]).T, None)
     return dx, dweight, rows.sum(0) if ctx.needs_input_grad[2] else None
@@ -97,3 +100,4 @@ def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 
 LINEAR = define("linear", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor", _forward, _fake)
 torch.library.register_autograd(LINEAR, _differentiate, setup_context=_setup)
+_EAGER = eager("linear", _forward, _setup, _differentiate)

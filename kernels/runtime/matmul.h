@@ -8,7 +8,7 @@
 
 namespace {
 
-constexpr Index ROWS = 6, VECTORS = LANES == 16 ? 4 : 2, PANEL = VECTORS * LANES;
+constexpr Index ROWS = 6, VECTORS = REGISTERS / 8, PANEL = VECTORS * LANES;
 constexpr Index DEPTH = 256, WIDE = 32 * LANES, TALL = 8 * ROWS;
 constexpr Index FEW = 8;  // rows of a that do not repay packing b
 
@@ -87,7 +87,10 @@ __attribute__((noinline)) void multiply_tile(const Matrix& a, const float* panel
     }
     _Pragma("GCC unroll 2") for (Index p = 0, step = a.across; depth > 0; depth--, p += step, panel += PANEL) {
         Vec b[V];
-        UNROLL for (Index v = 0; v < V; v++) b[v] = load(panel + v * LANES);
+        UNROLL for (Index v = 0; v < V; v++) {
+            b[v] = load(panel + v * LANES);
+            if (v * LANES % 16 == 0) __builtin_prefetch(panel + v * LANES + 8 * PANEL);
+        }
         UNROLL for (Index i = 0; i < ROWS; i++)
             UNROLL for (Index v = 0; v < V; v++) total[i][v] += rows[i][p] * b[v];
     }
@@ -134,40 +137,29 @@ inline void multiply_packed(const Product& x, Index top, Index bottom, Index lef
         }
 }
 
-// Columns [left, right) for M rows of a from row `top`, as dot products: decoding, where b is read once from memory.
+// One column for M rows of a from row `top`, as dot products.
 template <Index M>
-INLINE void multiply_rows(const Product& x, Index top, Index left, Index right) {
-    constexpr Index COLUMNS = LANES / 4;
-    for (Index j = left; j < right; j += COLUMNS) {
-        Vec total[LANES] = {};  // (4, COLUMNS)
-        const float* columns[COLUMNS];
-        UNROLL for (Index c = 0; c < COLUMNS; c++) columns[c] = x.b.at(0, min(j + c, right - 1));
-        for (Index p = 0, k = x.k, ahead = COLUMNS * x.b.across; p < k; p += LANES) {
-            Vec a[M];
-            UNROLL for (Index i = 0; i < M; i++) a[i] = load(x.a.data + (top + i) * x.a.down + p, k - p);
-            UNROLL for (Index c = 0; c < COLUMNS; c++) {
-                __builtin_prefetch(columns[c] + p + ahead, 0, 2);
-                Vec b = load(columns[c] + p, k - p);
-                UNROLL for (Index i = 0; i < M; i++) total[i * COLUMNS + c] += a[i] * b;
-            }
-        }
-        Vec dots = sums(total);
-        for (Index i = 0; i < M; i++)
-            for (Index c = 0; c < min(COLUMNS, right - j); c++) {
-                float& out = *x.out.at(top + i, j + c);
-                out = dots[i * COLUMNS + c] + (x.accumulate ? out : x.bias ? x.bias[j + c] : 0);
-            }
+INLINE void multiply_column(const Product& x, Index top, Index j) {
+    const float *a = x.a.at(top, 0), *b = x.b.at(0, j);
+    Vec total[M] = {};
+    for (Index p = 0, k = x.k, down = x.a.down; p < k; p += LANES) {
+        __builtin_prefetch(b + p + 1024, 0, 2);
+        UNROLL for (Index i = 0; i < M; i++) total[i] += load(a + i * down + p, k - p) * load(b + p, k - p);
+    }
+    UNROLL for (Index i = 0; i < M; i++) {
+        float& out = *x.out.at(top + i, j);
+        out = sum(total[i]) + (x.accumulate ? out : x.bias ? x.bias[j] : 0);
     }
 }
 
+// Decoding, where all that counts is to read b from memory once and in order.
 inline void multiply_few(const Product& x, Index left, Index right) {
-    for (Index j = left; j < right; j += LANES)
-        for (Index top = 0, end = min(j + LANES, right); top < x.m; top += 4) switch (x.m - top) {
-                case 1: multiply_rows<1>(x, top, j, end); break;
-                case 2: multiply_rows<2>(x, top, j, end); break;
-                case 3: multiply_rows<3>(x, top, j, end); break;
-                default: multiply_rows<4>(x, top, j, end);
-            }
+    for (Index j = left; j < right; j++) {
+        Index top = 0;
+        for (; top + 4 <= x.m; top += 4) multiply_column<4>(x, top, j);
+        if (x.m & 2) multiply_column<2>(x, top, j);
+        if (x.m & 1) multiply_column<1>(x, x.m - 1, j);
+    }
 }
 
 inline void multiply(const Product& x, Index threads) {

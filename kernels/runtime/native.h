@@ -52,42 +52,6 @@ INLINE Index max(Index a, Index b) { return a > b ? a : b; }
 INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 INLINE Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
-// One vector of channels of a tensor, at successive steps.
-struct Stream {
-    Row row;
-    Index stride;
-
-    Stream(const Tensor& x, Index offset, Index stride)
-        : row{x.data + offset * (x.type == F32 ? 4 : 2), x.type}, stride(stride) {}
-    __attribute__((noinline)) void read(Vec* to, Index steps, Index count) const {
-        Stream from = *this;
-        for (Index t = 0; t < steps; t++) to[t] = from.row.load(t * from.stride, count);
-    }
-    __attribute__((noinline)) void write(const Vec* from, Index steps, Index count) const {
-        Stream to = *this;
-        for (Index t = 0; t < steps; t++) to.row.store(t * to.stride, from[t], count);
-    }
-};
-
-// Prefetches channel c of (batch, length, channels) tensors from step `start` on. The processor does not foresee
-// strides as long as a row, and a prefetch out of bounds does nothing.
-struct Ahead {
-    Index count = 0, address[8], stride[8];
-
-    template <int N>
-    INLINE Ahead(const Tensor* const (&tensors)[N], Index b, Index start, Index c) {
-        for (const Tensor* x : tensors) {
-            if (!*x) continue;
-            Index bytes = x->type == F32 ? 4 : 2;
-            address[count] = (Index)x->data + (x->offset(b, start, 0, 0) + c) * bytes;
-            stride[count++] = x->stride[1] * bytes;
-        }
-    }
-    INLINE void fetch(Index t) const {
-        for (Index i = 0; i < count; i++) __builtin_prefetch((const void*)(address[i] + t * stride[i]), 0, 2);
-    }
-};
-
 struct OutOfMemory {};
 
 // Uninitialised, aligned working memory.

@@ -23,8 +23,8 @@ _FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-ffp-contract=fa
 _REMEDY = "install g++ or clang++ (`apt install g++`, `xcode-select --install`), or point CXX at one that works"
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.bool: 3, torch.int64: 4, torch.int32: 5}
 _AXES = 5
-_TENSOR = struct.Struct(f"{2 + 2 * _AXES}q")
-_ABSENT = bytes(_TENSOR.size)
+_TENSORS = [(struct.Struct(f"{2 + _AXES + n}q{8 * (_AXES - n)}x").pack, (1,) * (_AXES - n)) for n in range(_AXES + 1)]
+_ABSENT = bytes(8 * (2 + 2 * _AXES))
 _INTEGER, _REAL = struct.Struct("q"), struct.Struct("d")
 
 Argument = Tensor | int | float | None
@@ -71,11 +71,13 @@ def pack(*arguments: Argument) -> bytes:
 def _pack(value: Argument) -> bytes:
     if value is None:
         return _ABSENT
-    if isinstance(value, Tensor):
-        spare = _AXES - value.dim()
-        sizes, strides = value.shape + (1,) * spare, value.stride() + (0,) * spare
-        return _TENSOR.pack(value.data_ptr(), _DTYPES[value.dtype], *sizes, *strides)
-    return _REAL.pack(value) if isinstance(value, float) else _INTEGER.pack(value)
+    if isinstance(value, float):
+        return _REAL.pack(value)
+    if isinstance(value, int):
+        return _INTEGER.pack(value)
+    strides = value.stride()
+    layout, ones = _TENSORS[len(strides)]
+    return layout(value.data_ptr(), _DTYPES[value.dtype], *value.shape, *ones, *strides)
 
 
 def rows(tensor: Tensor | None) -> Tensor | None:

@@ -1,7 +1,7 @@
 """Registration with `torch.library`, which is what autograd, activation checkpointing and `torch.compile` see."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from .backend import implementation
 
 _LIBRARY = torch.library.Library("longzoo", "DEF")
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -18,6 +18,21 @@ def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., 
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"longzoo::{name}", fake, lib=_LIBRARY)
     return getattr(torch.ops.longzoo, name).default
+
+
+def eager(
+    name: str, run: Callable[..., Any], setup: Callable[..., None], differentiate: Callable[..., Any]
+) -> Callable[..., Any]:
+    """A registered op's three functions as a plain autograd function, with far less overhead. For `untraced`."""
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = run(*inputs)
+        setup(ctx, inputs, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
+    function: Any = type(f"longzoo_{name}", (torch.autograd.Function,), methods)
+    return cast(Callable[..., Any], function.apply)
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
@@ -31,7 +46,7 @@ def untraced(*tensors: Tensor | None) -> bool:
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()
         and not torch.jit.is_tracing()  # type: ignore[attr-defined]
-        and all(tensor is None or type(tensor) in _PLAIN for tensor in tensors)
+        and all(tensor is None or type(tensor) in PLAIN for tensor in tensors)
     )
 
 
@@ -72,12 +87,18 @@ class Kernel:
             f"{op}_backward", f"({backward}) -> {_tensors(self.inputs)}", self._backward, self._fake_backward
         )
         torch.library.register_autograd(self.forward_op, self._differentiate, setup_context=self._setup, lib=_LIBRARY)
+        self._eager = eager(op, self._forward, self._setup, self._differentiate)
 
     def __call__(self, backend: str, *arguments: Any) -> tuple[Tensor, ...]:
         """The outputs for `(*inputs, *constants, *options)`."""
+        return self.results(backend, *arguments)[: self.outputs]
+
+    def results(self, backend: str, *arguments: Any) -> tuple[Tensor, ...]:
+        """The outputs, then the saved tensors."""
         save = needs_grad(*arguments[: self.inputs])
-        run = self._forward if not save and untraced(*arguments[: self.tensors]) else self.forward_op
-        return tuple(run(backend, *arguments, save)[: self.outputs])
+        if not untraced(*arguments[: self.tensors]):
+            return tuple(self.forward_op(backend, *arguments, save))
+        return tuple((self._eager if save else self._forward)(backend, *arguments, save))
 
     def kept(self, tensors: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
         """The `(*inputs, *constants)` that backward gets. A subclass may put an output in the place of some."""
@@ -120,7 +141,8 @@ class Kernel:
             torch.zeros(shape, dtype=dtype, device=device) if gradient is None else gradient
             for gradient, (shape, dtype, device) in zip(upstream, ctx.outputs, strict=False)
         ]
-        results = self.backward_op(ctx.backend, *filled, *tensors, *ctx.options, *saved)
+        run = self._backward if untraced(*filled, *stored) else self.backward_op
+        results = run(ctx.backend, *filled, *tensors, *ctx.options, *saved)
         gradients = [None if tensor is None else result for result, tensor in zip(results, tensors, strict=False)]
         others = self.tensors - self.inputs + len(ctx.options) + 1
         return None, *self.spread(gradients, ctx.given), *[None] * others

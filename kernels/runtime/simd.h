@@ -18,6 +18,12 @@ constexpr Index LANES = 8;
 constexpr Index LANES = 4;
 #endif
 
+#if defined(AVX512) || defined(__aarch64__)
+constexpr Index REGISTERS = 32;
+#else
+constexpr Index REGISTERS = 16;
+#endif
+
 using Vec = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
@@ -152,18 +158,6 @@ INLINE Vec min(Vec a, Vec b) {
 
 INLINE Vec abs(Vec x) { return (Vec)((Bits)x & 0x7fffffff); }
 
-template <class Combine>
-INLINE float reduce(Vec x, Combine combine) {
-    float lanes[LANES];
-    __builtin_memcpy(lanes, &x, sizeof x);
-    UNROLL for (Index half = LANES / 2; half; half /= 2)
-        UNROLL for (Index i = 0; i < half; i++) lanes[i] = combine(lanes[i], lanes[i + half]);
-    return lanes[0];
-}
-
-INLINE float sum(Vec x) { return reduce(x, [](float a, float b) { return a + b; }); }
-INLINE float largest(Vec x) { return reduce(x, [](float a, float b) { return a > b ? a : b; }); }
-
 // Interleaves the lanes of the first (HALF = 0) or second halves of a and b.
 template <int HALF>
 INLINE Vec zip(Vec a, Vec b) {
@@ -193,6 +187,16 @@ INLINE void transpose(Vec (&square)[LANES]) {
         }
         UNROLL for (Index i = 0; i < LANES; i++) square[i] = next[i];
     }
+}
+
+INLINE float sum(Vec x) {
+    UNROLL for (Index round = 1; round < LANES; round *= 2) x = zip<0>(x, x) + zip<1>(x, x);
+    return x[0];
+}
+
+INLINE float largest(Vec x) {
+    UNROLL for (Index round = 1; round < LANES; round *= 2) x = max(zip<0>(x, x), zip<1>(x, x));
+    return x[0];
 }
 
 // Lane i of the result is sum(x[i]), at a fraction of the cost of LANES sums. Overwrites x.

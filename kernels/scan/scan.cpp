@@ -4,9 +4,9 @@
 
 namespace {
 
-constexpr Index CHUNK = 32;                   // cpu.py has the same
-constexpr Index BLOCK = LANES == 16 ? 8 : 4;  // state entries held in registers; n is padded to a multiple with zeros
-constexpr Index TILE = 256;                   // the most channels per task
+constexpr Index CHUNK = 32;  // cpu.py has the same
+constexpr Index BLOCK = 4;   // state entries held in registers; n is padded to a multiple with zeros
+constexpr Index TILE = 256;  // the most channels per task
 
 struct Inputs {
     Tensor u, delta, A, B, C, D, z, bias, initial, reset, mask;
@@ -33,6 +33,55 @@ struct Plan : Tiling {
     Index tasks() const { return slices() * groups * tiles(); }
 };
 
+// One vector of channels of a tensor, at successive steps.
+struct Stream {
+    Row row;
+    Index stride;
+
+    Stream(const Tensor& x, Index offset, Index stride)
+        : row{x.data + offset * (x.type == F32 ? 4 : 2), x.type}, stride(stride) {}
+    __attribute__((noinline)) void read(Vec* to, Index steps, Index count) const {
+        Stream from = *this;
+        for (Index t = 0; t < steps; t++) to[t] = from.row.load(t * from.stride, count);
+    }
+    __attribute__((noinline)) void write(const Vec* from, Index steps, Index count) const {
+        Stream to = *this;
+        for (Index t = 0; t < steps; t++) to.row.store(t * to.stride, from[t], count);
+    }
+};
+
+// Prefetches the next chunk of a tile, in memory order and spread evenly over the arithmetic of this one.
+struct Ahead {
+    struct Block {
+        Index address, stride, bytes;
+    } blocks[8];
+    Index left = 0, rows = 0, row = 0, at = 0, end = 0, quota = 0;
+
+    // `calls` is the number of times that fetch will be called per step and vector.
+    template <int N>
+    void aim(const Tensor* const (&tensors)[N], Index b, Index start, Index first, Index channels, Index calls) {
+        left = row = at = end = 0;
+        for (const Tensor* x : tensors) {
+            if (!*x || start < 0 || start >= x->size[1]) continue;
+            Index bytes = x->type == F32 ? 4 : 2;
+            blocks[left++] = {(Index)x->row(b, start).data + first * bytes, x->stride[1] * bytes, channels * bytes};
+            rows = min(CHUNK, x->size[1] - start);
+        }
+        quota = ceil_div(left * LANES, 16 * calls);
+    }
+    INLINE void fetch() {
+        for (Index i = quota; i > 0; i--, at += 64) {
+            if (__builtin_expect(at >= end, 0)) {
+                if (!left) return void(quota = 0);
+                const Block& block = blocks[left - 1];
+                at = block.address + row * block.stride, end = at + block.bytes;
+                if (++row == rows) row = 0, left--;
+            }
+            __builtin_prefetch((const void*)at, 0, 2);
+        }
+    }
+};
+
 // One task's channels and rows, and the chunk that it is working on.
 struct Walk {
     const Inputs& in;
@@ -40,6 +89,7 @@ struct Walk {
     Buffer<Vec> A;       // (vectors, padded), times log2(e)
     Buffer<float> B, C;  // (CHUNK, padded)
     Index b, start, steps;
+    Ahead ahead;
     float ratio[CHUNK];  // 0 on padding
     bool reset[CHUNK];
     Vec u[CHUNK], raw[CHUNK], step[CHUNK], written[CHUNK], y[CHUNK];  // of one vector of channels
@@ -77,6 +127,11 @@ struct Walk {
         }
     }
 
+    template <int N>
+    void look_ahead(const Tensor* const (&tensors)[N], Index distance, Index passes) {
+        ahead.aim(tensors, b, start + distance, first, end - first, passes * padded / BLOCK);
+    }
+
     INLINE Stream stream(const Tensor& x, Index c) const { return Stream(x, x.offset(b, start, 0, 0) + c, x.stride[1]); }
 
     void open_vector(Index c, Index count) {
@@ -94,11 +149,11 @@ struct Walk {
     // Carries h, entries j to j + BLOCK of the state, through the chunk, and adds their share to y.
     // `each(t, i, decay, before, after)` sees every update.
     template <class Each>
-    INLINE void advance(const Vec* __restrict A, Vec (&h)[BLOCK], Index j, const Ahead& ahead, Each each) {
+    INLINE void advance(const Vec* __restrict A, Vec (&h)[BLOCK], Index j, Each each) {
         const float *B = this->B + j, *C = this->C + j;
         for (Index t = 0, steps = this->steps, padded = this->padded; t < steps; t++, B += padded, C += padded) {
             Vec decay[BLOCK], size = step[t], input = written[t], out[] = {y[t], Vec{}};
-            if (j == 0) ahead.fetch(t);
+            ahead.fetch();
             UNROLL for (Index i = 0; i < BLOCK; i++) decay[i] = size * A[j + i];
             exp2(decay);
             if (__builtin_expect(reset[t], 0)) UNROLL for (Index i = 0; i < BLOCK; i++) h[i] = decay[i] = Vec{};
@@ -121,6 +176,7 @@ void forward_task(const Forward& args, const Plan& plan, Index task) {
         walk.read_states(states, args.initial ? args.initial.at(b) : nullptr);
         for (Index chunk = 0; chunk * CHUNK < walk.length; chunk++) {
             walk.open_chunk(b, chunk);
+            walk.look_ahead({&args.u, &args.delta, &args.z, &args.y}, CHUNK, 1);
             for (Index v = 0, c = walk.first; c < walk.end; v++, c += LANES) {
                 Index count = min(LANES, walk.end - c), steps = walk.steps;
                 Vec* state = states + v * walk.padded;
@@ -129,11 +185,10 @@ void forward_task(const Forward& args, const Plan& plan, Index task) {
                     for (Index j = 0; j < walk.n; j++) store(kept + j * count, state[j], count);
                 }
                 walk.open_vector(c, count);
-                Ahead ahead({&args.u, &args.delta, &args.z, &args.y}, b, walk.start + CHUNK, c);
                 for (Index j = 0; j < walk.padded; j += BLOCK) {
                     Vec h[BLOCK];
                     UNROLL for (Index i = 0; i < BLOCK; i++) h[i] = state[j + i];
-                    walk.advance(walk.A + v * walk.padded, h, j, ahead, [](Index, Index, Vec, Vec, Vec) {});
+                    walk.advance(walk.A + v * walk.padded, h, j, [](Index, Index, Vec, Vec, Vec) {});
                     UNROLL for (Index i = 0; i < BLOCK; i++) state[j + i] = h[i];
                 }
                 if (args.z) {
@@ -171,13 +226,13 @@ struct Reverse : Walk {
         clear(dB, CHUNK * padded), clear(dC, CHUNK * padded);
     }
 
-    void run_block(Index v, Index c, Index count, Index j, const Ahead& ahead) {
+    void run_block(Index v, Index c, Index count, Index j) {
         Vec *__restrict dB = this->dB + j * CHUNK, *__restrict dC = this->dC + j * CHUNK;
         const Vec* A = this->A + v * padded;
         const float* kept = checkpoint(args.checkpoints, c);
         Vec h[BLOCK], carried[BLOCK], dA[BLOCK] = {};
         UNROLL for (Index i = 0; i < BLOCK; i++) h[i] = j + i < n ? load(kept + (j + i) * count, count) : Vec{};
-        advance(A, h, j, ahead, [&](Index t, Index i, Vec decay, Vec before, Vec after) __attribute__((always_inline)) {
+        advance(A, h, j, [&](Index t, Index i, Vec decay, Vec before, Vec after) __attribute__((always_inline)) {
             decays[t][i] = decay, befores[t][i] = before;
             dC[t * BLOCK + i] += dy[t] * after;
         });
@@ -186,6 +241,7 @@ struct Reverse : Walk {
         const float *B = this->B + steps * padded + j, *C = this->C + steps * padded + j;
         for (Index t = steps - 1, padded = this->padded; t >= 0; t--) {
             B -= padded, C -= padded;
+            ahead.fetch();
             Vec upstream = dy[t], input = written[t], size = step[t];
             Vec dinput[] = {dwritten[t], Vec{}}, dsize[] = {dstep[t], Vec{}};
             UNROLL for (Index i = 0; i < BLOCK; i++) {
@@ -216,8 +272,9 @@ struct Reverse : Walk {
             }
         }
         clear(dwritten, CHUNK), clear(dstep, CHUNK);
-        Ahead ahead({&args.u, &args.delta, &args.z, &args.dy, &args.du, &args.ddelta, &args.dz}, b, start - CHUNK, c);
-        for (Index j = 0; j < padded; j += BLOCK) run_block(v, c, count, j, ahead);
+        for (Index i = 0; start && i < n * count; i += 16)
+            __builtin_prefetch(checkpoint(args.checkpoints, c) - args.checkpoints.stride[1] + i, 0, 2);
+        for (Index j = 0; j < padded; j += BLOCK) run_block(v, c, count, j);
 
         Vec D = args.D ? load(args.D.at(c), count) : Vec{}, sum_D{}, sum_bias{};
         for (Index t = 0; t < steps; t++) {
@@ -257,6 +314,7 @@ void backward_task(const Backward& args, const Plan& plan, Parts& parts, Index t
         walk.read_states(walk.g, args.dstate.at(b));
         for (Index chunk = ceil_div(walk.length, CHUNK) - 1; chunk >= 0; chunk--) {
             walk.open_chunk(b, chunk);
+            walk.look_ahead({&args.u, &args.delta, &args.z, &args.dy, &args.du, &args.ddelta, &args.dz}, -CHUNK, 2);
             for (Index v = 0; v < walk.vectors; v++) walk.run_vector(v);
             walk.flush(walk.dB, dB), walk.flush(walk.dC, dC);
         }
