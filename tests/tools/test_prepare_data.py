@@ -81,3 +81,10 @@ def test_the_check_reports_every_bad_line_and_an_uneven_mix(tmp_path, capsys):
 def test_bad_flags(tmp_path, monkeypatch, capsys, flags, message):
     monkeypatch.chdir(tmp_path)
     assert message in refusal(capsys, *flags.split()).err
+
+
+def test_the_benchmark_prepares_what_it_wrote(tmp_path, capsys):
+    from longzoo.tools import bench_train
+
+    bench_train.main(["--cases", "prepare_data_tenfold", "--smoke", "--output-dir", str(tmp_path)])
+    assert "peak MB" in capsys.readouterr().out
