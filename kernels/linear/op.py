@@ -27,6 +27,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not (
         native_matmul(x, weight, bias)
         and weight.dim() == 2
+        and x.dim() <= 5
         and x.shape[-1:] == weight.shape[1:]
         and (bias is None or bias.shape == weight.shape[:1])
     ):
@@ -38,7 +39,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def matmul_into(out: Tensor, a: Tensor, b: Tensor, *, accumulate: bool = False) -> None:
     """Set the contiguous matrix `out` to a·b, or add that to it. It may be float32 when a and b are narrower."""
     if native_matmul(a, b, out):
-        cpu.matmul(a, b, None, out, accumulate)
+        cpu.matmul(out, a, b, accumulate=accumulate)
     elif out.dtype == a.dtype:
         out.addmm_(a, b, beta=int(accumulate))
     else:
@@ -75,9 +76,7 @@ def _mkl_is_slow() -> bool:
 
 
 def _forward(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    y = empty((*x.shape[:-1], weight.shape[0]))
-    cpu.matmul(x.reshape(-1, x.shape[-1]), weight.T, bias, y.view(-1, weight.shape[0]))
-    return y
+    return cpu.matmul(empty((*x.shape[:-1], weight.shape[0])), x, weight, bias, transpose_b=True)
 
 
 def _fake(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -91,11 +90,14 @@ def _setup(ctx: Any, inputs: tuple[Tensor, Tensor, Tensor | None], output: Tenso
 
 def _differentiate(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
-    rows = dy.reshape(-1, dy.shape[-1])
-    multiply = _forward if untraced(dy, x, weight) and not torch.is_grad_enabled() else LINEAR
-    dx = None if weight is None else multiply(dy, weight.T, None)
-    dweight = None if x is None else multiply(rows.T, x.reshape(-1, x.shape[-1]).T, None)
-    return dx, dweight, rows.sum(0) if ctx.needs_input_grad[2] else None
+    outputs = dy.shape[-1]
+    if untraced(dy, x, weight) and not torch.is_grad_enabled():
+        dx = None if weight is None else cpu.matmul(empty((*dy.shape[:-1], weight.shape[1])), dy, weight)
+        dweight = None if x is None else cpu.matmul(empty((outputs, x.shape[-1])), dy, x, transpose_a=True)
+    else:
+        dx = None if weight is None else LINEAR(dy, weight.T, None)
+        dweight = None if x is None else LINEAR(dy.reshape(-1, outputs).T, x.reshape(-1, x.shape[-1]).T, None)
+    return dx, dweight, dy.reshape(-1, outputs).sum(0) if ctx.needs_input_grad[2] else None
 
 
 LINEAR = define("linear", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor", _forward, _fake)

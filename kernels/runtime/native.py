@@ -56,10 +56,7 @@ class Library:
 
     def call(self, name: str, *arguments: Argument) -> None:
         """Run an entry point on torch's threads. The caller answers for shapes and strides."""
-        self.call_packed(name, pack(*arguments))
-
-    def call_packed(self, name: str, arguments: bytes) -> None:
-        if getattr(self.load(), name)(arguments, torch.get_num_threads()):
+        if getattr(self.load(), name)(pack(*arguments), torch.get_num_threads()):
             raise MemoryError(f"{name} could not allocate its working memory")
 
 
@@ -89,7 +86,9 @@ def rows(tensor: Tensor | None) -> Tensor | None:
 
 def floats(tensor: Tensor | None) -> Tensor | None:
     """A small tensor as contiguous float32."""
-    return None if tensor is None else tensor.float().contiguous()
+    if tensor is None or (tensor.dtype is torch.float32 and tensor.is_contiguous()):
+        return tensor
+    return tensor.float().contiguous()
 
 
 def cache_folder() -> Path:

@@ -24,7 +24,7 @@ def cases(dtype=torch.float32, length=35, channels=37):
     x, gate, delta = torch.randn(3, 2, length, channels).to(dtype)
     B, C = torch.randn(2, 2, length, 7).to(dtype)
     flags = {"reset": torch.rand(2, length) < 0.1, "mask": torch.rand(2, length) < 0.9}
-    target, state = torch.randint(channels, (2, length)), torch.randn(2, channels, 7)
+    target, state = torch.randint(37, (2, length)), torch.randn(2, channels, 7)
     scan = {"u": x, "delta": delta, "A": -torch.rand(channels, 7), "B": B, "C": C, "z": gate, "initial_state": state}
     yield partial(selective_scan, delta_softplus=True), scan | flags
     yield partial(causal_conv1d, activation="silu"), {"x": x, "weight": torch.randn(channels, 4)} | flags
