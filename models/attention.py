@@ -13,7 +13,7 @@ BIAS_BUDGET = 1 << 24  # numbers in one bias, beyond which blocks shrink
 
 def split_heads(x: Tensor, head_dim: int) -> Tensor:
     """(batch, length, heads × head_dim) -> (batch, heads, length, head_dim)."""
-    return x.unflatten(-1, (x.shape[-1] // head_dim, head_dim)).transpose(1, 2)
+    return torch.unflatten(x, -1, (x.shape[-1] // head_dim, head_dim)).transpose(1, 2)
 
 
 def merge_heads(x: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """SiLU(gate) ⊙ up, without keeping SiLU(gate) for backward."""
     if not torch.is_grad_enabled() or torch.compiler.is_compiling():
         return silu(gate) * up
-    product: Tensor = _Gate.apply(gate, up)
+    product: Tensor = _Gate.apply(gate, up)  # type: ignore[no-untyped-call]
     return product
 
 

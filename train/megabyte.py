@@ -192,10 +192,8 @@ class MegabyteRecipe(Recipe[Settings]):
         s = self.settings
         if len(self.valid_data) == 0:
             return {}
-        batch_tokens = (s.eval_batch_size or s.rows_per_pass) * s.seq_length
-        scores = score_lengths(
-            model, self.valid_data, s.eval_lengths, self.ranks, batch_tokens=batch_tokens, most_tokens=s.eval_tokens
-        )
+        at_once = (s.eval_batch_size or s.rows_per_pass) * s.seq_length
+        scores = score_lengths(model, self.valid_data, s.eval_lengths, self.ranks, self.device, at_once, s.eval_tokens)
         metrics = {"eval_loss": scores[0].loss, "eval_bits_per_byte": scores[0].bits_per_byte}
         for index, score in enumerate(scores if s.length_extrapolation_eval else ()):
             metrics |= {f"eval_loss-{index}": score.loss, f"eval_bits_per_byte-{index}": score.bits_per_byte}

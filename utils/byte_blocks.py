@@ -45,7 +45,7 @@ def score_lengths(
     corpus: Corpus,
     lengths: Sequence[int],
     ranks: Ranks,
-    *,
+    device: torch.device,
     batch_tokens: int,
     most_tokens: int | None = None,
 ) -> list[Score]:
@@ -53,7 +53,7 @@ def score_lengths(
 
     The loss counts end tokens, as training does; bits per byte leaves them out.
     """
-    longest, device = max(lengths), next(model.parameters()).device
+    longest = max(lengths)
     spans = spread(count_blocks(corpus, longest), most_tokens and most_tokens // longest)
     scores = []
     for length in lengths:
@@ -91,7 +91,7 @@ class StackNorms:
 
     def collect(self, ranks: Ranks) -> dict[str, float]:
         """L2 norms and, since those grow with the batch, RMS values. Starts the sums anew."""
-        metrics = {}
+        metrics: dict[str, float] = {}
         for place, (squares, count) in zip(self._PLACES, ranks.sum(self._sums).tolist(), strict=True):
             metrics |= {f"{place}_norm": squares**0.5, f"{place}_rms": (squares / count) ** 0.5}
         self._sums.zero_()

@@ -32,7 +32,7 @@ class Slots(NamedTuple):
     """One call's slots, each row's at its left. While all rows move in step, `real` and `of_token` are None."""
 
     ids: Tensor  # (batch, slots): what each reads
-    index: Tensor  # (batch, slots): its number in its document
+    position: Tensor  # (batch, slots): its number in its document
     real: Tensor | None  # (batch, slots)
     of_token: Tensor | None  # (batch, length + 1): how many slots have run before the first id, and after each
 
@@ -120,13 +120,13 @@ class Megabyte(LanguageModel):
 
     def _run(self, slots: Slots, state: MegabyteState) -> tuple[Tensor, MegabyteState]:
         """The local stack's output for each slot, (batch, slots, D_L)."""
-        c, (ids, index, real, _) = self.config, slots
-        if self.max_length is not None and (longest := int(index.max())) > self.max_length:
+        c, (ids, position, real, _) = self.config, slots
+        if self.max_length is not None and (longest := int(position.max())) > self.max_length:
             raise ModelError(
                 f"a sequence of {longest} ids is too long for the position table: with T_MAX = {c.T_MAX} the paper "
                 f"variant reads at most {self.max_length}. The alibi variant has no limit"
             )
-        offset = index % c.P
+        offset = position % c.P
         opens = offset == 0 if real is None else (offset == 0) & real
         stream = torch.cat((state.recent, ids), 1)
         patches, global_state = self._run_global(stream, slots, opens, state)  # (batch, (1 + new patches) × P, D_G)
@@ -141,7 +141,7 @@ class Megabyte(LanguageModel):
         within = torch.arange(c.P, device=ids.device)
         added = torch.full_like(state.slots, ids.shape[1]) if real is None else real.sum(1, keepdim=True)
         return outputs, state._replace(
-            slots=torch.cat((state.slots, index + 1), 1).gather(1, added),
+            slots=torch.cat((state.slots, position + 1), 1).gather(1, added),
             recent=stream.gather(1, added + within[:-1]),
             patch=patches.take_along_dim((patch_start[:, -1:] + within)[..., None], 1),
             global_stack=global_state,
@@ -161,12 +161,12 @@ class Megabyte(LanguageModel):
         if openers.shape[1] == 0:
             return state.patch, state.global_stack
         within = torch.arange(c.P, device=opens.device)
-        index = slots.index.gather(1, openers)
+        position = slots.position.gather(1, openers)
         ids = stream.gather(1, (openers[..., None] + within).flatten(1)).unflatten(1, (-1, c.P))
-        embedded = self.embedding(ids.masked_fill(index[..., None] == 0, c.pad_id))  # (batch, patches, P, D_G)
+        embedded = self.embedding(ids.masked_fill(position[..., None] == 0, c.pad_id))  # (batch, patches, P, D_G)
         if c.variant == "paper":
-            embedded = embedded + self.position_embedding(index[..., None] // c.P * c.P + within)
-        reset, mask = (None, None) if slots.real is None else (index == 0, opens.gather(1, openers))
+            embedded = embedded + self.position_embedding(position[..., None] // c.P * c.P + within)
+        reset, mask = (None, None) if slots.real is None else (position == 0, opens.gather(1, openers))
         outputs, global_state = self.global_stack(embedded.flatten(2), state.global_stack, reset, mask)
         return torch.cat((state.patch, outputs.unflatten(2, (c.P, c.D_G)).flatten(1, 2)), 1), global_state
 
