@@ -105,7 +105,7 @@ def choose_measures(s: Settings, first: Snapshot) -> list[Measure]:
     tokenizer = choose_tokenizer(s.tokenizer, model)
     run = read_json(s.workdir / "run.json").get("settings", {}) if (s.workdir / "run.json").is_file() else {}
     kept = {field.name: run[field.name] for field in dataclasses.fields(ChunkSettings) if field.name in run}
-    data = ChunkSettings(**(kept | {"overwrite_cache": False}))
+    data = dataclasses.replace(ChunkSettings(**kept), overwrite_cache=False)
     if s.valid_data:
         data = ChunkSettings(valid_data=s.valid_data, seq_length=data.seq_length, cache_dir=data.cache_dir)
     try:

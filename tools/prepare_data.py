@@ -66,7 +66,7 @@ def deal(settings: Settings, tokenizer: Tokenizer | None, chunks: int) -> None:
         raise UserError("--n-chunks needs --output-dir")
     folder = settings.output_dir.expanduser().resolve()
     refuse_used_folder(folder)
-    groups = [(source,) for source in settings.data] or [()]
+    groups: list[tuple[str, ...]] = [(source,) for source in settings.data] or [()]
     names = settings.source_names or short_names(settings.data) or ["python"]
     is_distinct = len({name.casefold() for name in names}) == len(names) == len(groups)
     if not is_distinct or not all(re.fullmatch(r"[\w-]{1,80}", name) for name in names):
@@ -106,8 +106,8 @@ def check(settings: Settings) -> None:
         for file in files:
             report = reports[file] = check_chunk(file, encoder, settings.num_proc, bar.update)
             rows = report.mix.total()
-            mix = ", ".join(f"{name} {count / rows:.1%}" for name, count in sorted(report.mix.items()))
-            summary = f"{file}: {rows:,} good rows, {report.bad:,} bad" + (f"; {mix}" if mix else "")
+            shares = ", ".join(f"{name} {count / rows:.1%}" for name, count in sorted(report.mix.items()))
+            summary = f"{file}: {rows:,} good rows, {report.bad:,} bad" + (f"; {shares}" if shares else "")
             bar.write(printable("\n  ".join([summary, *report.problems])))
     overall = sum((reports[file].mix for file in chunks), Counter())
     for file in chunks:

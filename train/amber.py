@@ -131,10 +131,9 @@ class Amber(Recipe[Settings]):
         if saved < min(self.available_steps(), s.max_steps or math.inf):  # converted before any rank waits for another
             self.chunks.read(self.timetable.place(saved + 1)[0], 0)
         self.say(f"Training on {self.chunks.description}")
+        self.say(f"The first chunk ends, and ckpt_0 is saved, after update {self.timetable.last_steps[0]:,}")
         if self.timetable.dropped:
-            self.say(
-                f"warning: {self.timetable.dropped:,} rows do not fill an update and are left out (--drop-remainder)"
-            )
+            self.say(f"warning: rows left out at the ends of chunks (--drop-remainder): {self.timetable.dropped:,}")
         if not self.chunks.held_out:
             self.say("warning: nothing is held out, so there is no validation loss; give --valid-data")
         if not self.tokenizer.reads_text:
@@ -167,7 +166,8 @@ class Amber(Recipe[Settings]):
         targets[len(order) :] = IGNORE  # filler in a chunk's last update
         if not self.settings.mask_documents:
             return Batch(inputs, targets)
-        return Batch(inputs, targets, torch.nn.functional.pad(inputs[:, :-1] == self.tokenizer.eos_id, (1, 0)))
+        follows_an_end = np.pad(ids[:, :-2] == self.tokenizer.eos_id, ((0, 0), (1, 0)))
+        return Batch(inputs, targets, torch.from_numpy(follows_an_end))
 
     def backpropagate(self, engine: Engine, batch: Batch, carry: Any, scale: float) -> Loss:
         assert isinstance(engine.module, Llama)

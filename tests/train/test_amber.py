@@ -13,6 +13,7 @@ from longzoo.tools import prepare_data
 from longzoo.train.amber import Amber, main
 from longzoo.utils.cli import CommandLine
 from longzoo.utils.data import chunk_files
+from longzoo.utils.errors import UserError
 from longzoo.utils.training.ranks import Ranks
 from longzoo.utils.training.resolve import apply_preset, fit_to_ranks
 
@@ -43,7 +44,7 @@ def rows_of(path):
 def stock_loss(folder, rows):
     ids = torch.tensor(rows)
     with torch.no_grad():
-        return AutoModelForCausalLM.from_pretrained(folder)(ids, labels=ids).loss.item()
+        return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(ids, labels=ids).loss.item()
 
 
 def test_the_paper_preset_is_the_published_run(capsys, tmp_path, monkeypatch):
@@ -64,6 +65,18 @@ def test_the_paper_preset_is_the_published_run(capsys, tmp_path, monkeypatch):
     assert (group["weight_decay"], group["betas"], group["eps"]) == (0.1, (0.9, 0.95), 1e-8)
 
 
+def test_the_originals_flags_set_the_batch_and_the_tracker(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    argv = "--preset paper --per_device_batch_size 3 --accumulate_grad_batches 5 --run_wandb --end-learning-rate 6e-5"
+    settings = recipe_for(argv.split(), ranks=4).settings
+    assert (settings.global_batch_size, settings.wandb, settings.run_name[:15]) == (60, "amber_7b", "pretraining_7b_")
+    assert settings.min_lr_ratio == pytest.approx(0.2)
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "1")
+    with pytest.raises(UserError, match="--n_devices_per_node is 2, but the launcher started 1"):
+        recipe_for(["--n_devices_per_node", "2"])
+
+
 def test_unequal_chunks_give_every_row_once_in_a_seeded_order(tmp_path, capsys):
     counts = [9, 4, 14]
     argv = flags(write_chunks(tmp_path, counts), tmp_path / "run")
@@ -74,7 +87,7 @@ def test_unequal_chunks_give_every_row_once_in_a_seeded_order(tmp_path, capsys):
     assert [chunk for chunk, _ in seen] == sorted(chunk for chunk, _ in seen)
     assert rows_by_step([*argv, "--seed", "1"]) != steps
     assert rows_by_step([*argv, "--drop-remainder"]) == [rows for rows in steps if len(rows) == 4]
-    assert "3 rows do not fill an update and are left out" in capsys.readouterr().out
+    assert "left out at the ends of chunks (--drop-remainder): 3" in capsys.readouterr().out
 
 
 def test_without_held_out_files_rows_of_the_first_chunk_are_held_out(tmp_path):
@@ -210,3 +223,23 @@ def test_training_goes_on_from_a_saved_model(tmp_path):
     expected = stock_loss(start, rows_of(data / "train" / "train_0.jsonl"))
     assert updates(tmp_path / "second", "loss") == [(pytest.approx(expected, rel=1e-5),)]
     assert not recipe_for([*argv, "--from-scratch"]).plan.pretrained
+
+
+def test_continued_training_of_a_published_llama_lowers_held_out_loss(tmp_path, shared):
+    source, books = "HuggingFaceTB/SmolLM2-135M", shared / "data" / "books"
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(source)
+    except OSError as error:
+        pytest.skip(f"{source} cannot be fetched from the hub: {error}")
+    for part, book in (("train", "158-emma.txt"), ("valid", "1342-pride-and-prejudice.txt")):
+        (tmp_path / f"{part}.txt").write_text((books / part / book).read_text()[100_000:120_000])
+    data = ("--data", tmp_path / "train.txt", "--valid-data", tmp_path / "valid.txt", "--output-dir", tmp_path / "run")
+    brief = ("--max-steps", 3, "--warmup-steps", 0, "--learning-rate", 1e-4, "--eval-tokens", 128, "--strategy", "ddp")
+    sizes = ("--seq-length", 128, "--global-batch-size", 1, "--no-activation-checkpointing")
+    main(list(map(str, ["--model", source, *data, *brief, *sizes])))
+    shutil.rmtree(tmp_path / "run" / "checkpoints")
+    rows = [tokenizer.encode((tmp_path / "valid.txt").read_text().lstrip("\n"))[:129]]
+    after = stock_loss(tmp_path / "run", rows)
+    assert read_metrics(tmp_path / "run")[-1]["eval_loss"] == pytest.approx(after, rel=1e-4)
+    assert after < stock_loss(source, rows) - 0.01
+    shutil.rmtree(tmp_path / "run")

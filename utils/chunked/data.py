@@ -110,7 +110,8 @@ class ChunkFiles(Chunks):
         self.census[chunk] = self._take_census([file])[0]  # it may have been mended since the start
         if self._looks_ahead and chunk + 1 < len(self._files):
             self._converter.start(self._files[chunk + 1])
-        if self._looks_ahead and chunk and not self._settings.keep_converted:
+        first_spare = 1 if len(self._skipped) else 0  # validation goes on reading rows held out of chunk 0
+        if self._looks_ahead and chunk > first_spare and not self._settings.keep_converted:
             shutil.rmtree(self._converter.cached_at(self._files[chunk - 1]), ignore_errors=True)
         return corpus
 

@@ -30,4 +30,5 @@ def plan_llama(source: str, settings: DataSettings, *, weights: bool, vocab_size
     own = {"vocab_size": tokenizer.vocab_size, "bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
     if tokenizer.vocab_size != PRESETS[source].vocab_size:
         own["pad_token_id"] = None  # the preset's would be an ordinary token here, and its embedding would not learn
-    return plan_model(source, **(own | overrides))
+    overrides = own | overrides
+    return plan_model(source, **overrides)

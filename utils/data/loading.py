@@ -106,7 +106,7 @@ def name_of(names: Sequence[str]) -> str:
 
 
 def corpus_of(sources: Sequence[Source], name: str, settings: DataSettings, encoder: Encoder) -> Corpus:
-    stores = []
+    stores: list[Store] = []
     for is_prepared, group in itertools.groupby(sources, key=lambda source: isinstance(source, Store)):
         run: list[Any] = list(group)
         stores += run if is_prepared else [_cached(run, name, settings, encoder)]

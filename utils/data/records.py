@@ -78,8 +78,11 @@ class Encoder:
 
 
 def parse_line(line: str) -> dict[str, Any]:
+    line = line.lstrip("\ufeff")  # joined files keep their BOMs
+    if line.startswith("["):
+        raise RecordError("each line must be one JSON object, not an array; `jq -c '.[]'` converts a file")
     try:
-        record = json.loads(line.removeprefix("\ufeff"))  # joined files keep their BOMs
+        record = json.loads(line)
     except json.JSONDecodeError as error:
         raise RecordError(f"broken JSON at column {error.colno} ({error.msg}); each line must be one object") from None
     except (ValueError, RecursionError) as error:

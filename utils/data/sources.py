@@ -149,7 +149,9 @@ class Finder:
         if not match or match[1] not in splits:
             raise UserError(f"{name} has no split {wanted!r}; choose one of {', '.join(splits)} with {flag}")
         rows = splits[match[1]]
-        bounds = [b and (round(int(b[:-1]) * len(rows) / 100) if b[-1] == "%" else int(b)) for b in match.groups()[1:]]
+        bounds: list[Any] = [
+            b and (round(int(b[:-1]) * len(rows) / 100) if b[-1] == "%" else int(b)) for b in match.groups()[1:]
+        ]
         if match[2] or match[3]:
             rows = rows.select(range(len(rows))[slice(*bounds)])
         return Split(f"{name} ({wanted})", rows)
@@ -164,7 +166,9 @@ class Finder:
 
     def _under(self, path: Path, above: tuple[Path, ...]) -> Iterator[File | Store]:
         if not path.is_dir():
-            if path.exists() and not path.is_file():
+            if not path.exists():
+                raise UserError(f"{path} is a link to nothing; mend or remove it")
+            if not path.is_file():
                 raise UserError(f"{path} is a pipe or a device; save its content to a file")
             yield File(path, self._format(path))
         elif is_store(path):

@@ -123,7 +123,8 @@ def as_document(parts: Iterable[str]) -> Iterator[str]:
 
 def whole_lines(parts: Iterable[str]) -> Iterator[tuple[int, str]]:
     """The text regrouped into runs of whole lines, each with the number of its first."""
-    line, held = 1, []
+    line = 1
+    held: list[str] = []
     for part in parts:
         body, newline, rest = part.rpartition("\n")
         if newline:

@@ -34,7 +34,7 @@ def refusal(*paths, **flags):
         ("a.jsonl", GOOD + b'{"text": null}', "line 3: the field token_ids or input_ids or text is null"),
         ("a.jsonl", GOOD + b'{"text": 7}', "line 3: expected a list of whole numbers or text, not 7"),
         ("a.jsonl", GOOD + b'["text"]', "line 3: each line must be one JSON object"),
-        ("a.jsonl", GOOD + b"[" * 100_000, "line 3: unreadable JSON"),
+        ("a.jsonl", GOOD + b'{"a": ' * 100_000, "line 3: unreadable JSON"),
         ("a.jsonl", GOOD + b'{"text": "\\ud83d"}', "line 3: the text holds half a surrogate pair"),
         ("a.jsonl", GOOD + IDS, "line 3: text and token ids are mixed"),
         ("a.jsonl", IDS + b'{"token_ids": [257]}', "line 3: token id 257 is outside the vocabulary of 257"),
@@ -93,6 +93,8 @@ def test_bad_names_and_flags(tmp_path):
     assert "no file or folder matches" in refusal(tmp_path / "*.txt")
     assert "no file or folder matches 'missing.txt'" in refusal("missing.txt")
     assert "no file or folder matches ''" in refusal("")
+    (tmp_path / ".link").symlink_to("gone")
+    assert "is a link to nothing" in refusal(tmp_path / ".l*")
     os.mkfifo(tmp_path / ".pipe")
     assert "is a pipe" in refusal(tmp_path / ".pipe")
     (tmp_path / "a.txt").write_text("a")
