@@ -6,28 +6,28 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu
 
+from ..kernels.linear import linear
 from .layers import Linear
 
 
-class _Gate(torch.autograd.Function):
+class _GateAndProject(torch.autograd.Function):
+    """Projects SiLU(gate) ⊙ up. Backward recomputes that product, which halves what is kept for it."""
+
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return silu(gate).mul_(up)
+    def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up, weight)
+        return linear(silu(gate).mul_(up), weight)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(grad * up, gate), silu(gate).mul_(grad)
-
-
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    """SiLU(gate) ⊙ up, without keeping SiLU(gate) for backward."""
-    if not torch.is_grad_enabled() or torch.compiler.is_compiling():
-        return silu(gate) * up
-    product: Tensor = _Gate.apply(gate, up)  # type: ignore[no-untyped-call]
-    return product
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        gate, up, weight = ctx.saved_tensors
+        opened, grad_weight = silu(gate), None
+        if ctx.needs_input_grad[2]:
+            grad_weight = linear(grad.reshape(-1, grad.shape[-1]).T, (opened * up).reshape(-1, up.shape[-1]).T)
+        grad_product = linear(grad, weight.T.to(grad.dtype))
+        grad_up = opened.mul_(grad_product)
+        return torch.ops.aten.silu_backward(grad_product.mul_(up), gate), grad_up, grad_weight
 
 
 class SwiGLU(nn.Module):
@@ -38,5 +38,12 @@ class SwiGLU(nn.Module):
         self.down_proj = Linear(inner_width, width, bias=bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        output: Tensor = self.down_proj(swiglu(self.gate_proj(x), self.up_proj(x)))
+        gate, up, down = self.gate_proj(x), self.up_proj(x), self.down_proj
+        # A projection that was replaced or hooked, as adapters and ZeRO-3 do, must be called.
+        plain = type(down) is Linear and down.bias is None and not (down._forward_hooks or down._forward_pre_hooks)
+        output: Tensor
+        if plain and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            output = _GateAndProject.apply(gate, up, down.weight)  # type: ignore[no-untyped-call]
+        else:
+            output = down(silu(gate) * up)
         return output
