@@ -13,7 +13,6 @@ from typing import Any, TypeVar
 
 import tyro
 
-from ..kernels.runtime import BackendError
 from ..models.errors import ModelError
 from .errors import UserError
 from .text import printable
@@ -31,15 +30,25 @@ def script(main: Main) -> Main:
     def guarded(*args: Any, **kwargs: Any) -> None:
         try:
             main(*args, **kwargs)
-        except (UserError, ModelError, BackendError, OSError) as error:
-            if isinstance(error, BrokenPipeError):  # `| head` has seen enough
-                raise SystemExit(141) from None
+        except BrokenPipeError:  # `| head` has seen enough
+            raise SystemExit(141) from None
+        except (ValueError, OSError) as error:
+            if not _is_users_mistake(error):
+                raise
             sys.stderr.write(f"error: {printable(str(error))}\n")
             raise SystemExit(2) from None
         except KeyboardInterrupt:
             raise SystemExit(130) from None
 
     return typing.cast(Main, guarded)
+
+
+def _is_users_mistake(error: Exception) -> bool:
+    if isinstance(error, UserError | ModelError | OSError):
+        return True
+    from ..kernels.runtime import BackendError  # late, as it brings torch
+
+    return isinstance(error, BackendError)
 
 
 def flag(field: str) -> str:

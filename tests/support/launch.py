@@ -47,7 +47,7 @@ class Job:
             process.kill()
         return self.wait()
 
-    def wait(self, timeout=900):
+    def wait(self, timeout=600):
         """The ranks' joined output. `returncode` is the first that is not 0, and `returncodes` has them all."""
         try:
             codes = [process.wait(timeout) for process in self.processes]

@@ -97,7 +97,10 @@ class Engine:
             # Searching for unused parameters also stops DDP from re-ordering its buckets after the first update,
             # which would make the first sums after a resume round differently.
             self.model = DistributedDataParallel(
-                self.module, find_unused_parameters=True, gradient_as_bucket_view=True, init_sync=False
+                _WithSpare(self.module, self.device),
+                find_unused_parameters=True,
+                gradient_as_bucket_view=True,
+                init_sync=False,
             )
         self.optimizer = make_optimizer(self.module.named_parameters())
         if saved:
@@ -150,6 +153,17 @@ class Engine:
                 blank = torch.empty_like(parameter) if sharded_alike else saved.empty(key).to(parameter.device)
                 self.optimizer.state[parameter][key.removeprefix(prefix)] = blank
         saved.read_into(self.state())
+
+
+class _WithSpare(nn.Module):
+    """A model and a parameter that it never uses. Without one, DDP advises users to turn off its search for such."""
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self.module, self.spare = module, nn.Parameter(torch.zeros(1, device=device))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,5 +1,6 @@
 """FSDP2: weights, gradients and optimiser state sharded over the ranks."""
 
+import warnings
 from pathlib import Path
 from typing import cast
 
@@ -25,6 +26,8 @@ class FsdpEngine(Engine):
         super().export(folder)
 
     def _build(self, plan: ModelPlan, weights: Weights, make_optimizer: MakeOptimizer, saved: Saved | None) -> None:
+        # The danger is an in-place change to a block's output, which no model here makes.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         module = self._prepare(plan.build(lambda name: torch.empty_like(plan.model.get_parameter(name))))
         mesh = init_device_mesh(self.device.type, (self.ranks.world_size,))
         offload = CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if self.settings.offload else OffloadPolicy()

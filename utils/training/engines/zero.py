@@ -3,6 +3,8 @@
 import logging
 import math
 import os
+import warnings
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -23,13 +25,11 @@ class ZeroEngine(Engine):
         if not self.settings.zero_stage:
             return super().state()
         utils, tensors = require("deepspeed.utils"), {}
-        steps = [state["step"] for state in self.optimizer.state.values() if state]
+        step = next(iter(self.optimizer.state.values()))["step"]
         for index, (name, parameter) in enumerate(self.module.named_parameters()):
-            whole = {f"model/{name}": self._whole(parameter)}
-            if steps:
-                whole[f"optimizer/{name}/step"] = steps[0]
-                for key in _MOMENTS:
-                    whole[f"optimizer/{name}/{key}"] = utils.safe_get_full_optimizer_state(parameter, key)
+            whole = {f"model/{name}": self._whole(parameter), f"optimizer/{name}/step": step}
+            for key in _MOMENTS:
+                whole[f"optimizer/{name}/{key}"] = utils.safe_get_full_optimizer_state(parameter, key)
             if index % self.ranks.world_size == self.ranks.rank:  # the ranks take turns to keep one
                 tensors |= {key: tensor.to("cpu", copy=True) for key, tensor in whole.items()}
         return tensors
@@ -42,6 +42,9 @@ class ZeroEngine(Engine):
         os.environ.setdefault("DS_ACCELERATOR", self.device.type)
         deepspeed = require("deepspeed")
         deepspeed.utils.logger.setLevel(logging.ERROR)
+        warnings.filterwarnings("ignore", "`torch.distributed.\\w+` is deprecated", FutureWarning)  # DeepSpeed's calls
+        # On a CPU it would spend a minute compiling an all-reduce that only its inference engine uses.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         deepspeed.init_distributed("nccl" if self.device.type == "cuda" else "gloo", dist_init_required=False)
         config, stage = self._config(), self.settings.zero_stage
 
@@ -62,7 +65,13 @@ class ZeroEngine(Engine):
             deepspeed.utils.set_z3_leaf_modules(self.module, list({type(block) for block in self.module.blocks()}))
         self._zero = deepspeed.initialize(model=self.module, optimizer=self.optimizer, config=config)[0]
         self.model = self._zero
-        if saved:
+        keys = saved.shapes("optimizer/") if saved else {}
+        if stage:
+            steps = [saved.read(key) for key in keys if saved and key.endswith("/step")]
+            self._start_adam(max(steps, key=float, default=torch.zeros(())))
+        if saved and stage:
+            self._restore_moments(saved, keys)
+        elif saved:
             self._restore(saved)
 
     def _config(self) -> dict[str, Any]:
@@ -101,22 +110,16 @@ class ZeroEngine(Engine):
         whole: Tensor = require("deepspeed.utils").safe_get_full_fp32_param(tensor)
         return whole
 
-    def _restore(self, saved: Saved) -> None:
-        if not self.settings.zero_stage:
-            super()._restore(saved)
-            return
-        keys = saved.shapes("optimizer/")
-        if not keys:
-            return
-        step = saved.read(next(key for key in keys if key.endswith("/step")))
-        # Adam makes its state in its first step; here it must exist, and be known to ZeRO, before that.
-        zero = self._zero.optimizer
-        third = self.settings.zero_stage == 3
+    def _start_adam(self, step: Tensor) -> None:
+        """Adam makes its state in its first step, which is too late to restore it or for ZeRO to map all of it."""
+        zero, third = self._zero.optimizer, self.settings.zero_stage == 3
         for flat in zero.fp32_partitioned_groups_flat if third else zero.single_partition_of_fp32_groups:
             moments = {key: torch.zeros_like(flat) for key in _MOMENTS}
             self.optimizer.state[flat] = {"step": step.to(flat.device, copy=True), **moments}
         if not third:
             zero._lazy_init_hp_params_optimizer_state()
+
+    def _restore_moments(self, saved: Saved, keys: Collection[str]) -> None:
         for name, parameter in self.module.named_parameters():
             for key in _MOMENTS:
                 if (saved_key := f"optimizer/{name}/{key}") in keys:
