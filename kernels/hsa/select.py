@@ -26,7 +26,6 @@ from torch import Tensor
 from ..runtime import Kernel, check_floats, check_rank, choose_backend
 from ..runtime.backend import implementation
 from ..runtime.checks import check_placement
-from ..runtime.registration import needs_grad, untraced
 from . import reference
 
 
@@ -93,7 +92,7 @@ def select_chunks(
     if backend == "reference" or query.numel() == 0 or chunks == 0:
         indices = reference.top_chunks(query, landmarks, first, visible, noise_seeds, top_k, scale)
         return Selection(indices, reference.chosen_scores(query, landmarks, indices, scale))
-    scores, indices = KERNEL(backend, query, landmarks, first, visible, noise_seeds, top_k, scale)
+    scores, indices = KERNEL.results(backend, query, landmarks, first, visible, noise_seeds, top_k, scale)
     return Selection(indices, scores)
 
 
@@ -123,12 +122,7 @@ def check_integers(name: str, tensor: Tensor, shape: Sequence[int], device: torc
 
 
 class _Select(Kernel):
-    """The indices are what backward needs, and the caller gets them too."""
-
-    def __call__(self, backend: str, *arguments: Any) -> tuple[Tensor, ...]:
-        save = needs_grad(*arguments[: self.inputs])
-        run = self._forward if not save and untraced(*arguments[: self.tensors]) else self.forward_op
-        return tuple(run(backend, *arguments, save))
+    """The indices count as the tensor saved for backward."""
 
     def _forward(self, backend: str, *arguments: Any) -> tuple[Tensor, ...]:
         indices, scores = implementation("hsa", backend).select(*arguments[:-1])
