@@ -179,7 +179,8 @@ _PARTS = {
 
 def _as_built(module: Any, kind: type[nn.Module]) -> bool:
     """Whether nothing has wrapped, patched or hooked `module`, as sharding, adapters and probes do."""
-    hooked = module._forward_hooks or module._forward_pre_hooks or nn.modules.module._global_forward_hooks
+    everywhere = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
+    hooked = everywhere or module._forward_hooks or module._forward_pre_hooks
     return type(module) is kind and not hooked and "forward" not in vars(module)
 
 

@@ -6,7 +6,7 @@
 
 namespace {
 
-constexpr Index CHUNK = 8;   // entries per visit to a vector of channels
+constexpr Index CHUNK = 8;    // entries per visit to a vector of channels
 constexpr Index TILE = 1024;  // the most channels per task
 constexpr Index ZERO = -1;    // an entry that is no token
 
@@ -150,8 +150,8 @@ void backward_task(const Backward& args, const Tiling& plan, float* dweight_part
             }
         walk.read(dstate, args.dstate.at(b), width - 1);
         for (Index v = 0, c = walk.first; c < walk.end; v++, c += LANES)
-            for (Index k = 0; k < width - 1; k++)
-                leave(walk.entries - (width - 1) + k, v, c, walk.end - c, dwindows[v * width + k] + dstate[v * width + k]);
+            for (Index k = 0, at = v * width; k < width - 1; k++, at++)
+                leave(walk.entries - (width - 1) + k, v, c, walk.end - c, dwindows[at] + dstate[at]);
         if (args.dinitial) walk.write(args.dinitial.at(b), dinitial, width - 1);
     }
     walk.write(dweight_parts + walk.slice * plan.channels * width, dweights, width);

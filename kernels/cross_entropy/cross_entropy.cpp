@@ -3,8 +3,8 @@
 
 namespace {
 
-constexpr int GROUP = 4;      // vectors per update of the running maximum
-constexpr Index AHEAD = 2048;  // bytes
+constexpr int GROUP = 4;       // vectors per update of the running maximum
+constexpr Index AHEAD = 2048;  // bytes between a load and its prefetch
 
 struct Inputs {
     Tensor logits, target, lse;
@@ -95,7 +95,8 @@ ENTRY(cross_entropy_backward, Backward) {
         };
         bool valid = 0 <= label && label < classes;
         Vec chosen = valid ? logits.load(label, 1) : Vec{};  // before `out` overwrites it
-        for (Index c = 0; c < classes; c += LANES) out.store(c, gradient(logits.load(c, classes - c), even), classes - c);
+        for (Index c = 0; c < classes; c += LANES)
+            out.store(c, gradient(logits.load(c, classes - c), even), classes - c);
         if (valid) out.store(label, gradient(chosen, even + (1 - args.smoothing)), 1);
     });
 }

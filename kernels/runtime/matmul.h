@@ -74,8 +74,8 @@ inline Matrix pack_a(float* block, Matrix a, Index height, Index depth) {
 
 // out = start + a·panel for up to ROWS rows and V vectors of columns. A null `start` is zero.
 template <Index V>
-__attribute__((noinline)) void multiply_tile(const Matrix& a, const float* panel, const Matrix& start, const Matrix& out,
-                                             Index height, Index width, Index depth) {
+__attribute__((noinline)) void multiply_tile(const Matrix& a, const float* panel, const Matrix& start,
+                                             const Matrix& out, Index height, Index width, Index depth) {
     const float* rows[ROWS];
     Vec total[ROWS][V];
     UNROLL for (Index i = 0; i < ROWS; i++) {
@@ -143,7 +143,7 @@ INLINE void multiply_column(const Product& x, Index top, Index j) {
     const float *a = x.a.at(top, 0), *b = x.b.at(0, j);
     Vec total[M] = {};
     for (Index p = 0, k = x.k, down = x.a.down; p < k; p += LANES) {
-        __builtin_prefetch(b + p + 1024, 0, 2);
+        __builtin_prefetch(b + p + 1024);
         UNROLL for (Index i = 0; i < M; i++) total[i] += load(a + i * down + p, k - p) * load(b + p, k - p);
     }
     UNROLL for (Index i = 0; i < M; i++) {
@@ -164,7 +164,7 @@ inline void multiply_few(const Product& x, Index left, Index right) {
 
 inline void multiply(const Product& x, Index threads) {
     if (x.m <= FEW && x.a.across == 1 && x.b.down == 1) {
-        Index width = round_up(ceil_div(x.n, task_count(x.n * x.k, threads)), LANES);
+        Index width = round_up(ceil_div(x.n, min(threads, task_count(x.n * x.k, threads))), LANES);
         parallel_for(ceil_div(x.n, width), threads,
                      [&](Index task) { multiply_few(x, task * width, min(x.n, (task + 1) * width)); });
         return;

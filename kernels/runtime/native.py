@@ -72,9 +72,11 @@ def _pack(value: Argument) -> bytes:
         return _REAL.pack(value)
     if isinstance(value, int):
         return _INTEGER.pack(value)
-    strides = value.stride()
+    pointer, strides = value.data_ptr(), value.stride()
+    if not pointer and value.numel():
+        raise ValueError(f"a tensor of shape {tuple(value.shape)} has no memory; is it a shard that was not gathered?")
     layout, ones = _TENSORS[len(strides)]
-    return layout(value.data_ptr(), _DTYPES[value.dtype], *value.shape, *ones, *strides)
+    return layout(pointer, _DTYPES[value.dtype], *value.shape, *ones, *strides)
 
 
 def rows(tensor: Tensor | None) -> Tensor | None:

@@ -1,5 +1,5 @@
 // The selective scan, with a channel in each lane. A task walks a tile of channels along the sequence, CHUNK steps at
-// a time. Forward keeps the state that enters each chunk; backward recomputes a chunk's states, then runs it in reverse.
+// a time. Forward keeps the state that enters each chunk; backward recomputes a chunk's states, then reverses it.
 #include "native.h"
 
 namespace {
@@ -132,7 +132,7 @@ struct Walk {
         ahead.aim(tensors, b, start + distance, first, end - first, passes * padded / BLOCK);
     }
 
-    INLINE Stream stream(const Tensor& x, Index c) const { return Stream(x, x.offset(b, start, 0, 0) + c, x.stride[1]); }
+    INLINE Stream stream(const Tensor& x, Index c) const { return {x, x.offset(b, start, 0, 0) + c, x.stride[1]}; }
 
     void open_vector(Index c, Index count) {
         Vec bias = in.bias ? load(in.bias.at(c), count) : Vec{}, D = in.D ? load(in.D.at(c), count) : Vec{};
@@ -298,10 +298,10 @@ struct Reverse : Walk {
             for (Index t = 0; t < steps; t += LANES / BLOCK) {
                 Vec square[LANES], *from = lanes + j * CHUNK + t * BLOCK;
                 UNROLL for (Index i = 0; i < LANES; i++) square[i] = from[i], from[i] = Vec{};
-                float totals[2 * LANES];
+                float totals[2 * LANES] = {};
                 store(totals, sums(square));
-                for (Index k = 0; k < min(LANES / BLOCK, steps - t); k++)
-                    store(out + args.dB.offset(b, start + t + k, group, j), load(totals + k * BLOCK), min(BLOCK, n - j));
+                for (Index k = 0, count = min(BLOCK, n - j); k < min(LANES / BLOCK, steps - t); k++)
+                    store(out + args.dB.offset(b, start + t + k, group, j), load(totals + k * BLOCK), count);
             }
     }
 };

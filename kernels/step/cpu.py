@@ -75,8 +75,6 @@ def mamba_step(
                 return None
 
     out = empty(stream.shape).copy_(stream)
-    conv, ssm = ([empty(shape) for _ in layers] for shape in shapes[-2:])
-    pointers.extend(state.data_ptr() for state in conv + ssm)
-    sizes = len(layers), inner, n, taps, rank
-    LIBRARY.call("mamba_step", out, pointers.buffer_info()[0], *sizes, float(eps), float(delta_ratio))
-    return out, conv, ssm
+    conv, ssm = (empty((len(layers), *shape)) for shape in shapes[-2:])
+    LIBRARY.call("mamba_step", out, conv, ssm, pointers.buffer_info()[0], rank, float(eps), float(delta_ratio))
+    return out, conv.unbind(), ssm.unbind()

@@ -9,9 +9,9 @@ struct Layer {
 };
 
 struct Step {
-    Tensor stream;
-    const Layer* layers;  // followed by a pointer to each new conv state, then to each new scan state
-    Index count, inner, n, taps, rank;
+    Tensor stream, conv, ssm;  // the new states are (layers, batch, inner, taps - 1 or n)
+    const Layer* layers;
+    Index rank;
     double eps, ratio;
 };
 
@@ -21,9 +21,10 @@ struct Decoder {
     Buffer<float> hidden, xz, x, selection, delta, y;  // each has a row per sequence
 
     Decoder(const Step& step, Index threads)
-        : step(step), threads(threads), batch(step.stream.size[0]), width(step.stream.size[1]), inner(step.inner),
-          n(step.n), taps(step.taps), rank(step.rank), selected(rank + 2 * n), hidden(batch * width),
-          xz(batch * 2 * inner), x(batch * inner), selection(batch * selected), delta(batch * inner), y(batch * inner) {}
+        : step(step), threads(threads), batch(step.stream.size[0]), width(step.stream.size[1]),
+          inner(step.ssm.size[2]), n(step.ssm.size[3]), taps(step.conv.size[3] + 1), rank(step.rank),
+          selected(rank + 2 * n), hidden(batch * width), xz(batch * 2 * inner), x(batch * inner),
+          selection(batch * selected), delta(batch * inner), y(batch * inner) {}
 
     void project(float* out, Index outputs, Matrix in, Index inputs, float* weight, const float* bias) const {
         multiply({in, {weight, 1, inputs}, {out, outputs, 1}, bias, batch, outputs, inputs, false}, threads);
@@ -37,7 +38,8 @@ struct Decoder {
         parallel_for(ceil_div(inner, tile), threads, [&](Index task) {
             Buffer<Vec> scratch(scratch_size);
             for (Index b = 0; b < batch; b++)
-                for (Index c = task * tile; c < min(inner, (task + 1) * tile); c += LANES) each(b, c, inner - c, scratch);
+                for (Index c = task * tile; c < min(inner, (task + 1) * tile); c += LANES)
+                    each(b, c, inner - c, scratch);
         });
     }
 
@@ -100,6 +102,5 @@ struct Decoder {
 
 ENTRY(mamba_step, Step) {
     Decoder decoder(args, threads);
-    float* const* states = (float* const*)(args.layers + args.count);
-    for (Index i = 0; i < args.count; i++) decoder.run(args.layers[i], states[i], states[args.count + i]);
+    for (Index i = 0; i < args.ssm.size[0]; i++) decoder.run(args.layers[i], args.conv.at(i), args.ssm.at(i));
 }

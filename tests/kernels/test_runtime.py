@@ -132,6 +132,13 @@ def test_a_failed_build_says_why_and_leaves_no_library(source):
     assert not list(native.cache_folder().rglob("*.so"))
 
 
+def test_a_tensor_whose_memory_was_freed_is_refused():
+    weight = WEIGHT.clone()
+    weight.untyped_storage().resize_(0)  # as FSDP leaves a parameter between uses
+    with pytest.raises(ValueError, match="has no memory"):
+        rms_norm(X, weight)
+
+
 def test_running_out_of_memory_raises(source):
     with pytest.raises(MemoryError, match="fill"):
         fill(source, count=4)
