@@ -197,9 +197,12 @@ def score_causal(settings: Settings, entry: Entry, scorer: Scorer, spans: Sequen
 
 
 def score_diffusion(settings: Settings, entry: Entry, model: D3PM, ranks: Ranks, notes: list[str]) -> Curve:
-    pieces = Pieces(entry.corpus, settings.max_tokens or model.config.seq_length)
-    if short := len(pieces) * pieces.length - len(entry.corpus):
-        notes.append(f"{entry.name}: the ends of documents make short rows, whose {short:,} pads are not scored")
+    trained = model.config.seq_length
+    pieces = Pieces(entry.corpus, (settings.by == "position" and settings.max_tokens) or trained)
+    notes.append(
+        f"{entry.name} was trained on rows of {trained:,} tokens. Every document is cut into rows of "
+        f"{pieces.length:,}, of which {pieces.short:,} of {len(pieces):,} are shorter as their document ends"
+    )
     options = {"draws": settings.draws, "seed": settings.seed, "batch_size": settings.batch_size}
     scores = {
         steps: score_bound(model, pieces, entry.tokenizer, ranks, rows=settings.samples, steps=steps, **options)
@@ -215,6 +218,8 @@ def evaluate(settings: Settings, ranks: Ranks, device: torch.device) -> None:
         raise UserError("--delta-ratio is for Mamba models, and none of these is one")
     if settings.steps and len(causal) == len(entries):
         raise UserError("--steps is for diffusion models, and none of these is one")
+    if not causal and (settings.by == "length" or settings.dataset_min_tokens or settings.rows != "documents"):
+        raise UserError("a diffusion model is scored on all documents, in rows of --max-tokens, and not by length")
     documents = choose_documents(settings, causal, notes) if causal and settings.rows != "stream" else []
     spans = {entry.name: choose_spans(settings, entry, documents, notes) for entry in causal}
     curves = []

@@ -34,7 +34,7 @@ class Settings:
     step: int | None = None
     """Which checkpoint of a run. Default: the newest."""
     format: Literal["longzoo", "transformers", "state-spaces"] = "longzoo"
-    """The last two have no delta_ratio, so it is folded into the weights."""
+    """The last two have no delta_ratio, so a Mamba's is folded into its weights."""
     tokenizer: str | None = None
     """Add this tokenizer to a model that has none."""
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"
@@ -58,6 +58,8 @@ def for_transformers(model: Any) -> LanguageModel:
         raise UserError(f"transformers has no model like this {model.family}; use --format longzoo")
     plain: LanguageModel = model
     if getattr(model.config, "delta_ratio", 1.0) != 1.0:
+        if not hasattr(model, "folded_weights"):
+            raise UserError(f"transformers would ignore this {model.family}'s delta_ratio; use --format longzoo")
         plan = ModelPlan.fresh(type(model), dataclasses.replace(model.config, delta_ratio=1.0))
         plain = plan.build(model.folded_weights().__getitem__)
         plain.tokenizer_files = model.tokenizer_files

@@ -23,6 +23,7 @@ class Pieces:
         count = corpus.document_count
         sizes = np.fromiter((stop - start for start, stop in map(corpus.document_span, range(count))), np.int64, count)
         self._first_rows = np.concatenate([[0], np.cumsum(-(-sizes // length))])
+        self.short = int(np.count_nonzero(sizes % length))
 
     def __len__(self) -> int:
         return int(self._first_rows[-1])

@@ -1,0 +1,46 @@
+"""A tiny byte-level model of every kind, with weights large enough for context to matter."""
+
+import torch
+
+from longzoo import load_model
+from longzoo.utils.tokenizer import ByteTokenizer, own_tokenizer
+
+_MAMBA2 = {"hidden_size": 32, "num_heads": 4, "head_dim": 16, "state_size": 8, "vocab_size": 257}
+_HYBRID = _MAMBA2 | {"num_attention_heads": 2, "chunk_size": 8, "chunk_topk": 2, "sliding_window": 8}
+_RAMBA = {"num_lower_layers": 1, "num_upper_layers": 1, "num_mamba_per_gca": 1, "retrieval_dim": 16}
+_KINDS = {
+    "mamba": ("mamba-130m", {"d_model": 32, "n_layer": 2, "vocab_size": 257}),
+    "mamba2": ("mamba2-130m", _MAMBA2 | {"num_hidden_layers": 2}),
+    "ramba": ("ramba-370m", _HYBRID | _RAMBA),
+    "mamba-nsa": ("mamba-nsa-370m", _HYBRID | {"num_hidden_layers": 2, "nsa_layers": [2], "sw_layers": [1]}),
+    "llama": ("llama-tiny", {}),
+    "megabyte": ("megabyte-tiny", {}),
+    "megabyte-paper": ("megabyte-tiny", {"variant": "paper", "T_MAX": 128}),
+    "d3pm": ("d3pm-demo", {"dim": 32, "n_layers": 1, "seq_length": 32}),
+}
+CAUSAL = [kind for kind in _KINDS if kind != "d3pm"]
+
+
+def tiny(kind, **overrides):
+    preset, sizes = _KINDS[kind]
+    torch.manual_seed(0)
+    model = load_model(preset, **sizes | overrides)
+    for weight in model.parameters():
+        if weight.dim() > 1:
+            weight.data += 0.1 * torch.randn_like(weight)
+    model.tokenizer_files = (own_tokenizer(model) or ByteTokenizer()).files()
+    return model
+
+
+def saved(kind, folder, **overrides):
+    tiny(kind, **overrides).save_pretrained(folder)
+    return str(folder)
+
+
+@torch.no_grad()
+def losses(model, ids):
+    """Nats of each id after the first, from one plain call."""
+    ids = torch.tensor(ids)
+    return (
+        torch.nn.functional.cross_entropy(model(ids[None, :-1]).logits[0], ids[1:], reduction="none").double().numpy()
+    )
