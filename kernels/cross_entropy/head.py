@@ -32,11 +32,12 @@ def head_loss(
     summed: bool,
 ) -> Tensor:
     """The weighted loss of each row of `hidden`, or their sum. The matmuls run in `dtype`."""
+    function: Any = _Summed if summed else _PerRow
     if summed:
         wanted = [needs_grad(tensor) for tensor in (hidden, weight, bias)]
-        total: Tensor = _Summed.apply(backend, hidden, weight, bias, target, token_weights, options, dtype, wanted)
+        total: Tensor = function.apply(backend, hidden, weight, bias, target, token_weights, options, dtype, wanted)
         return total
-    losses: Tensor = _PerRow.apply(backend, hidden, weight, bias, target, options, dtype)
+    losses: Tensor = function.apply(backend, hidden, weight, bias, target, options, dtype)
     return losses if token_weights is None else losses * token_weights
 
 

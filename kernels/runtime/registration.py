@@ -45,7 +45,7 @@ def untraced(*tensors: Tensor | None) -> bool:
         not torch.compiler.is_compiling()
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()
-        and not torch.jit.is_tracing()  # type: ignore[attr-defined]
+        and not torch._C._is_tracing()
         and all(tensor is None or type(tensor) in PLAIN for tensor in tensors)
     )
 

@@ -28,7 +28,9 @@ using Vec = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Bits = uint32_t __attribute__((vector_size(4 * LANES)));
 using Halves = uint16_t __attribute__((vector_size(2 * LANES)));
-using UnalignedVec = float __attribute__((vector_size(4 * LANES), aligned(4)));
+// Typedefs, because clang drops the alignment from a `using`.
+typedef float UnalignedVec __attribute__((vector_size(4 * LANES), aligned(4)));
+typedef uint16_t UnalignedHalves __attribute__((vector_size(2 * LANES), aligned(2)));
 
 constexpr float LOG2E = 1.4426950408889634f, LN2 = 0.6931471805599453f, INF = __builtin_inff();
 
@@ -61,8 +63,6 @@ INLINE void store(float* to, Vec x, Index count = LANES) {
     for (Index i = 0; i < count; i++) to[i] = x[i];
 #endif
 }
-
-using UnalignedHalves = uint16_t __attribute__((vector_size(2 * LANES), aligned(2)));
 
 INLINE Halves load_halves(const uint16_t* from, Index count) {
     if (__builtin_expect(count >= LANES, 1)) return *(const UnalignedHalves*)from;
