@@ -34,7 +34,7 @@ def apply_preset(recipe: type[Recipe[S]], line: CommandLine[S]) -> S:
 
 
 def fit_to_ranks(recipe: type[Recipe[S]], settings: S, given: Collection[str], world_size: int) -> S:
-    device = settings.device or ("cuda" if torch.cuda.is_available() else "cpu")
+    device = settings.device_kind
     if device == "cuda" and not torch.cuda.is_available() and not settings.dry_run:
         raise UserError("--device cuda: torch sees no GPU here; use --device cpu")
     rows, micro, accumulation = _batch_shape(recipe, settings, given, world_size)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
 
+import torch
+
 from ..cli import flag
 from ..data import DataSettings
 from ..errors import UserError
@@ -119,6 +121,10 @@ class TrainSettings(DataSettings):
     @property
     def shards_optimizer(self) -> bool:
         return self.strategy == "fsdp" or (self.strategy == "deepspeed" and self.zero_stage > 0)
+
+    @property
+    def device_kind(self) -> Literal["cpu", "cuda"]:
+        return self.device or ("cuda" if torch.cuda.is_available() else "cpu")
 
     # These hold once `train` has resolved the settings.
 
