@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal
 
 from torch import Tensor
 
+from longzoo.kernels.runtime import default_backend
 from longzoo.models.base import LanguageModel
 from longzoo.models.loading import ModelPlan
 from longzoo.utils.bptt import backward_windows
@@ -86,6 +87,9 @@ class MambaInfinite(Recipe[Settings]):
     def adjust(cls, s: Settings, given: Collection[str]) -> Settings:
         if "reset_interval" in given and "reset_schedule" not in given:
             s = dataclasses.replace(s, reset_schedule="interval")
+        on_reference = s.device_kind == "cpu" and default_backend("cpu") == "reference"
+        if s.preset == "demo" and "max_steps" not in given and on_reference:  # a short demo, as each step is slow
+            s = dataclasses.replace(s, max_steps=100, eval_tokens=s.eval_tokens or 2**16)
         if s.debug:
             folder = s.folder if "output_dir" in given else s.folder.with_name(f"{s.folder.name}-debug")
             s = dataclasses.replace(s, max_steps=min(s.max_steps or 5, 5), eval_windows=2, eval_tokens=4096)

@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from ..models.base import Output
 from ..models.errors import ModelError
+from ..models.ssm import LayerState
 
 __all__ = ["backward_windows"]
 
@@ -47,10 +48,10 @@ def backward_windows(
         for index, span in enumerate(spans[:-1]):
             latest = run(span, latest, last_only=True).state
             if boundaries is None:
+                if not all(isinstance(layer, LayerState) for layer in latest):
+                    raise ModelError("backward_windows needs a state of fixed size, as Mamba's and Mamba-2's is")
                 boundaries = tree_map(lambda leaf: leaf.new_empty(len(spans) - 1, *leaf.shape), latest)
             for store, leaf in zip(tree_leaves(boundaries), tree_leaves(latest), strict=True):
-                if leaf.shape != store.shape[1:]:
-                    raise ModelError("backward_windows needs a state of fixed size, as Mamba's and Mamba-2's is")
                 store[index] = leaf
 
     loss_sum, count = torch.zeros((), dtype=torch.float64, device=input_ids.device), input_ids.new_zeros(())

@@ -1,0 +1,108 @@
+import json
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from longzoo import load_model
+from longzoo.models.errors import ModelError
+from longzoo.models.mamba import Mamba, MambaConfig
+
+
+@pytest.fixture
+def model():
+    torch.manual_seed(0)
+    return Mamba(MambaConfig(d_model=8, n_layer=2, vocab_size=20))
+
+
+@pytest.fixture
+def folder(model, tmp_path):
+    model.tokenizer_files = {"tokenizer.json": b"{}"}
+    model.save_pretrained(tmp_path / "a model")
+    return tmp_path / "a model"
+
+
+def assert_same(loaded, model):
+    assert not loaded.training
+    torch.testing.assert_close(loaded.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def edit_config(folder, **changes):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def test_a_folder_keeps_its_weights_and_tokenizer(model, folder):
+    loaded = load_model(folder, delta_ratio=0.5)
+    assert_same(loaded, model)
+    assert loaded.config.delta_ratio == 0.5
+    assert loaded.tokenizer_files == {"tokenizer.json": b"{}"}
+    loaded.save_pretrained(folder)  # over the files that it came from
+    assert_same(load_model(folder), model)
+
+
+@pytest.mark.parametrize(("name", "save"), [("model.safetensors", save_file), ("pytorch_model.bin", torch.save)])
+def test_shards(model, folder, name, save):
+    weights = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()}
+    (folder / "model.safetensors").unlink()
+    homes = {key: f"{index % 2}-{name}" for index, key in enumerate(weights)}
+    for shard in set(homes.values()):
+        save({key: weights[key] for key in weights if homes[key] == shard}, folder / shard)
+    (folder / f"{name}.index.json").write_text(json.dumps({"weight_map": homes}))
+    assert_same(load_model(folder), model)
+    (folder / f"1-{name}").unlink()
+    with pytest.raises(ModelError, match=f"1-{name} is missing"):
+        load_model(folder)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows(model, folder, encoding):
+    file = folder / "config.json"
+    file.write_bytes(file.read_text().replace("\n", "\r\n").encode(encoding))
+    assert_same(load_model(folder), model)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"delta_rato": 0.5}, "unknown config key 'delta_rato'; did you mean 'delta_ratio'"),
+        ({"num_hidden_layers": "2"}, "must be int, not '2'"),
+        ({"num_hidden_layers": 3}, r"missing backbone\.layers\.2"),
+        ({"num_hidden_layers": 1}, r"unexpected backbone\.layers\.1"),
+        ({"state_size": 4}, "but the config calls for"),
+        ({"longzoo": {"format": 2}}, "from a newer longzoo"),
+        ({"longzoo": "1"}, "'longzoo' key"),
+        ({"longzoo": None, "model_type": "gpt2"}, "'gpt2' is not recognised"),
+    ],
+)
+def test_loading_is_strict(folder, changes, message):
+    edit_config(folder, **changes)
+    with pytest.raises(ModelError, match=message):
+        load_model(folder)
+
+
+def test_damaged_or_absent_files_are_named(folder):
+    os.truncate(folder / "model.safetensors", 500)
+    with pytest.raises(ModelError, match=r"model\.safetensors is missing, cut short or damaged"):
+        load_model(folder)
+    (folder / "model.safetensors").unlink()
+    with pytest.raises(ModelError, match="holds no weights"):
+        load_model(folder)
+    (folder / "config.json").write_text('{\n"d_model": 8,\n}')
+    with pytest.raises(ModelError, match=r"config\.json is not valid JSON.*line \d"):
+        load_model(folder)
+    with pytest.raises(ModelError, match=r"not a folder, a hub id .* mamba-130m"):
+        load_model("mamba-131m")
+
+
+def test_a_pickle_cannot_run_code(folder):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(folder / "ran"),)
+
+    (folder / "model.safetensors").unlink()
+    torch.save({"weight": Trap()}, folder / "pytorch_model.bin")
+    with pytest.raises(ModelError, match="objects other than tensors"):
+        load_model(folder)
+    assert not (folder / "ran").exists()

@@ -1,0 +1,55 @@
+from dataclasses import dataclass
+from typing import Literal
+
+import pytest
+
+from longzoo.utils.cli import parse
+from longzoo.utils.errors import UserError
+from longzoo.utils.text import csv_cell, printable
+
+
+@dataclass(kw_only=True)
+class Flags:
+    max_steps: int | None = 1
+    data: tuple[str, ...] = ()
+    offload: bool = False
+    kind: Literal["a", "b"] = "a"
+    prompt: str = ""
+
+
+@pytest.mark.parametrize(
+    ("argv", "expected"),
+    [
+        (["--max_steps", "-1"], Flags(max_steps=-1)),
+        (["--max-steps=None"], Flags(max_steps=None)),
+        (["--data", "a b", "c", "--dataset", "d"], Flags(data=("a b", "c", "d"))),
+        (["--offload", "--kind", "b"], Flags(offload=True, kind="b")),
+        (["--offload", "False"], Flags(offload=False)),
+        (["--offload=true", "--no_offload"], Flags(offload=False)),
+        (["--prompt", "- a list"], Flags(prompt="- a list")),
+        (["--prompt=--help"], Flags(prompt="--help")),
+    ],
+)
+def test_spellings(argv, expected):
+    assert parse(Flags, argv, {"dataset": "data"}) == expected
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["--max-step", "1"], "unknown flag --max-step; did you mean --max-steps"),
+        (["--max-steps"], "--max-steps needs a value"),
+        (["--max-steps", "1.5"], "--max-steps"),
+        (["--kind", "c"], "invalid choice 'c' for argument '--kind'"),
+        (["--offload=maybe"], "--offload takes true or false"),
+    ],
+)
+def test_mistakes_take_one_line(argv, message):
+    with pytest.raises(UserError, match=message) as error:
+        parse(Flags, argv)
+    assert "\n" not in str(error.value)
+
+
+def test_text_stays_text():
+    assert printable("é\x1b[2J\r\x9b\u202e\n\t") == "é\\x1b[2J\\r\\x9b\\u202e\n\t"
+    assert [csv_cell(text) for text in ("=1+1", " @x", "a=b")] == ["'=1+1", "' @x", "a=b"]
