@@ -231,15 +231,16 @@ def test_continued_training_of_a_published_llama_lowers_held_out_loss(tmp_path, 
         tokenizer = AutoTokenizer.from_pretrained(source)
     except OSError as error:
         pytest.skip(f"{source} cannot be fetched from the hub: {error}")
-    for part, book in (("train", "158-emma.txt"), ("valid", "1342-pride-and-prejudice.txt")):
-        (tmp_path / f"{part}.txt").write_text((books / part / book).read_text()[100_000:120_000])
-    data = ("--data", tmp_path / "train.txt", "--valid-data", tmp_path / "valid.txt", "--output-dir", tmp_path / "run")
-    brief = ("--max-steps", 3, "--warmup-steps", 0, "--learning-rate", 1e-4, "--eval-tokens", 128, "--strategy", "ddp")
-    sizes = ("--seq-length", 128, "--global-batch-size", 1, "--no-activation-checkpointing")
-    main(list(map(str, ["--model", source, *data, *brief, *sizes])))
-    shutil.rmtree(tmp_path / "run" / "checkpoints")
-    rows = [tokenizer.encode((tmp_path / "valid.txt").read_text().lstrip("\n"))[:129]]
-    after = stock_loss(tmp_path / "run", rows)
-    assert read_metrics(tmp_path / "run")[-1]["eval_loss"] == pytest.approx(after, rel=1e-4)
-    assert after < stock_loss(source, rows) - 0.01
-    shutil.rmtree(tmp_path / "run")
+    run, train = tmp_path / "run", tmp_path / "train.txt"
+    train.write_text("".join(book.read_text()[100_000:105_000] for book in sorted((books / "train").iterdir())))
+    texts = [book.read_text() for book in sorted((books / "valid").iterdir())]
+    rows = [tokenizer.encode(text[at : at + 400])[:33] for text in texts for at in range(50_000, 650_000, 100_000)]
+    valid = write_jsonl(tmp_path / "valid.jsonl", [{"token_ids": row} for row in rows])
+    brief = "--max-steps 3 --warmup-steps 0 --learning-rate 3e-5 --seq-length 32 --global-batch-size 6 --strategy ddp"
+    places = ["--model", source, "--data", train, "--valid-data", valid, "--output-dir", run]
+    main([*map(str, places), *brief.split(), "--no-activation-checkpointing"])
+    after, logged = stock_loss(run, rows), read_metrics(run)[-1]["eval_loss"]
+    shutil.rmtree(run)  # two gigabytes
+    assert logged == pytest.approx(after, rel=1e-4)
+    before = stock_loss(source, rows)
+    assert after < before - 0.01
