@@ -9,6 +9,7 @@ from .cache import PADDING, Timeline
 
 MAX_BLOCK, MIN_BLOCK = 256, 16  # queries that share one bias
 BIAS_BUDGET = 1 << 24  # numbers in one bias, beyond which blocks shrink
+FEW_KEYS = 32  # on so few, the CPU kernel's backward is many times slower in 16 bits than in float32
 
 
 def split_heads(x: Tensor, head_dim: int) -> Tensor:
@@ -114,6 +115,8 @@ def _sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float | N
         dtype = q.dtype if q.dtype == torch.float64 else torch.get_autocast_dtype(device)
         with torch.autocast(device, enabled=False):
             return _sdpa(q.to(dtype), k.to(dtype), v.to(dtype), bias, scale, causal)
+    if device == "cpu" and q.dtype.itemsize == 2 and k.shape[2] <= FEW_KEYS:
+        return _sdpa(q.float(), k.float(), v.float(), bias, scale, causal).to(q.dtype)
     if bias is not None and (device != "cpu" or q.dtype == torch.float64):
         bias = bias.to(q.dtype)  # only the CPU kernel adds a float32 bias to 16-bit scores
     batch, heads, queries, head_dim = q.shape
