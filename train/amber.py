@@ -25,6 +25,7 @@ from longzoo.utils.tokenizer import choose_tokenizer
 from longzoo.utils.training import Batch, Engine, Loss, Recipe, TrainSettings, train
 from longzoo.utils.training.checkpoints import list_checkpoints
 from longzoo.utils.training.ranks import Ranks
+from longzoo.utils.training.validation import score_metrics
 
 
 @dataclass(kw_only=True)
@@ -194,9 +195,7 @@ class Amber(Recipe[Settings]):
         score, by_source = score_sources(
             model, self.chunks.held_out, self.tokenizer, self.ranks, most_tokens=s.eval_tokens, **sizes
         )
-        bits = {"eval_bits_per_byte": score.bits_per_byte} if score.bytes else {}
-        losses = {f"eval_loss/{name}": own.loss for name, own in by_source.items()}
-        return {"eval_loss": score.loss, "eval_tokens": score.tokens, **bits, **losses}
+        return score_metrics(score) | {f"eval_loss/{name}": own.loss for name, own in by_source.items()}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -18,6 +18,7 @@ from longzoo.utils.carried.lanes import Lanes, common_row_length
 from longzoo.utils.carried.starting_model import ModelSettings, plan_starting_model
 from longzoo.utils.errors import UserError
 from longzoo.utils.training import Batch, Engine, Loss, Recipe, train
+from longzoo.utils.training.validation import tile
 
 
 @dataclass(kw_only=True)
@@ -158,15 +159,17 @@ class MambaInfinite(Recipe[Settings]):
         super().log(step, {**metrics, "ppl": math.inf if metrics["loss"] > 709 else math.exp(metrics["loss"])})
 
     def evaluate(self, step: int, model: LanguageModel) -> Mapping[str, float]:
-        return self.held_out(model, self.valid_data, self.settings.seq_length * self.settings.eval_windows)
+        s = self.settings
+        return self.held_out(model, s.seq_length * s.eval_windows, s.document_resets)
 
     def finish(self, load: Callable[[], LanguageModel]) -> None:
         s, valid = self.settings, self.valid_data
         if len(valid) < 2:
             return
         model = load()
+        length = s.seq_length * s.eval_windows
         report.plot_loss_by_position(
-            s.folder, model, valid, self.tokenizer, s.seq_length, s.seq_length * s.eval_windows
+            s.folder, model, tile(valid, length, 16 * length, s.document_resets), self.tokenizer, s.seq_length
         )
         if s.sample_tokens and self.tokenizer.reads_text:
             self.say(f"Sample:\n{report.sample_text(model, valid, self.tokenizer, s.sample_tokens, s.seed)}\n")

@@ -44,6 +44,7 @@ class Row:
     stop: int
     bos_id: int | None = None
     scored_from: int = 1  # earlier positions are context only
+    resets: bool = False  # each document in the row is read from a fresh state too
 
     def __len__(self) -> int:
         return self.stop - self.start + (self.bos_id is not None)
@@ -55,6 +56,15 @@ class Row:
         first += len(head)
         ids = self.source.read(self.start + first - shift, stop - first)[0]
         return np.concatenate([np.array(head, dtype=np.int64), ids])
+
+    def starts(self, first: int, stop: int) -> NDArray[np.bool_]:
+        """Whether the state is dropped before each of those positions."""
+        flags = np.zeros(stop - first, dtype=np.bool_)
+        shift = int(self.bos_id is not None)
+        inner = max(first, 1 + shift)  # the row's own start is fresh already
+        if self.resets and inner < stop:
+            flags[inner - first :] = self.source.read(self.start + inner - shift, stop - inner)[1]
+        return flags
 
 
 class Score(NamedTuple):
@@ -144,13 +154,15 @@ def predict(model: LanguageModel, rows: Sequence[Row], slice_length: int = 4096)
     for first in range(1, longest, slice_length):
         stop = min(first + slice_length, longest)
         ids = torch.zeros(len(rows), stop - first + 1, dtype=torch.int64)
+        reset = torch.zeros_like(ids, dtype=torch.bool)
         for index, row in enumerate(rows):
             if first < len(row):
                 piece = row.read(first - 1, min(stop, len(row)))
                 ids[index, : len(piece)] = torch.from_numpy(piece)
+                reset[index, : len(piece)] = torch.from_numpy(row.starts(first - 1, first - 1 + len(piece)))
         ids = ids.to(device)
         # Filler follows all of a row's real tokens, so a causal model needs no mask.
-        output = model(ids[:, :-1], state)
+        output = model(ids[:, :-1], state, reset=reset[:, :-1].to(device) if reset.any() else None)
         state = output.state
         positions = torch.arange(first, stop)
         scored = (positions >= scored_from) & (positions < lengths)

@@ -185,3 +185,14 @@ def test_without_a_compiler_or_the_optional_packages_it_warns_once_and_trains_al
     assert "install g++" in result.stderr
     run(*flags, "--output-dir", tmp_path / "fast")
     assert_alike(tmp_path / "slow", tmp_path / "fast")
+
+
+def test_with_document_resets_validation_reads_each_document_afresh(corpus, tmp_path):
+    texts = ["a first document, longer than a window", "two", "and the third"]
+    (tmp_path / "valid.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    flags = ["--valid-data", tmp_path / "valid.jsonl", "--eval-windows", 9, "--output-dir", tmp_path / "run"]
+    run("--data", corpus, "--max-steps", 5, "--document-resets", *flags)
+    model, ids = load_model(tmp_path / "run"), [torch.tensor([*text.encode(), 256]) for text in texts]
+    logits = torch.cat([model(document[None]).logits[0] for document in ids])
+    expected = torch.nn.functional.cross_entropy(logits[:-1], torch.cat(ids)[1:]).item()
+    assert read_metrics(tmp_path / "run")[-1]["eval_loss"] == pytest.approx(expected, rel=2e-6)

@@ -2,24 +2,23 @@
 
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 from ...models.base import LanguageModel
 from ...models.generation import generate
 from ..data import Corpus
 from ..plots import line_plot
-from ..scoring import position_buckets, score_rows
+from ..scoring import Row, position_buckets, score_rows
 from ..tokenizer import Tokenizer
-from ..training.validation import tile
 
 
 def plot_loss_by_position(
-    folder: Path, model: LanguageModel, corpus: Corpus, tokenizer: Tokenizer, window: int, length: int, rows: int = 16
+    folder: Path, model: LanguageModel, rows: Sequence[Row], tokenizer: Tokenizer, window: int
 ) -> None:
-    """Stream up to `rows` held-out rows of `length` tokens, and write loss_by_position.png and .json."""
-    tiles = tile(corpus, length, rows * length)
-    tiles = [row for row in tiles if row.scored_from == 1]
-    buckets = position_buckets(len(tiles[0]) - 1 or 1) if len(tiles[0]) > 2 else [(1, 2)]
+    """Stream held-out rows of equal length, and write loss_by_position.png and .json."""
+    tiles = [row for row in rows if row.scored_from == 1]
+    buckets = position_buckets(len(tiles[0]) - 1) if len(tiles[0]) > 2 else [(1, 2)]
     scores = score_rows(model, tiles, tokenizer.token_bytes, buckets, slice_length=window).scores()
     table = [
         {"first": first, "stop": stop, "loss": score.loss, "loss_error": score.loss_error, "tokens": score.tokens}

@@ -1,14 +1,14 @@
 """Held-out loss by source."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ...models.base import LanguageModel
 from ..data import Corpus
-from ..scoring import Row, Score, Tally, score_rows
+from ..scoring import Row, Score, Tally
 from ..tokenizer import Tokenizer
 from ..training.ranks import Ranks
-from ..training.validation import spread, tile
+from ..training.validation import spread, tally_rows, tile
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,7 @@ def score_sources(
     total, scores = Tally(), {}
     for name, held in sources.items():
         rows = held.rows(length, most_tokens and max(1, most_tokens // len(sources)))
-        filler = replace(rows[0], scored_from=len(rows[0]))
-        own = [filler if at is None else rows[at] for batch in ranks.deal(len(rows), batch_size) for at in batch]
-        tally = score_rows(model, own, tokenizer.token_bytes, batch_size=batch_size, slice_length=length)
-        tally.sums = ranks.sum(tally.sums)
+        tally = tally_rows(model, rows, tokenizer, ranks, batch_size, length)
         total.sums += tally.sums
         scores[name] = tally.score()
     return total.score(), scores

@@ -31,9 +31,7 @@ def newest_checkpoint(run_folder: Path, ranks: Ranks, say: Callable[[str], None]
         for bad, reason in damaged.items():
             aside = bad.with_name(f"damaged-{bad.name}-{time.strftime('%Y%m%dT%H%M%S')}")
             ranks.on_main(lambda bad=bad, aside=aside: bad.rename(aside))  # type: ignore[misc]
-            say(
-                f"warning: a checkpoint is damaged ({reason}). It is now {aside.name}; the older {folder.name} is intact"
-            )
+            say(f"warning: a checkpoint is damaged ({reason}). It is now {aside.name}; {folder.name} is intact")
         return checkpoint
     if damaged:
         raise UserError(

@@ -104,9 +104,10 @@ def _run(recipe: Recipe[Any], stop_requested: Callable[[], bool], shortfall: str
 def _introduction(recipe: Recipe[Any]) -> str:
     s, model = recipe.settings, recipe.plan.model
     parameters = sum(parameter.numel() for parameter in model.parameters())
+    origin = "pre-trained" if recipe.plan.pretrained else "from scratch"
     engine = f"deepspeed ZeRO-{s.zero_stage}" if s.strategy == "deepspeed" else s.strategy
     return (
-        f"Model: {model.family}, {parameters:,} parameters, {'pre-trained' if recipe.plan.pretrained else 'from scratch'}\n"
+        f"Model: {model.family}, {parameters:,} parameters, {origin}\n"
         f"Backend: {_BACKENDS[default_backend(recipe.device)]}; {s.precision}; {engine}; "
         f"ranks: {recipe.ranks.world_size}, threads on each: {torch.get_num_threads()}\n"
         f"Updates: {recipe.total_steps:,} of {s.rows_per_step} rows × {recipe.row_length:,} tokens "

@@ -19,7 +19,7 @@ from ..tokenizer import Tokenizer, choose_tokenizer
 from .ranks import Ranks
 from .settings import TrainSettings
 from .tracking import Tracker
-from .validation import held_out_metrics
+from .validation import score_metrics, tally_rows, tile
 
 if TYPE_CHECKING:
     from .engines import Engine
@@ -179,14 +179,16 @@ class Recipe(Generic[S]):
 
     def evaluate(self, step: int, model: LanguageModel) -> Mapping[str, float]:
         """Metrics whose names start with `eval_`. The model may be sharded, so all ranks must make the same calls."""
-        return self.held_out(model, self.valid_data, self.settings.seq_length)
+        return self.held_out(model, self.settings.seq_length)
 
-    def held_out(self, model: LanguageModel, corpus: Corpus, row_length: int, suffix: str = "") -> dict[str, float]:
+    def held_out(self, model: LanguageModel, row_length: int, document_resets: bool = False) -> dict[str, float]:
         """Loss and bits per byte of a causal model on rows of `row_length` predictions, each from a fresh state."""
-        if not len(corpus):  # --holdout 0
+        s = self.settings
+        if not len(self.valid_data):  # --holdout 0
             return {}
-        metrics = held_out_metrics(model, corpus, self.tokenizer, row_length, self.settings, self.ranks)
-        return {f"eval_{name}{suffix}": value for name, value in metrics.items()}
+        rows = tile(self.valid_data, row_length, s.eval_tokens and max(s.eval_tokens, row_length), document_resets)
+        tally = tally_rows(model, rows, self.tokenizer, self.ranks, s.eval_batch_size or s.rows_per_pass, s.seq_length)
+        return score_metrics(tally.score())
 
     # After training
 

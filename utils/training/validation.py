@@ -1,12 +1,14 @@
 """Held-out loss during training, shared among the ranks."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from ...models.base import LanguageModel
 from ..data import Corpus
 from ..errors import UserError
-from ..scoring import Row, score_rows
+from ..scoring import Row, Score, Tally, score_rows
 from ..tokenizer import Tokenizer
 from .ranks import Ranks
-from .settings import TrainSettings
 
 
 def spread(count: int, most: int | None) -> list[int]:
@@ -15,7 +17,7 @@ def spread(count: int, most: int | None) -> list[int]:
     return [index * count // taken for index in range(taken)]
 
 
-def tile(corpus: Corpus, row_length: int, most_tokens: int | None = None) -> list[Row]:
+def tile(corpus: Corpus, row_length: int, most_tokens: int | None = None, resets: bool = False) -> list[Row]:
     """Rows of equal length that predict every token but the first exactly once, or an even sample of those rows."""
     targets = len(corpus) - 1
     if targets < 1:
@@ -24,20 +26,21 @@ def tile(corpus: Corpus, row_length: int, most_tokens: int | None = None) -> lis
     rows = []
     for index in spread(-(-targets // length), most_tokens and most_tokens // length):
         start = min(index * length, targets - length)  # the last row reaches back and scores only what is new
-        rows.append(Row(corpus, start, start + length + 1, scored_from=1 + index * length - start))
+        rows.append(Row(corpus, start, start + length + 1, scored_from=1 + index * length - start, resets=resets))
     return rows
 
 
-def held_out_metrics(
-    model: LanguageModel, corpus: Corpus, tokenizer: Tokenizer, row_length: int, settings: TrainSettings, ranks: Ranks
-) -> dict[str, float]:
-    rows = tile(corpus, row_length, settings.eval_tokens and max(settings.eval_tokens, row_length))
-    filler = Row(corpus, 0, len(rows[0]), scored_from=len(rows[0]))
-    size = settings.eval_batch_size or settings.rows_per_pass
-    own = [filler if index is None else rows[index] for batch in ranks.deal(len(rows), size) for index in batch]
-    tally = score_rows(model, own, tokenizer.token_bytes, batch_size=size, slice_length=settings.seq_length)
+def tally_rows(
+    model: LanguageModel, rows: Sequence[Row], tokenizer: Tokenizer, ranks: Ranks, batch_size: int, window: int
+) -> Tally:
+    """Score rows of equal length, `window` tokens at a time. All ranks share the work and make the same calls."""
+    filler = replace(rows[0], scored_from=len(rows[0]))
+    own = [filler if index is None else rows[index] for batch in ranks.deal(len(rows), batch_size) for index in batch]
+    tally = score_rows(model, own, tokenizer.token_bytes, batch_size=batch_size, slice_length=window)
     tally.sums = ranks.sum(tally.sums)
-    score = tally.score()
-    return {"loss": score.loss, "tokens": score.tokens} | (
-        {"bits_per_byte": score.bits_per_byte} if score.bytes else {}
-    )
+    return tally
+
+
+def score_metrics(score: Score) -> dict[str, float]:
+    bits = {"eval_bits_per_byte": score.bits_per_byte} if score.bytes else {}
+    return {"eval_loss": score.loss, "eval_tokens": score.tokens, **bits}
