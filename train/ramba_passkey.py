@@ -9,13 +9,14 @@ import torch
 from torch import nn
 
 from longzoo.models.base import LanguageModel
+from longzoo.models.llama import Llama
 from longzoo.models.loading import ModelPlan
 from longzoo.models.ramba import HybridModel
 from longzoo.utils.errors import UserError
 from longzoo.utils.needles.rows import Collator, Prefetcher
 from longzoo.utils.needles.settings import RambaSettings as Settings
 from longzoo.utils.needles.starting_model import plan_starting_model
-from longzoo.utils.training import Batch, Loss, Recipe, train
+from longzoo.utils.training import Batch, Engine, Loss, Recipe, train
 from longzoo.utils.training.checkpoints import list_checkpoints
 from longzoo.utils.training.recipe import scheduled_rate
 
@@ -25,9 +26,9 @@ class RambaPasskey(Recipe[Settings]):
     settings_class = Settings
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "demo": dict(
-            seq_length=192, global_batch_size=16, micro_batch_size=16, max_steps=1500, learning_rate=5e-3,
-            warmup_ratio=0.05, min_lr_ratio=0.05, weight_decay=0.01, segment_size=1, needle_margin=0, answer_jitter=31,
-            text_fraction=0.02, eval_every=250, eval_tokens=2**15, save_every=250, log_steps=0, num_workers=0,
+            seq_length=256, global_batch_size=32, micro_batch_size=32, max_steps=2000, primer_steps=1000,
+            learning_rate=3e-3, warmup_ratio=0.01, min_lr_ratio=0.05, segment_size=1, needle_margin=0, answer_jitter=15,
+            text_fraction=0.0, eval_every=250, eval_tokens=2**15, save_every=250, log_steps=0, num_workers=0,
         ),
         "paper": dict(
             seq_length=16384, micro_batch_size=4, accumulation_steps=1, total_steps=192_000, learning_rate=5e-5,
@@ -55,6 +56,8 @@ class RambaPasskey(Recipe[Settings]):
             raise UserError("--total-steps counts rows and --max-steps updates; give one of the two")
         if "task_id" in given and "task" in given and s.task != "ruler":
             raise UserError(f"--task-id picks one of RULER's tasks, so it does not go with --task {s.task}")
+        if "primer_steps" in given and s.primer_steps and (s.task != "passkey" or "task_id" in given):
+            raise UserError("--primer-steps is for --task passkey")
         return dataclasses.replace(
             s,
             max_steps=None if "total_steps" in given else s.max_steps,
@@ -91,7 +94,9 @@ class RambaPasskey(Recipe[Settings]):
         return scheduled_rate(step, self.total_steps, s.learning_rate, warmup, s.lr_schedule, s.min_lr_ratio)
 
     def batch(self, step: int, rows: range) -> Batch:
-        return self.prefetcher(step, rows)
+        s = self.settings
+        primes = s.task == "passkey" and step <= s.primer_steps < self.total_steps
+        return self.collator.primer(step, rows) if primes else self.prefetcher(step, rows)
 
     def new_carry(self, rows: int) -> Any:
         model = self.plan.model
@@ -103,9 +108,19 @@ class RambaPasskey(Recipe[Settings]):
         every = self.settings.reset_state_samples
         return self.new_carry(len(rows)) if every > 0 and (step - 1) % every == 0 else carry
 
+    def backpropagate(self, engine: Engine, batch: Batch, carry: Any, scale: float) -> Loss:
+        if isinstance(engine.module, Llama):
+            engine.module.caches_in_training = False
+        return super().backpropagate(engine, batch, carry, scale)
+
     def loss(self, model: nn.Module, batch: Batch, carry: Any) -> Loss:
-        noise = {"noise_seeds": batch.extra["seeds"]} if isinstance(self.plan.model, HybridModel) else {}
-        output = model(batch.input_ids, carry, targets=batch.targets, **noise)
+        plan, ids, targets, seeds = self.plan.model, batch.input_ids, batch.targets, batch.extra["seeds"]
+        if not isinstance(plan, HybridModel):
+            return super().loss(model, batch, carry)
+        if "segment_size" in batch.extra and plan.config.segment_size > 0:  # primer rows have pieces of their own
+            output = model(ids, targets=targets, segment_size=int(batch.extra["segment_size"][0]), noise_seeds=seeds)
+            return Loss(output.loss_sum, output.count, carry)
+        output = model(ids, carry, targets=targets, noise_seeds=seeds)
         return Loss(output.loss_sum, output.count, None if carry is None else output.state)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:

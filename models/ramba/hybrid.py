@@ -44,16 +44,22 @@ class Call:
 
     hidden: Tensor
     residual: Tensor
+    dtype: torch.dtype  # of the weights; the residual may be wider
     reset: Tensor | None
     mask: Tensor | None
     plan: ChunkPlan
     offload: Offload | None
-    pieces: int | None  # per row, under memory reset
-    wanted: int | None  # how many of the last positions need logits; None for all
     noise_seeds: Tensor | None
+    pieces: int | None = None  # per row, under memory reset
+    wanted: int | None = None  # how many of the last positions need logits; None for all
 
     def stream(self) -> Tensor:
-        return self.hidden + self.residual
+        return (self.hidden + self.residual).to(self.dtype)
+
+    def settle(self) -> Tensor:
+        """The stream, for a layer whose output then replaces `hidden`."""
+        self.residual = self.hidden + self.residual
+        return self.residual.to(self.dtype)
 
 
 class Backbone(nn.Module):
@@ -94,12 +100,14 @@ class HybridModel(LanguageModel):
         reset: Tensor | None = None,
         mask: Tensor | None = None,
         last_only: bool = False,
+        segment_size: int | None = None,
         noise_seeds: Tensor | None = None,
     ) -> Output:
         """`reset` marks the first tokens of documents and `mask` the real tokens, both (batch, length).
 
         Memory reset applies when `state` is a `PieceState`, or is None in training mode with a `segment_size`; the
-        output's state is then a `PieceState`. `noise_seeds` (batch,) fixes each row's Gumbel noise.
+        output's state is then a `PieceState`. `segment_size` replaces the config's for this call, and `noise_seeds`
+        (batch,) fixes each row's Gumbel noise.
         """
         check_inputs(input_ids, self.vocab_size, targets=targets, reset=reset, mask=mask)
         if last_only and targets is not None:
@@ -107,17 +115,16 @@ class HybridModel(LanguageModel):
         reset, mask = (None if flags is None else flags.bool() for flags in (reset, mask))
         if targets is not None and mask is not None:
             targets = targets.masked_fill(~mask, IGNORE)
-        if state is None and self.training and self.config.segment_size > 0:
-            state = self.zero_pieces(*input_ids.shape, input_ids.device)
-        if isinstance(state, PieceState):
-            hidden, state = self._read_pieces(input_ids, state, reset, mask, noise_seeds)
+        size = self.config.segment_size if segment_size is None else segment_size
+        if isinstance(state, PieceState) or (state is None and self.training and size > 0):
+            hidden, state = self._read_pieces(input_ids, state, size, reset, mask, noise_seeds)
         else:
             hidden, state = self._read_slices(input_ids, state, reset, mask, noise_seeds, last_only)
         return head_output(hidden[:, -1:] if last_only else hidden, self.lm_head.weight, state, targets)
 
     def zero_pieces(self, batch: int, length: int, device: torch.device | str | None = None) -> PieceState:
         """The state that starts every piece of `batch` rows of `length` tokens from zero."""
-        shape = self._piece_shape(batch, length)
+        shape = self._piece_shape(batch, length, self.config.segment_size)
         device = self.lm_head.weight.device if device is None else device
         return PieceState(tuple(torch.zeros(shape, device=device) for _ in range(self.config.mamba_blocks)))
 
@@ -170,17 +177,25 @@ class HybridModel(LanguageModel):
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1), HybridState(tuple(layers), cursor)
 
     def _read_pieces(
-        self, ids: Tensor, state: PieceState, reset: Tensor | None, mask: Tensor | None, noise_seeds: Tensor | None
+        self,
+        ids: Tensor,
+        state: PieceState | None,
+        size: int,
+        reset: Tensor | None,
+        mask: Tensor | None,
+        noise_seeds: Tensor | None,
     ) -> tuple[Tensor, PieceState]:
         batch, length = ids.shape
-        shape = self._piece_shape(batch, length)
+        shape = self._piece_shape(batch, length, size)
+        if state is None:
+            state = PieceState((torch.zeros(shape, device=ids.device),) * self.config.mamba_blocks)
         if [tuple(ssm.shape) for ssm in state.ssm] != [shape] * self.config.mamba_blocks:
             raise ModelError(
                 f"{batch} rows of {length} tokens need a PieceState of {self.config.mamba_blocks} tensors of {shape}; "
                 "to continue a sequence instead, call model.eval() first"
             )
         pieces = shape[1]
-        if pieces > 1 and (missing := -length % self.config.segment_size):  # pad the last piece
+        if pieces > 1 and (missing := -length % size):  # pad the last piece
             mask = F.pad(torch.ones_like(ids, dtype=torch.bool) if mask is None else mask, (0, missing))
             ids, reset = F.pad(ids, (0, missing)), None if reset is None else F.pad(reset, (0, missing))
         call = self._begin(ids, None, noise_seeds, reset, mask)
@@ -199,11 +214,11 @@ class HybridModel(LanguageModel):
         offloads = (config.offloading_to_cpu or config.offload_dir is not None) and not self.training
         offload = Offload(config.offload_dir) if offloads else None
         plan = plan_chunks(cursor, ids, config.chunk_size, reset, mask)
-        return Call(hidden, residual, reset, mask, plan, offload, None, None, noise_seeds)
+        return Call(hidden, residual, hidden.dtype, reset, mask, plan, offload, noise_seeds)
 
-    def _piece_shape(self, batch: int, length: int) -> tuple[int, ...]:
+    def _piece_shape(self, batch: int, length: int, size: int) -> tuple[int, ...]:
         config = self.config
-        pieces = max(1, math.ceil(length / config.segment_size)) if config.segment_size > 0 else 1
+        pieces = max(1, math.ceil(length / size)) if size > 0 else 1
         return batch, pieces, config.num_heads, config.head_dim, config.state_size
 
     def init_weight(self, name: str, weight: Tensor) -> None:

@@ -22,18 +22,19 @@ TINY = RambaConfig(
     eos_token_id=256,
     pad_token_id=None,
     hidden_size=64,
-    initializer_range=0.1,
+    initializer_range=0.05,
+    use_bias=True,
     rescale_prenorm_residual=True,
     num_heads=4,
     head_dim=32,
     state_size=16,
-    segment_size=64,
-    num_lower_layers=2,
+    segment_size=128,
+    num_lower_layers=1,
     num_upper_layers=1,
     num_mamba_per_gca=1,
-    num_attention_heads=2,
-    retrieval_dim=32,
-    chunk_size=32,
+    num_attention_heads=1,
+    retrieval_dim=16,
+    chunk_size=16,
     chunk_topk=4,
     encoder_layers=0,
     enable_softmax1=True,
@@ -98,9 +99,8 @@ class Ramba(HybridModel):
                 found = self._retrieve(layer, call, memory.store, state, skipped, len(after))
                 state = found.chunks if length == 1 and found.chunks.chunks is not None else None
             elif kind is HSALayer:
-                call.residual = call.stream()
                 chunks = found.chunks
-                update = layer(_after(call.residual, skipped), chunks.keys, chunks.values, found.indices, found.weights)
+                update = layer(_after(call.settle(), skipped), chunks.keys, chunks.values, found.indices, found.weights)
                 call.hidden = F.pad(update, (0, 0, skipped, 0)) if skipped else update
             else:
                 state = self.run_block(layer, call, state)
@@ -113,7 +113,9 @@ class Ramba(HybridModel):
         if memory is not None and call.hidden.shape[1] == 1 and len(call.plan.slots.rows) == 0:  # most decoding steps
             return Memory(tail, memory.store)
         new = encode(call.plan.finished(history))
-        return Memory(tail, extend_store(memory.store if memory else None, new, call.plan.slots, len(tail), call.offload))
+        return Memory(
+            tail, extend_store(memory.store if memory else None, new, call.plan.slots, len(tail), call.offload)
+        )
 
     def _retrieve(
         self, select: nn.Module, call: Call, store: ChunkStore, previous: Fetched | None, skipped: int, depth: int

@@ -34,11 +34,9 @@ class MambaNSA(HybridModel):
         after = []
         for layer, kind, state in zip(self.backbone.layers, self.kinds, states, strict=True):
             if kind is NSALayer:
-                call.residual = call.stream()
-                call.hidden, state = layer(call.residual, state, call.plan, call.offload)
+                call.hidden, state = layer(call.settle(), state, call.plan, call.offload)
             elif kind is WindowLayer:
-                call.residual = call.stream()
-                call.hidden, state = layer(call.residual, state, call.reset, call.mask)
+                call.hidden, state = layer(call.settle(), state, call.reset, call.mask)
             else:
                 state = self.run_block(layer, call, state)
             after.append(state)

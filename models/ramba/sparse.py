@@ -91,7 +91,12 @@ class NSALayer(nn.Module):
         hidden = (offsets < size - 1 - positions[..., None] % size)[:, :, None].expand(keys.shape[:-1])
         fetched, chosen = store.fetch(chosen)
         if fetched.keys.shape[1]:
-            where = (rows[..., None], chosen.clamp(min=0), slice(None), torch.arange(q.shape[2], device=device)[:, None])
+            where = (
+                rows[..., None],
+                chosen.clamp(min=0),
+                slice(None),
+                torch.arange(q.shape[2], device=device)[:, None],
+            )
             keys = torch.cat((keys, fetched.keys[where].flatten(3, 4)), 3)
             values = torch.cat((values, fetched.values[where].flatten(3, 4)), 3)
             hidden = torch.cat((hidden, (chosen < 0).repeat_interleave(size, -1)), 3)

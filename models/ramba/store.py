@@ -66,6 +66,9 @@ class Shelf:
     def __init__(self, chunks: Tensor, offloaded: bool = False, room: _Room | None = None) -> None:
         self.chunks, self.offloaded, self._room = chunks, offloaded, room
 
+    def __reduce__(self) -> tuple[type["Shelf"], tuple[Tensor, bool]]:
+        return Shelf, (self.chunks, self.offloaded)  # a copy must not share the room's file
+
     @staticmethod
     def add(shelf: "Shelf | None", new: Tensor, slots: Slots, batch: int, offload: Offload | None) -> "Shelf":
         """`shelf`, which may be None for an empty one, with the chunks `new` (new chunks, ...) at `slots`."""
@@ -136,7 +139,7 @@ class ChunkStore(NamedTuple):
 def extend_store(
     store: ChunkStore | None, new: tuple[Tensor, Tensor, Tensor], slots: Slots, batch: int, offload: Offload | None
 ) -> ChunkStore:
-    """Add the landmarks, keys and values of finished chunks, in amortised time that the store's size does not affect."""
+    """Add the landmarks, keys and values of finished chunks, in amortised time independent of the store's size."""
     shelves = store or (None, None, None)
     places = (None, offload, offload)
     return ChunkStore(

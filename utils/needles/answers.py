@@ -29,11 +29,12 @@ def mark_answers(model: LanguageModel, examples: Sequence[Example], slice_length
     logits = first[:, None]
     if split < ids.shape[1] - 1:
         logits = torch.cat((logits, model(ids[:, split:-1].to(first.device), state).logits), 1)
-    marks = []
+    marks, reserved = [], torch.tensor(list(model.reserved_ids), dtype=torch.int64)  # decoding never gives those
     for row, example in enumerate(examples):
         predicted = logits[row, example.scored.start - split : example.scored.stop - split].float().cpu()
         answer = ids[row, example.scored]
-        right = (predicted.argmax(-1) == answer) & predicted.isfinite().all(-1)
+        likeliest = predicted.index_fill(1, reserved, -torch.inf).argmax(1)
+        right = (likeliest == answer) & predicted.isfinite().all(1)
         loss = torch.nn.functional.cross_entropy(predicted, answer)
         marks.append(Marks(float(right.all()), float(right[-1]), float(loss)))
     return marks

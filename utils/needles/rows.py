@@ -23,7 +23,7 @@ LONGEST_ANSWER = 128  # keys aside
 
 class Collator:
     def __init__(self, settings: RambaSettings, tokenizer: Tokenizer, train: Corpus, valid: Corpus) -> None:
-        self.settings, self.train, self.valid = settings, train, valid
+        self.settings, self.tokenizer, self.train, self.valid = settings, tokenizer, train, valid
         self.needles = None if settings.task == "lm" else Needles(tokenizer, settings.key_length)
         if self.needles:  # so that a needle that cannot fit is refused now
             shortest = np.zeros(settings.seq_length - settings.answer_jitter, dtype=np.int64)
@@ -44,6 +44,23 @@ class Collator:
                 targets[index, : prompt - 1][rng.random(prompt - 1) >= s.text_fraction] = IGNORE
             seeds[index] = rng.integers(2**31)
         return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), extra={"seeds": torch.from_numpy(seeds)})
+
+    def primer(self, step: int, rows: range) -> Batch:
+        """Rows of two halves, the needle in one and the question filling the other, with a loss on the answer alone.
+
+        A model that starts from random weights finds no gradient towards copying ten tokens out of a long row. It does
+        for two out of a short one; so keys have two tokens for a third of the primer, then grow geometrically.
+        """
+        s = self.settings
+        growth = max(0.0, 1.5 * step / s.primer_steps - 0.5)
+        needles = Needles(self.tokenizer, min(s.key_length, round(2 * (s.key_length / 2) ** growth)))
+        half, generators = needles.ending_length, [self._rng(TASK, step, row) for row in rows]
+        examples = [needles.passkey(gather_text(self.train, 2 * half, rng), rng, before=half) for rng in generators]
+        ids = torch.from_numpy(np.stack([example.ids for example in examples]))
+        targets, start = torch.full_like(ids, IGNORE), examples[0].answer_start
+        targets[:, start - 1 : -1] = ids[:, start:]
+        seeds = torch.tensor([int(rng.integers(2**31)) for rng in generators])
+        return Batch(ids, targets, extra={"seeds": seeds, "segment_size": torch.full_like(seeds, half)})
 
     def validate(self, model: LanguageModel, ranks: Ranks) -> dict[str, float]:
         """Answers on consecutive held-out windows, with needles at all depths whatever training used."""

@@ -34,6 +34,8 @@ class RambaSettings(TrainSettings):
     """Rows end up to this many tokens early, so that the question falls anywhere in a chunk."""
     text_fraction: float = 1.0
     """The share of the other tokens that the loss covers. It always covers the answer, which so gains weight."""
+    primer_steps: int = 0
+    """The first updates of a longer passkey run use the shortest rows that work, with keys that grow from 2 tokens."""
     enabling_ibs: bool = False
     """Cut the update's B rows into B parts, and make row i from part i of each, so that other texts distract."""
     reorg_prob: float = 0.5
@@ -60,7 +62,7 @@ class RambaSettings(TrainSettings):
         super().check()
         self.require_positive("key_length", "segment_size", "total_steps")
         self.require_between(2, math.inf, "seq_length")
-        self.require_between(0, math.inf, "needle_margin", "log_steps")
+        self.require_between(0, math.inf, "needle_margin", "primer_steps", "log_steps")
         self.require_between(0, 64, "num_workers")
         self.require_between(0, self.seq_length - 2, "answer_jitter")
         self.require_between(-1, math.inf, "reset_state_samples")

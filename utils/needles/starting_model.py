@@ -27,7 +27,8 @@ def plan_starting_model(settings: RambaSettings) -> ModelPlan:
     family = FAMILIES[kind] if kind else None
     if config_path is not None:
         plan = _from_config(config_path, family)
-        if checkpoint is not None:
+        # A dry run may plan the second stage of a recipe before the first has made its weights.
+        if checkpoint is not None and (not settings.dry_run or Path(checkpoint).expanduser().exists()):
             plan = _with_weights(plan, checkpoint)
     elif checkpoint is not None:
         plan = plan_model(checkpoint)
@@ -83,8 +84,8 @@ def _default(family: str, preset: str) -> ModelPlan:
             raise UserError("the paper ships no config for llama2-yarn; give one with --config-path")
         return plan_model("llama-tiny")
     if family == "mamba2":  # in the demo, one more block stands in for the HSA layers
-        return ModelPlan.fresh(known[family], override_config(ramba.mamba2, {"num_hidden_layers": 4} if demo else {}))
+        return ModelPlan.fresh(known[family], override_config(ramba.mamba2, {"num_hidden_layers": 3} if demo else {}))
     if not demo:
         return plan_model("mamba-nsa-370m")
     shared = {name: getattr(ramba, name) for name in HybridConfig.__dataclass_fields__}
-    return ModelPlan.fresh(known[family], MambaNSAConfig(**shared, num_hidden_layers=3, nsa_layers=(3,)))
+    return ModelPlan.fresh(known[family], MambaNSAConfig(**shared, num_hidden_layers=2, nsa_layers=(2,)))

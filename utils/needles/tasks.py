@@ -1,4 +1,4 @@
-"""The passkey task and four in the style of RULER (Hsieh et al. 2024). Each turns text into a row of the same length."""
+"""The passkey task and four in the style of RULER (Hsieh et al. 2024). Each makes a row as long as its text."""
 
 import string
 from collections.abc import Sequence
@@ -19,14 +19,19 @@ class Needles:
         self._start = [tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else []
         self._end = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
         self._delimiter = tokenizer.encode("|")
-        self._announcement = self._delimiter + tokenizer.encode("The passkey is:")
-        self._question = self._delimiter + tokenizer.encode("What is the passkey? The passkey is:")
+        self._announcement = self._delimiter + tokenizer.encode("Passkey:")
+        self._question = self._delimiter + tokenizer.encode("What was it? Passkey:")
         self._key_ids = np.flatnonzero(tokenizer.token_bytes)  # no special id
+
+    @property
+    def ending_length(self) -> int:
+        """The tokens of a passkey row's question and answer, which are more than its needle's."""
+        return len(self._question) + self.key_length
 
     def passkey(
         self, text: Ids, rng: np.random.Generator, *, depth: float | None = None, before: int | None = None
     ) -> Example:
-        """A key of random ids, `depth` (0 to 1) into the filler or anywhere in it, in a needle that ends by `before`."""
+        """A key of random ids, `depth` (0 to 1) into the filler or anywhere, in a needle that ends by `before`."""
         return self._key(text, rng, self._key_ids, [], depth, before)
 
     def ruler(self, task: str, text: Ids, rng: np.random.Generator) -> Example:
