@@ -110,6 +110,8 @@ def _load_tasks(tasks: Sequence[str], include_path: str | Path | None) -> tuple[
         except Exception as error:  # a task file can raise anything, and so can the download of its data
             reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
             raise UserError(f"could not load the task {name} ({reason})") from error
+        if any(getattr(task, "UNSAFE_CODE", False) for task in found["tasks"].values()):
+            raise UserError(f"the task {name} would run code that the model writes, which longzoo does not allow")
         loaded += list(found["groups"].values())[:1] or found["tasks"].values()
     return manager, loaded
 

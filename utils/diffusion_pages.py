@@ -16,9 +16,9 @@ mark { background: #fc36; color: inherit } i { font-style: normal; opacity: .3 }
 nav { display: flex; gap: 1rem } input { flex: 1 }
 """
 _PLAYER = """
-const frames = [...document.querySelectorAll("section")], slider = document.querySelector("input");
+const steps = [...document.querySelectorAll("section")], slider = document.querySelector("input");
 let timer;
-const show = () => frames.forEach((frame, index) => frame.hidden = index != slider.value);
+const show = () => steps.forEach((step, index) => step.hidden = index != slider.value);
 const play = () => {
   clearInterval(timer); slider.value = 0; show();
   timer = setInterval(() => { if (slider.value == slider.max) clearInterval(timer); slider.stepUp(); show(); }, 150);

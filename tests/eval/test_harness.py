@@ -127,10 +127,21 @@ def test_the_script_prints_and_saves_scores(tmp_path, tasks, capsys):
     assert f"{scores['choose']['acc']:.4f} ± " in capsys.readouterr().out and scores["write"]["exact_match"] == 0
 
 
+def test_a_group_is_aggregated(tasks):
+    group = {"group": "both", "task": ["choose", "roll"], "aggregate_metric_list": [{"metric": "acc"}]}
+    (tasks / "both.yaml").write_text(json.dumps(group))
+    model = tiny("llama")
+    scores = run_tasks(model, tokenizer_of(model), ["both"], include_path=tasks)
+    assert scores.keys() == {"both", "choose", "roll"} and scores["both"]["acc"] == scores["choose"]["acc"]
+
+
 def test_mistakes_end_in_one_line(tmp_path, tasks, capsys):
     model, task = ["-m", saved("mamba", tmp_path / "m")], ["--tasks", tasks / "choose.yaml"]
     (tmp_path / "bad.yaml").write_text("task: bad\ndataset_path: json\ndataset_kwargs: {data_files: /missing.jsonl}")
     assert "does not exist" in refusal(capsys, main, [*model, "--tasks", "missing.yaml"])
     assert "could not load the task" in refusal(capsys, main, [*model, "--tasks", tmp_path / "bad.yaml"])
+    unsafe = json.loads((tasks / "write.yaml").read_text()) | {"unsafe_code": True}
+    (tmp_path / "unsafe.yaml").write_text(json.dumps(unsafe))
+    assert "would run code" in refusal(capsys, main, [*model, "--tasks", tmp_path / "unsafe.yaml"])
     assert "leaves no context" in refusal(capsys, main, [*model, *task, "--max-length", 3])
     assert "needs a causal model" in refusal(capsys, main, ["-m", saved("d3pm", tmp_path / "d"), *task])

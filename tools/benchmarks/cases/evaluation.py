@@ -1,6 +1,6 @@
 """The memory of streaming evaluation."""
 
-import json
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -24,12 +24,11 @@ def streaming_memory(setup: Setup) -> Figures:
         for tokens in (setup.length // 100, setup.length):
             (folder / "text").write_bytes(np.random.default_rng(0).bytes(tokens))
             flags = {"model": folder / "model", "data": folder / "text", "data-format": "raw", "cache-dir": folder}
-            flags |= {"output-file": folder / "scores.csv", "device": setup.device.type}
             command = [sys.executable, "-m", "longzoo.eval.perplexity", *(f"--{k}={v}" for k, v in flags.items())]
-            peaks[tokens] = run_process(command).peak_bytes
-            scored = json.loads((folder / "scores.json").read_text())["results"][0]["overall"]["tokens"]
-            if scored != tokens:
-                raise RuntimeError(f"{scored} of {tokens} tokens were scored")
+            usage = run_process([*command, f"--device={setup.device.type}"])  # no plot: it would raise both peaks
+            if not re.search(rf"^ *all .* {tokens:,} +1$", usage.stdout, re.MULTILINE):
+                raise RuntimeError(f"not all {tokens} tokens were scored:\n{usage.stdout}")
+            peaks[tokens] = usage.peak_bytes
     shorter = peaks[setup.length // 100]
     return Figures(
         {
