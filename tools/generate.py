@@ -5,6 +5,7 @@ python tools/generate.py --model runs/d3pm-demo --prompt "def " --suffix "(self)
 """
 
 import codecs
+import itertools
 import json
 import sys
 import tempfile
@@ -21,7 +22,7 @@ from longzoo.models.d3pm import D3PM, Template, denoise
 from longzoo.models.folder import replace_file
 from longzoo.models.generation import LogitFilter, Tokens, row_generators, stream
 from longzoo.utils.cli import flag, parse, script
-from longzoo.utils.data import read_text
+from longzoo.utils.data.text import as_document, read_text
 from longzoo.utils.diffusion_pages import denoising_page
 from longzoo.utils.errors import UserError
 from longzoo.utils.inference import banned_ids, open_model, prepare_output, start_id
@@ -40,7 +41,7 @@ class Settings:
     prompt: tuple[str, ...] = ()
     """Texts to continue, as one batch. Write --prompt=TEXT for one that starts with a dash."""
     prompt_file: tuple[Path, ...] = ()
-    """Text files to continue, of any length. They are read in slices and not printed."""
+    """Text files to continue, of any length. They are read in slices, less newlines at either end."""
     num_samples: int = 1
     """Continuations of each prompt."""
     max_new_tokens: int | None = None
@@ -102,12 +103,16 @@ def _encode(text: str, tokenizer: Tokenizer) -> list[int]:
 def _encode_file(path: Path, tokenizer: Tokenizer, head: list[int]) -> Tokens:
     """The ids stay in a temporary file that is mapped into memory."""
     dtype = np.min_scalar_type(tokenizer.vocab_size - 1)
+    # A document's last part is its closing newline, which editors add unasked.
+    parts = (part for part, _ in itertools.pairwise(as_document(read_text(path))))
     with tempfile.TemporaryFile() as file:
         file.write(np.array(head, dtype).tobytes())
-        for piece in tokenizer.encode_stream(read_text(path)):
+        for piece in tokenizer.encode_stream(parts):
             file.write(piece.astype(dtype).tobytes())
         file.flush()
-        return np.memmap(file, dtype, "r") if file.tell() else []
+        if file.tell() == len(head) * dtype.itemsize:
+            raise UserError(f"--prompt-file {path} holds no text")
+        return np.memmap(file, dtype, "r")
 
 
 def continue_left_to_right(

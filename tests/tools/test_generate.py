@@ -1,4 +1,5 @@
 import json
+import os
 from html.parser import HTMLParser
 
 import pytest
@@ -55,7 +56,7 @@ def test_a_prompt_file_read_in_slices_equals_the_prompt(tmp_path, encoding, newl
     text, flags = "naïve line\n" * 30, ["-m", saved("llama", tmp_path), "--seed", 0, "--max-new-tokens", 12]
     (tmp_path / "prompt.txt").write_text(text, encoding=encoding, newline=newline)
     from_file = run(tmp_path, *flags, "--prompt-file", tmp_path / "prompt.txt", "--slice-length", 50)
-    assert from_file == run(tmp_path, *flags, "--prompt", text)
+    assert from_file == run(tmp_path, *flags, "--prompt", text.rstrip("\n"))
 
 
 def test_random_bytes_stay_text_on_a_terminal_and_padding_is_never_drawn(tmp_path, capsys):
@@ -96,6 +97,7 @@ def test_a_sample_may_be_cut_inside_a_character_but_not_broken_within():
     [
         ("mamba", ["--suffix", "x"], "--suffix is for diffusion models"),
         ("mamba", ["--prompt-file", "missing.txt"], "cannot read missing.txt"),
+        ("mamba", ["--prompt-file", os.devnull], "holds no text"),
         ("mamba", ["--top-p", 2], "top_p"),
         ("mamba", ["--device", "abacus"], "--device abacus"),
         ("mamba", ["--output-file", "."], "cannot write"),
