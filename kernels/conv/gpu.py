@@ -11,7 +11,18 @@ import triton.language as tl
 from torch import Tensor
 
 from ..runtime.gpu import (
-    at, block_for, cdiv, dense, jit, launch, multiprocessors, only_if, peel, sigmoid, silu_and_slope, strided,
+    at,
+    block_for,
+    cdiv,
+    dense,
+    jit,
+    launch,
+    multiprocessors,
+    only_if,
+    peel,
+    sigmoid,
+    silu_and_slope,
+    strided,
 )  # fmt: skip
 
 WARPS = 2
@@ -91,7 +102,7 @@ def _position(order: tl.tensor, row: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 @jit
 def _fresh(reset: tl.tensor, row: tl.tensor, t: tl.tensor) -> tl.tensor:
-    """Whether a document starts here. Never a constant: Triton does not prefetch in a loop that merely shifts values."""
+    """Whether a document starts here. Never a constant: Triton does not prefetch in a loop that only shifts values."""
     return t < 0 if reset is None else tl.load(reset + row + t) != 0
 
 

@@ -61,7 +61,7 @@ def _forward(
     rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     label = tl.load(target + rows, rows < count, 0)
     kept, source = (rows < count) & (label != ignore_index), at(logits, (rows,))
-    top = tl.full((ROWS, 1), -3e38, tl.float32)  # finite, so that a first block of −inf gives no NaN
+    top = tl.full((ROWS, 1), -2e38, tl.float32)  # finite, so that a first block of −inf gives no NaN
     exps, sums = tl.zeros((ROWS, BLOCK), tl.float32), tl.zeros((ROWS, BLOCK), tl.float32)
     for start in tl.range(0, CLASSES, BLOCK, num_stages=3):
         columns = (start + tl.arange(0, BLOCK))[None, :]

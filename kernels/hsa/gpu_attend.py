@@ -6,11 +6,10 @@ group. dk and dv go chunk by chunk, over the tokens that read each.
 
 from typing import Any
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.gpu import LOG2E, at, block_for, cdiv, dot, jit, launch, only_if, peel, strided
+from ..runtime.gpu import LOG2E, at, block_for, cdiv, dot, jit, launch, only_if, peel, sequence
 from . import gpu_readers
 from .gpu_readers import add_up, find_readers, piece_of
 
@@ -35,14 +34,14 @@ def backward(
     saved: Tensor,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     batch, chunks, size, groups, d = k.shape
-    dq, upstream, sizes = q.new_empty(q.shape), strided(dout), _sizes(q, k, indices)
+    dq, upstream, sizes = q.new_empty(q.shape), sequence(dout), _sizes(q, k, indices)
     lse, dweights = (weights.new_empty(*weights.shape, sizes["SHARING"]) for _ in range(2))
     _by_token(_backward_queries, (upstream, dq, lse, dweights), q, k, v, weights, indices, softmax1, scale)
 
     readers = find_readers(indices, chunks)
     dk, dv = (weights.new_empty(len(readers.owners), size, d) for _ in range(2))
     launch(
-        _backward_keys, len(readers.owners) * cdiv(size, sizes["KEYS"]), q.device, upstream, *map(strided, (q, k, v)),
+        _backward_keys, len(readers.owners) * cdiv(size, sizes["KEYS"]), q.device, upstream, *map(sequence, (q, k, v)),
         weights, lse, dweights, tuple(readers), dk, dv, q.shape[1], chunks, batch * chunks * groups, scale,
         **sizes, ROWS=_rows_in_tile(q), PIECE=gpu_readers.PIECE, num_warps=4, num_stages=2,
     )  # fmt: skip
@@ -65,11 +64,11 @@ def _by_token(
     kernel: Any, arguments: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor, weights: Tensor, indices: Tensor,
     softmax1: bool, scale: float,
 ) -> None:  # fmt: skip
-    sizes = _sizes(q, k, indices)
+    sizes, warps = _sizes(q, k, indices), 2 if q.element_size() == 2 and q.shape[3] <= 64 else 4
     launch(
         kernel, indices.numel() // indices.shape[3] * cdiv(sizes["SHARING"], HEADS_PER_PROGRAM), q.device,
-        *arguments, *map(strided, (q, k, v)), weights, indices, q.shape[1], k.shape[1], scale,
-        **sizes, HEADS=HEADS_PER_PROGRAM, SOFTMAX1=softmax1, num_warps=2, num_stages=3,
+        *arguments, *map(sequence, (q, k, v)), weights, indices, q.shape[1], k.shape[1], scale,
+        **sizes, HEADS=HEADS_PER_PROGRAM, SOFTMAX1=softmax1, num_warps=warps, num_stages=3,
     )  # fmt: skip
 
 
@@ -103,7 +102,7 @@ def _stored(
 ) -> tl.tensor:  # fmt: skip
     """KEYS keys or values in the type of the queries. `place` is batch, chunk, group, and whether the chunk exists."""
     j = base + tl.arange(0, KEYS)
-    rows = at(store, (place[0], place[1], j, place[2]))
+    rows = at(store, (place[0], place[1], 0, place[2])) + j.to(tl.int64) * store[4] * store[1]
     return _vectors(rows, only_if(place[3], j < SIZE), D, queries.shape[1]).to(queries.dtype)
 
 
@@ -220,12 +219,14 @@ def _backward_keys(
             t = slot // (GROUPS * SLOTS) - batch * length
             queries = _vectors(at(q, (batch, t, group * SHARING + head)), live, D, BLOCK_D)
             upstream = _vectors(at(dout, (batch, t, group * SHARING + head)), live, D, BLOCK_D)
-            scores = _products(keys, queries) * (scale * LOG2E) - tl.load(lse + slot * SHARING + head, live, 0.0)[None, :]
+            scores = (
+                _products(keys, queries) * (scale * LOG2E) - tl.load(lse + slot * SHARING + head, live, 0.0)[None, :]
+            )
             shares = tl.exp2(scores) * tl.load(weights + slot, live, 0.0)[None, :]
-            dvalues = dot(shares.to(dtype), upstream, dvalues)
             dshares = _products(values, upstream) - tl.load(dweights + slot * SHARING + head, live, 0.0)[None, :]
-            dkeys = dot((shares * dshares).to(dtype), queries, dkeys)
+            dvalues = dot(shares.to(dtype), upstream, dvalues)
+            dkeys += scale * dot((shares * dshares).to(dtype), queries, tl.zeros_like(dkeys))
         d = tl.arange(0, BLOCK_D)[None, :]
         places, inside = (piece.to(tl.int64) * SIZE + j)[:, None] * D + d, (j < SIZE)[:, None] & (d < D)
-        tl.store(dk + places, dkeys * scale, inside)
+        tl.store(dk + places, dkeys, inside)
         tl.store(dv + places, dvalues, inside)

@@ -104,14 +104,19 @@ def _select(
 
     # An empty place holds a negative chunk of its own and loses to anything; one beyond TOP_K never loses.
     place = tl.broadcast_to(tl.arange(0, PLACES)[None, :], (TOKENS, PLACES))
-    held, held_rank = tl.where(place < TOP_K, -1 - place, 2**31 - 1), tl.where(place < TOP_K, float("-inf"), float("inf"))
+    held, held_rank = (
+        tl.where(place < TOP_K, -1 - place, 2**31 - 1),
+        tl.where(place < TOP_K, float("-inf"), float("inf")),
+    )
     held_score = tl.zeros((TOKENS, PLACES), tl.float32)
     for base in range(lowest, highest, CHUNKS):
         chunk, score = base + tl.arange(0, CHUNKS), tl.zeros((TOKENS, CHUNKS), tl.float32)
         for column in range(0, WIDTH, BLOCK):
             r = (column + tl.arange(0, BLOCK))[None, :]
             asked = tl.load(at(query, (batch, t, group)) + r, real & (r < WIDTH), 0.0)
-            marks = tl.load(at(landmarks, (batch, chunk[:, None], group)) + r, (chunk < highest)[:, None] & (r < WIDTH), 0.0)
+            marks = tl.load(
+                at(landmarks, (batch, chunk[:, None], group)) + r, (chunk < highest)[:, None] & (r < WIDTH), 0.0
+            )
             score = dot(asked, tl.trans(marks), score)
         score *= scale
         rank = score
@@ -148,7 +153,9 @@ def _backward_query(
     total = tl.zeros((ROWS, BLOCK), tl.float32)
     for slot in range(TOP_K):
         chunk = tl.load(indices + row * TOP_K + slot, row < count, -1)
-        marks = tl.load(at(landmarks, (row // GROUPS // length, chunk, row % GROUPS)) + r, (chunk >= 0) & (r < WIDTH), 0.0)
+        marks = tl.load(
+            at(landmarks, (row // GROUPS // length, chunk, row % GROUPS)) + r, (chunk >= 0) & (r < WIDTH), 0.0
+        )
         total += tl.load(dscores + row * TOP_K + slot, chunk >= 0, 0.0) * marks.to(tl.float32)
     tl.store(dquery + row * WIDTH + r, total * scale, (row < count) & (r < WIDTH))
 

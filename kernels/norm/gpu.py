@@ -13,6 +13,7 @@ from torch import Tensor
 from ..runtime.gpu import at, block_for, cdiv, jit, launch, multiprocessors, peel, sigmoid, silu_and_slope, strided
 
 WIDEST = 8192
+SHARED_BLOCK = 4096  # of a group that is wider
 SMALLEST_TILE = 1024
 WARPS_WANTED = 32  # per multiprocessor, in backward
 
@@ -47,7 +48,7 @@ def backward(
 
 def _tiling(x: Tensor, groups: int) -> dict[str, Any]:
     size = x.shape[1] // groups
-    block = block_for(size, 16, WIDEST)
+    block = block_for(size, 16) if size <= WIDEST else SHARED_BLOCK
     rows = max(1, SMALLEST_TILE // block)
     warps = min(max(rows * block // 256, 1), 16)
     return {

@@ -34,6 +34,13 @@ def multiprocessors(device: torch.device) -> int:
     return int(torch.cuda.get_device_properties(device).multi_processor_count) if device.type == "cuda" else 132
 
 
+@functools.cache
+def is_hopper(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9
+    return not INTERPRETED and bool(triton.runtime.driver.active.get_current_target().arch == 90)
+
+
 def cdiv(size: int, block: int) -> int:
     return -(-size // block)
 
@@ -68,6 +75,15 @@ def strided(tensor: Tensor | None) -> tuple[Any, ...] | None:
     return tensor, _UNITS[unit], *(stride // unit for stride in strides)
 
 
+def sequence(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    """As `strided`, for (batch, length, ...) whose strides after the first never change in a model.
+
+    Those become constants, so that the addresses of a tile are one register and fixed offsets.
+    """
+    argument = strided(tensor)
+    return None if argument is None else (*argument[:3], *map(tl.constexpr, argument[3:]))
+
+
 def dense(tensor: Tensor | None) -> Tensor | None:
     return None if tensor is None else tensor.contiguous()
 
@@ -79,6 +95,12 @@ def at(source: tl.tuple, indices: tl.tuple) -> tl.tensor:
     for axis in tl.static_range(1, len(indices)):
         offset = offset + tl.cast(indices[axis], tl.int64) * source[2 + axis]
     return source[0] + offset * source[1]
+
+
+@jit
+def steps_ahead(source: tl.tuple, STEPS: tl.constexpr) -> tl.tensor:
+    """The offsets of the next steps of a `sequence`."""
+    return tl.arange(0, STEPS).to(tl.int64) * source[3] * source[1]
 
 
 @jit

@@ -21,6 +21,7 @@ from ..ssd import ssd
 
 # The largest error over the largest value. Kernels with matmuls round their operands to the 16-bit types too.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+REMEDY = "try another version of Triton, and report this with the output of `longzoo doctor`"
 
 
 class Draw:
@@ -114,8 +115,9 @@ def _select(draw: Draw) -> dict[str, Any]:
 
 
 def _hsa(draw: Draw) -> dict[str, Any]:
+    store = 1, 3, 64, 1, 64
     return {
-        "q": draw.activation(1, 7, 16, 64), "k": draw.activation(1, 3, 64, 1, 64), "v": draw.activation(1, 3, 64, 1, 64),
+        "q": draw.activation(1, 7, 16, 64), "k": draw.activation(*store), "v": draw.activation(*store),
         "indices": draw.integers(-1, 3, 1, 7, 1, 3), "weights": draw.parameter(1, 7, 1, 3).sigmoid(),
     }  # fmt: skip
 
@@ -153,17 +155,16 @@ def mismatch(op: str, device: torch.device) -> str | None:
 
 
 def _first_failure(op: str, device: torch.device) -> str | None:
-    remedy = "`longzoo doctor` shows more, and LONGZOO_BACKEND=reference avoids them"
     for case in (case for case in CASES if case.op == op):
         try:
             verdict = check(case, "triton", device, torch.bfloat16)
         except torch.OutOfMemoryError:
             raise  # which says nothing about the kernels
         except Exception as error:
-            return f"the Triton kernels for {case.name} do not run on {device} ({summary(error)}); {remedy}"
+            return f"the Triton kernels for {case.name} do not run on {device} ({summary(error)}); {REMEDY}"
         if not verdict.passed:
             fault = f"{verdict.name} is off by {verdict.error:.1e}"
-            return f"the Triton kernels for {case.name} disagree with the reference on {device} ({fault}); {remedy}"
+            return f"the Triton kernels for {case.name} disagree with the reference on {device} ({fault}); {REMEDY}"
     return None
 
 

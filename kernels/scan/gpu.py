@@ -7,11 +7,20 @@ summarises each, `carry` finds the state that enters each, and the main pass sta
 from typing import Any
 
 import torch
-import triton.language as tl
 from torch import Tensor
 
-from ..runtime.gpu import LOG2E, block_for, carry, cdiv, dense, launch, multiprocessors, segment_length, strided
-from ..runtime.native import rows
+from ..runtime.gpu import (
+    LOG2E,
+    block_for,
+    carry,
+    cdiv,
+    dense,
+    launch,
+    multiprocessors,
+    segment_length,
+    sequence,
+    strided,
+)
 from . import gpu_kernels as kernels
 
 STEPS: int = kernels.STEPS.value
@@ -43,10 +52,10 @@ def forward(
         )  # fmt: skip
         return y, state, checkpoints
 
-    plan, x = _Plan(delta, A, B, C, delta_bias, reset, mask, softplus, ratio), _sequence(u)
+    plan, x = _Plan(delta, A, B, C, delta_bias, reset, mask, softplus, ratio), sequence(u)
     carried = plan.entering(x, None, initial_state, reverse=False)
     plan.run(
-        kernels.forward, x, _sequence(z), *plan.shared, dense(D), carried, _sequence(y), checkpoints if save else None
+        kernels.forward, x, sequence(z), *plan.shared, dense(D), carried, sequence(y), checkpoints if save else None
     )
     return y, _copy(carried[:, -1].mT), checkpoints
 
@@ -58,14 +67,15 @@ def backward(
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
     (batch, length, channels), (groups, n) = u.shape, B.shape[2:]
     plan = _Plan(delta, A, B, C, delta_bias, reset, mask, softplus, ratio)
-    upstream, gate = _sequence(dy), _sequence(z)
+    upstream, gate = sequence(dy), sequence(z)
     carried = plan.entering(upstream, gate, dstate, reverse=True)
     du, ddelta, dz = (None if tensor is None else tensor.new_empty(u.shape) for tensor in (u, delta, z))
     dBC = carried.new_empty(batch, groups, plan.blocks, cdiv(length, STEPS), n, 2, STEPS)
     dparameters = carried.new_empty(batch * plan.segments, n + 2, channels)
     plan.run(
-        kernels.backward, upstream, _sequence(u), gate, *plan.shared, dense(D), checkpoints.contiguous(), carried,
-        *map(_sequence, (du, ddelta, dz)), dBC, dparameters, PIECES=max(_PIECES[B.dtype], _PIECES[C.dtype]),
+        kernels.backward, upstream, sequence(u), gate, *plan.shared, dense(D), checkpoints.contiguous(), carried,
+        *map(sequence, (du, ddelta, dz)), dBC, dparameters, PIECES=max(_PIECES[B.dtype], _PIECES[C.dtype]),
+        num_stages=2,
     )  # fmt: skip
     dB, dC = (_copy(half.permute(0, 2, 4, 1, 3)).flatten(1, 2)[:, :length] for half in dBC.sum(2).unbind(4))
     sums = dparameters.sum(0)
@@ -96,7 +106,7 @@ class _Plan:
             kernels.pack, len(table), self.device, *map(strided, (B, C, reset, mask)), ratio, table, length,
             GROUPS=groups, N=n, num_warps=1,
         )  # fmt: skip
-        self.shared = _sequence(delta), dense(bias), rates, table
+        self.shared = sequence(delta), dense(bias), rates, table
 
     def run(self, kernel: Any, *arguments: Any, **constants: Any) -> None:
         launch(kernel, self.programs, self.device, *arguments, *self.sizes, **self.constants, **constants, num_warps=1)
@@ -111,12 +121,6 @@ class _Plan:
         added, decays = start.new_empty(self.state_shape), start.new_empty(self.state_shape)
         self.run(kernels.summarise, source, gate, *self.shared, added, decays, REVERSE=reverse)
         return carry(added, decays, start, reverse)[0]
-
-
-def _sequence(tensor: Tensor | None) -> tuple[Any, ...] | None:
-    """As `strided`, but with the stride between steps, which a model never changes, as a constant."""
-    tensor = rows(tensor)
-    return None if tensor is None else (tensor, 1, tensor.stride(0), tl.constexpr(tensor.stride(1)))
 
 
 def _copy(tensor: Tensor) -> Tensor:

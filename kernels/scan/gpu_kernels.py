@@ -6,12 +6,11 @@ recurrence needs no exchange between lanes, backward needs one exp per state and
 
 Between tiles the states rest in `carried`, (batch, segments, n, channels). `rates` is A·log2(e) as (n, channels).
 `table` is (batch, groups, tiles, n + 1, 2, STEPS): what all lanes share, in 128 bytes per state index (see `pack`).
-Widths and the strides between steps are constants, so that a tile's addresses are one register and fixed offsets.
 """
 
 import triton.language as tl
 
-from ..runtime.gpu import LN2, LOG2E, at, dot, jit, only_if, peel, sigmoid, silu_and_slope, softplus
+from ..runtime.gpu import LN2, LOG2E, at, dot, jit, only_if, peel, sigmoid, silu_and_slope, softplus, steps_ahead
 
 STEPS = tl.constexpr(16)
 LANES = tl.constexpr(32)
@@ -88,7 +87,9 @@ def pack(
 
 
 @jit
-def _locate(length: tl.tensor, span: tl.tensor, lanes: tl.tensor, WIDTH: tl.constexpr, GROUPS: tl.constexpr) -> tl.tuple:
+def _locate(
+    length: tl.tensor, span: tl.tensor, lanes: tl.tensor, WIDTH: tl.constexpr, GROUPS: tl.constexpr
+) -> tl.tuple:
     """This program's batch row, segment (counted over the whole batch), tiles, group, block and channels."""
     segments = (length + span - 1) // span
     rest, block = peel(tl.program_id(0), (WIDTH // GROUPS + LANES - 1) // LANES)
@@ -99,7 +100,7 @@ def _locate(length: tl.tensor, span: tl.tensor, lanes: tl.tensor, WIDTH: tl.cons
     live = lane < WIDTH // GROUPS
     if WIDTH // GROUPS // LANES * LANES == WIDTH // GROUPS:  # the usual case needs no mask
         live = tl.full((LANES,), 1, tl.int1)
-    d = group * (WIDTH // GROUPS) + lane
+    d = group.to(tl.int32) * (WIDTH // GROUPS) + lane
     return (segment // segments).to(tl.int64), segment.to(tl.int64), first, stop, group, block, d, live
 
 
@@ -113,7 +114,7 @@ def _window(batch: tl.tensor, tile: tl.tensor, length: tl.tensor, d: tl.tensor, 
 @jit
 def _pointers(source: tl.tuple, window: tl.tuple) -> tl.tensor:
     first = at(source, (window[0], window[1])) + window[2]
-    return first[:, None] + tl.arange(0, STEPS).to(tl.int64)[None, :] * source[3]
+    return first[:, None] + steps_ahead(source, STEPS)[None, :]
 
 
 @jit
@@ -209,20 +210,21 @@ def forward(
 
 @jit
 def _sum_over_lanes(terms: tl.tensor, PIECES: tl.constexpr) -> tl.tensor:
-    """(LANES, STEPS) -> (STEPS). A plain sum takes 80 shuffles, more than all the rest of backward; this takes 4.
+    """(LANES, STEPS) -> (STEPS). A plain sum takes 80 shuffles, more than all the rest of backward; this takes 12.
 
-    The tile is renamed into the (64, 8) operand that a warp's matrix instruction finds in these very registers,
-    and multiplied by a matrix that picks each step's rows. A bfloat16 piece carries 8 bits of a term; three are exact.
+    The tile is renamed into the (16, 32) operand that a warp's matrix instruction finds in these very registers,
+    and multiplied by a matrix that picks each step's columns. A bfloat16 piece carries 8 bits of a term; three are exact.
     """
-    terms = tl.reshape(tl.permute(tl.reshape(terms, (8, 4, STEPS // 4, 4)), (2, 1, 3, 0)), (4 * STEPS, 8))
-    row = tl.arange(0, 4 * STEPS)[None, :]
-    picker = (row // 16 * 4 + row % 4 == tl.arange(0, STEPS)[:, None]).to(tl.float32).to(tl.bfloat16)
-    sums = tl.zeros((STEPS, 8), tl.float32)
-    for _ in tl.static_range(PIECES):
-        piece = terms.to(tl.bfloat16)
-        sums = dot(picker, piece, sums)
-        terms -= piece.to(tl.float32)
-    return tl.sum(sums, 1)
+    terms = tl.reshape(tl.permute(tl.reshape(terms, (8, 4, 2, 2, 4)), (2, 0, 3, 1, 4)), (16, 32))
+    column = tl.arange(0, 32)[:, None]
+    picker = (column // 16 * 4 + column % 4 == tl.arange(0, 8)[None, :]).to(tl.float32).to(tl.bfloat16)
+    sums = tl.zeros((16, 8), tl.float32)
+    for _ in tl.static_range(PIECES - 1):
+        piece = (terms.to(tl.int32, bitcast=True) & -65536).to(tl.float32, bitcast=True)
+        sums = dot(piece.to(tl.bfloat16), picker, sums)
+        terms -= piece
+    sums = dot(terms.to(tl.bfloat16), picker, sums)
+    return tl.reshape(tl.sum(tl.reshape(sums, (2, 8, 8)), 1), (STEPS,))
 
 
 @jit(do_not_specialize=_OPAQUE)
@@ -242,18 +244,19 @@ def backward(
     carried += segment * N * WIDTH + d
     dparameters += segment * (N + 2) * WIDTH + d
     dBC += ((batch * GROUPS + group) * ((WIDTH // GROUPS + LANES - 1) // LANES) + block) * tiles * (2 * STEPS * N)
-    shift, skip = _per_channel(bias, d, live)[:, None], _per_channel(D, d, live)[:, None]
-    dD, dbias = tl.zeros((LANES,), tl.float32), tl.zeros((LANES,), tl.float32)
+    # The inner loop needs every register. What mentions this hidden 0 is computed or read anew, rather than kept.
+    zero = lanes - LANES
     for visited in range(stop - first):
         tile = (stop - 1 - visited).to(tl.int64)
-        window, factors = _window(batch, tile, length, d, live), table + tile * ((N + 1) * 2 * STEPS)
+        window = _window(batch, tile, length, d + (visited & zero), live)
+        factors = table + tile * ((N + 1) * 2 * STEPS)
+        shift, skip = _per_channel(bias, window[2], live)[:, None], _per_channel(D, window[2], live)[:, None]
         raw, x, dy = _load(delta, window) + shift, _load(u, window), _load(dout, window)
         if z is not None:
             gate = _load(z, window)
             dy *= gate * sigmoid(gate)
         step = _shared(factors, N, 1) * (softplus(raw) if SOFTPLUS else raw)
         y, written = skip * x, step * x
-        dD += tl.sum(dy * x, 1)
         dwritten, dstep = tl.zeros_like(dy), tl.zeros_like(dy)
         for i in range(N):
             row = tl.cast(i, tl.int64) * WIDTH
@@ -261,7 +264,7 @@ def backward(
             state = tl.load(checkpoints + (batch * tiles + tile) * N * WIDTH + row + d, live, 0.0)
             dA = tl.load(dparameters + row, only_if(visited > 0, live), 0.0)
             B, C = _shared(factors, i, 0), _shared(factors, i, 1)
-            cut = _shared(factors, N + i * (lanes - LANES), 0)  # always row n, but read anew to free its registers
+            cut = _shared(factors, N + (i & zero), 0)
             decay = tl.exp2(step * rate[:, None] + cut)
             sums = dBC + (tile * N + i) * (2 * STEPS) + tl.arange(0, STEPS)
             kept, _last = _advance(state, decay, written * B)
@@ -277,17 +280,20 @@ def backward(
             tl.store(sums + STEPS, dC)
         tl.debug_barrier()
 
-        # Inputs are read again, which leaves their registers to the loop.
-        dstep = (dstep * LN2 + dwritten * _load(u, window)) * _shared(factors, N, 1)
+        window = _window(batch, tile + (tile & zero), length, d + ((stop - visited) & zero), live)
+        shift, skip = _per_channel(bias, window[2], live)[:, None], _per_channel(D, window[2], live)[:, None]
+        dD = tl.load(dparameters + N * WIDTH, only_if(visited > 0, live), 0.0)
+        dbias = tl.load(dparameters + (N + 1) * WIDTH, only_if(visited > 0, live), 0.0)
+        x = _load(u, window)
+        dstep = (dstep * LN2 + dwritten * x) * _shared(factors, N, 1)
         if SOFTPLUS:
             dstep *= sigmoid(_load(delta, window) + shift)
-        dbias += tl.sum(dstep, 1)
         if z is not None:
             _store(dz, window, _load(dout, window) * y * silu_and_slope(_load(z, window))[1])
         _store(du, window, dwritten * step + skip * dy)
         _store(ddelta, window, dstep)
-    tl.store(dparameters + N * WIDTH, dD, live)
-    tl.store(dparameters + (N + 1) * WIDTH, dbias, live)
+        tl.store(dparameters + N * WIDTH, dD + tl.sum(dy * x, 1), live)
+        tl.store(dparameters + (N + 1) * WIDTH, dbias + tl.sum(dstep, 1), live)
 
 
 @jit

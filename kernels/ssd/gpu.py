@@ -7,10 +7,9 @@ the state's gradient, and then takes all chunks side by side for the other gradi
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from ..runtime.gpu import block_for, carry, cdiv, launch, multiprocessors, segment_length, strided
+from ..runtime.gpu import block_for, carry, cdiv, is_hopper, launch, multiprocessors, segment_length, sequence, strided
 from . import gpu_kernels as kernels
 
 CHECKPOINT_EVERY = 256  # steps
@@ -34,8 +33,8 @@ class Config(NamedTuple):
 
 
 CONFIGS = {  # by the bytes in an element
-    2: Config(64, sweep=Tiles(64, 128, 4, 2), within=Tiles(64, 64, 4, 2), across=Tiles(64, 64, 8, 2)),
-    4: Config(32, sweep=Tiles(32, 64, 4, 2), within=Tiles(32, 32, 4, 2), across=Tiles(32, 32, 4, 2)),
+    2: Config(64, sweep=Tiles(64, 128, 8, 2), within=Tiles(64, 64, 4, 2), across=Tiles(64, 64, 8, 2)),
+    4: Config(32, sweep=Tiles(64, 32, 4, 2), within=Tiles(16, 16, 4, 2), across=Tiles(16, 32, 4, 2)),
 }
 
 
@@ -50,7 +49,7 @@ def forward(
     plan = _Plan(x, step, A, B, reset)
     batch, length, heads, p = x.shape
     checkpoints = step.new_empty(checkpoint_shape(batch, length, heads, p, B.shape[3]) if save else 0)
-    sources = strided(x), strided(B), strided(C)
+    sources = sequence(x), sequence(B), sequence(C)
     every = CHECKPOINT_EVERY // plan.config.chunk
     y, state = plan.recur(sources, D, initial_state, checkpoints if save else None, every, reverse=False)
     return y, state, checkpoints
@@ -62,7 +61,7 @@ def backward(
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
     plan = _Plan(x, step, A, B, reset)
     (batch, length, heads, p), (groups, n), config = x.shape, B.shape[2:], plan.config
-    sources = upstream, values, keys, queries = strided(dy), strided(x), strided(B), strided(C)
+    sources = upstream, values, keys, queries = sequence(dy), sequence(x), sequence(B), sequence(C)
     states, dstates = (x.new_empty(batch, plan.chunks, heads, p, n) for _ in range(2))
     plan.sweep((values, keys, None), CHECKPOINT_EVERY, starts=checkpoints.contiguous(), states=states)
     dx, dinitial = plan.recur((upstream, queries, keys), D, dstate.contiguous(), dstates, every=1, reverse=True)
@@ -98,6 +97,8 @@ class _Plan:
         (batch, length, heads, p), (groups, n), chunk = x.shape, B.shape[2:], self.config.chunk
         self.sizes = {"HEADS": heads, "GROUPS": groups, "P": p, "N": n, "Q": chunk}
         self.chunks, self.tiles = cdiv(length, chunk), self.constants(self.config.sweep)
+        if is_hopper(x.device):  # whose matmuls read an operand from shared memory, and so need fewer registers
+            self.tiles["num_warps"] = 4
         self.blocks_n = cdiv(n, self.tiles["BLOCK_N"])
         self.across = batch * heads * cdiv(p, self.tiles["BLOCK_P"]) * self.blocks_n
         self.table = step.new_empty(batch, heads, self.chunks, kernels.FIELDS.value, chunk)
@@ -107,7 +108,10 @@ class _Plan:
         )  # fmt: skip
 
     def constants(self, tiles: Tiles) -> dict[str, Any]:
-        blocks = {"BLOCK_P": block_for(self.sizes["P"], 16, tiles.p), "BLOCK_N": block_for(self.sizes["N"], 16, tiles.n)}
+        blocks = {
+            "BLOCK_P": block_for(self.sizes["P"], 16, tiles.p),
+            "BLOCK_N": block_for(self.sizes["N"], 16, tiles.n),
+        }
         return self.sizes | blocks | {"num_warps": tiles.warps, "num_stages": tiles.stages}
 
     def sweep(
@@ -137,6 +141,10 @@ class _Plan:
             added, totals = (self.table.new_empty(batch, segments, heads, *rest) for rest in ((p, n), ()))
             self.sweep((*sources[:2], None), span, reverse=reverse, ends=added, totals=totals)
             starts, final = carry(added, totals, initial, reverse)
-        y = self.x.new_empty(self.x.shape) if self.blocks_n == 1 else final.new_empty(batch, length, self.blocks_n, heads, p)
+        y = (
+            self.x.new_empty(self.x.shape)
+            if self.blocks_n == 1
+            else final.new_empty(batch, length, self.blocks_n, heads, p)
+        )
         self.sweep(sources, span, every=every, reverse=reverse, D=D, starts=starts, y=y, states=states, ends=ends)
         return y if self.blocks_n == 1 else y.sum(2).to(self.x.dtype), final

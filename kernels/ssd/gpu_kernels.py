@@ -12,10 +12,10 @@ the pairs of steps that it separates. Summing just those avoids the usual differ
 
 import triton.language as tl
 
-from ..runtime.gpu import LOG2E, at, dot, jit, only_if, peel
+from ..runtime.gpu import LOG2E, at, dot, jit, only_if, peel, steps_ahead
 
-# The rows of `table`, (batch, heads, chunks, FIELDS, Q). s·log2(e) is COARSE + FINE.
-STEP, COARSE, FINE, SINCE_START, UNTIL_END, FIELDS = (tl.constexpr(row) for row in range(6))
+# The rows of `table`, (batch, heads, chunks, FIELDS, Q). s·log2(e) is COARSE + FINE; then come e, w and wΔ.
+STEP, COARSE, FINE, SINCE_START, UNTIL_END, WRITE, FIELDS = (tl.constexpr(row) for row in range(7))
 
 
 @jit(do_not_specialize=["length"])
@@ -46,6 +46,7 @@ def tabulate(
     tl.store(table + FINE * Q, fine, head < HEADS)
     tl.store(table + SINCE_START * Q, tl.exp2(coarse + fine), head < HEADS)
     tl.store(table + UNTIL_END * Q, tl.exp2(left), head < HEADS)
+    tl.store(table + WRITE * Q, tl.exp2(left) * size, head < HEADS)
 
 
 @jit
@@ -67,11 +68,13 @@ def _decays(entry: tl.tensor, Q: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.t
 
 @jit
 def _rows(
-    source: tl.tuple, batch: tl.tensor, t: tl.tensor, real: tl.tensor, head: tl.tensor, columns: tl.tensor,
+    source: tl.tuple, batch: tl.tensor, chunk: tl.tensor, real: tl.tensor, head: tl.tensor, columns: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
+    """A chunk's rows of one head or group, zero where they are not `real`."""
+    offsets = steps_ahead(source, real.shape[0])[:, None] + columns[None, :]
     inside = real[:, None] & (columns < COLUMNS)[None, :]
-    return tl.load(at(source, (batch, t, head))[:, None] + columns[None, :], inside, 0.0)
+    return tl.load(at(source, (batch, chunk * real.shape[0], head)) + offsets, inside, 0.0)
 
 
 @jit(do_not_specialize=["length", "span"])
@@ -99,35 +102,43 @@ def sweep(
     p = block_p.to(tl.int32) * BLOCK_P + tl.arange(0, BLOCK_P)
     n = block_n.to(tl.int32) * BLOCK_N + tl.arange(0, BLOCK_N)
     cells, in_state = p[:, None] * N + n[None, :], (p < P)[:, None] & (n < N)[None, :]
-    own = segment.to(tl.int64) * HEADS + head
+    own, k = segment.to(tl.int64) * HEADS + head, tl.arange(0, Q)
     state, total = tl.zeros((BLOCK_P, BLOCK_N), tl.float32), 1.0
     if starts is not None:
         state = tl.load(starts + own * (P * N) + cells, in_state, 0.0)
+    if D is not None:
+        skip = tl.load(D + head * P + p, only_if(block_n == 0, p < P), 0.0)
     for visited in range(count):
         chunk = first + (count - 1 - visited if REVERSE else visited)
         entry = table + ((batch * HEADS + head) * chunks + chunk) * (FIELDS * Q)
-        t = chunk * Q + tl.arange(0, Q)
-        real, step = t < length, _field(entry, STEP, Q)
-        values, keys = _rows(x, batch, t, real, head, p, P), _rows(written, batch, t, real, group, n, N)
+        real, step = k < length - chunk * Q, _field(entry, STEP, Q)
+        decay = tl.load(entry + SINCE_START * Q + Q - 1)
         if states is not None:  # noqa: SIM102
             if chunk % EVERY == 0:
                 slot = (batch * ((chunks + EVERY - 1) // EVERY) + chunk // EVERY) * HEADS + head
                 tl.store(states + slot * (P * N) + cells, state, in_state)
+        # Channels are the rows of every product, so that the state and x stay in registers as left operands.
+        values, keys = (
+            tl.trans(_rows(x, batch, chunk, real, head, p, P)),
+            _rows(written, batch, chunk, real, group, n, N),
+        )
         if y is not None:
-            queries = _rows(read, batch, t, real, group, n, N)
-            out = dot(queries, tl.trans(state.to(values.dtype)), tl.zeros((Q, BLOCK_P), tl.float32))
-            out *= _field(entry, UNTIL_END if REVERSE else SINCE_START, Q)[:, None]
-            mixing = dot(queries, tl.trans(keys), tl.zeros((Q, Q), tl.float32)) * _decays(entry, Q, REVERSE)
-            out = dot((mixing if REVERSE else mixing * step[None, :]).to(values.dtype), values, out)
+            queries = tl.trans(_rows(read, batch, chunk, real, group, n, N))
+            mixing = dot(keys, queries, tl.zeros((Q, Q), tl.float32)) * _decays(entry, Q, not REVERSE)
+            mixing = (mixing if REVERSE else mixing * step[:, None]).to(values.dtype)
+            out = dot(state.to(values.dtype), queries, tl.zeros((BLOCK_P, Q), tl.float32))
+            out *= _field(entry, UNTIL_END if REVERSE else SINCE_START, Q)[None, :]
+            out = dot(values, mixing, out)
             if REVERSE:
-                out *= step[:, None]
+                out *= step[None, :]
             if D is not None:
-                out += tl.load(D + head * P + p, only_if(block_n == 0, p < P), 0.0)[None, :] * values.to(tl.float32)
-            places = (((batch * length + t) * BLOCKS_N + block_n) * HEADS + head) * P
-            tl.store(y + places[:, None] + p[None, :], out, real[:, None] & (p < P)[None, :])
-        weight = _field(entry, SINCE_START, Q) if REVERSE else _field(entry, UNTIL_END, Q) * step
-        decay = tl.load(entry + SINCE_START * Q + Q - 1)
-        state = dot(tl.trans((values.to(tl.float32) * weight[:, None]).to(values.dtype)), keys, state * decay)
+                out += skip[:, None] * values.to(tl.float32)
+            corner = y + (((batch * length + chunk * Q) * BLOCKS_N + block_n) * HEADS + head) * P
+            tl.store(corner + (k[None, :] * (BLOCKS_N * HEADS * P) + p[:, None]), out, real[None, :] & (p < P)[:, None])
+        weight = _field(entry, SINCE_START if REVERSE else WRITE, Q)
+        state = dot((values.to(tl.float32) * weight[None, :]).to(values.dtype), keys, state * decay)
+        # A product left running into the next turn would make Hopper run every matmul one piece at a time.
+        state = tl.where(in_state, state, 0.0)
         total *= decay
     if ends is not None:
         tl.store(ends + own * (P * N) + cells, state, in_state)
@@ -168,7 +179,7 @@ def within_chunks(
     similarity, dsimilarity = tl.zeros((Q, Q), tl.float32), tl.zeros((Q, Q), tl.float32)
     for base in range(0, N, BLOCK_N):
         n = base + tl.arange(0, BLOCK_N)
-        keys, queries = _rows(B, batch, t, real, group, n, N), _rows(C, batch, t, real, group, n, N)
+        keys, queries = _rows(B, batch, chunk, real, group, n, N), _rows(C, batch, chunk, real, group, n, N)
         similarity = dot(queries, tl.trans(keys), similarity)
     onward = (k[None, :] >= k[:, None]).to(tl.float32).to(dtype)
     for head in range(first, stop):
@@ -176,7 +187,7 @@ def within_chunks(
         pairs = tl.zeros((Q, Q), tl.float32)
         for base in range(0, P, BLOCK_P):
             p = base + tl.arange(0, BLOCK_P)
-            upstream, values = _rows(dy, batch, t, real, head, p, P), _rows(x, batch, t, real, head, p, P)
+            upstream, values = _rows(dy, batch, chunk, real, head, p, P), _rows(x, batch, chunk, real, head, p, P)
             pairs = dot(upstream, tl.trans(values), pairs)
             if dD is not None:
                 skipped = tl.sum(upstream.to(tl.float32) * values.to(tl.float32), 0)
@@ -191,7 +202,7 @@ def within_chunks(
     for base in range(0, N, BLOCK_N):
         n = base + tl.arange(0, BLOCK_N)
         inside, zeros = real[:, None] & (n < N)[None, :], tl.zeros((Q, BLOCK_N), tl.float32)
-        keys, queries = _rows(B, batch, t, real, group, n, N), _rows(C, batch, t, real, group, n, N)
+        keys, queries = _rows(B, batch, chunk, real, group, n, N), _rows(C, batch, chunk, real, group, n, N)
         tl.store(at(dC, (run, batch, t, group))[:, None] + n[None, :], dot(dsimilarity.to(dtype), keys, zeros), inside)
         dkeys = dot(tl.trans(dsimilarity.to(dtype)), queries, zeros)
         tl.store(at(dB, (run, batch, t, group))[:, None] + n[None, :], dkeys, inside)
@@ -210,7 +221,7 @@ def across_chunks(
     chunks, k = (length + Q - 1) // Q, tl.arange(0, Q)
     t, n = chunk * Q + k, block_n.to(tl.int32) * BLOCK_N + tl.arange(0, BLOCK_N)
     real = t < length
-    keys, queries = _rows(B, batch, t, real, group, n, N), _rows(C, batch, t, real, group, n, N)
+    keys, queries = _rows(B, batch, chunk, real, group, n, N), _rows(C, batch, chunk, real, group, n, N)
     dkeys, dqueries = tl.zeros((Q, BLOCK_N), tl.float32), tl.zeros((Q, BLOCK_N), tl.float32)
     for head in range(first, stop):
         entry = table + ((batch * HEADS + head) * chunks + chunk) * (FIELDS * Q)
@@ -220,8 +231,8 @@ def across_chunks(
             p = base + tl.arange(0, BLOCK_P)
             cells, in_state = p[:, None] * N + n[None, :], (p < P)[:, None] & (n < N)[None, :]
             S, G = tl.load(states + slot + cells, in_state, 0.0), tl.load(dstates + slot + cells, in_state, 0.0)
-            read = dot(_rows(dy, batch, t, real, head, p, P), S, read)
-            written = dot(_rows(x, batch, t, real, head, p, P), G, written)
+            read = dot(_rows(dy, batch, chunk, real, head, p, P), S, read)
+            written = dot(_rows(x, batch, chunk, real, head, p, P), G, written)
             through += tl.sum(S.to(tl.float32) * G.to(tl.float32))
         step = _field(entry, STEP, Q)
         read *= _field(entry, SINCE_START, Q)[:, None]

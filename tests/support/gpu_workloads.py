@@ -1,0 +1,126 @@
+"""Calls of the Triton backends at the sizes of real models, on meta tensors. Each takes the activations' dtype."""
+
+import torch
+
+from longzoo.kernels.conv import gpu as conv_gpu
+from longzoo.kernels.cross_entropy import gpu as cross_entropy_gpu
+from longzoo.kernels.cross_entropy.options import Options
+from longzoo.kernels.hsa import gpu as hsa_gpu
+from longzoo.kernels.norm import gpu as norm_gpu
+from longzoo.kernels.scan import gpu as scan_gpu
+from longzoo.kernels.ssd import gpu as ssd_gpu
+
+WORKLOADS = {}
+
+
+def workload(function):
+    WORKLOADS[function.__name__] = function
+    return function
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def run_scan(dtype, batch, length, channels, train):
+    u, z = empty(batch, length, 2 * channels, dtype=dtype).chunk(2, -1)
+    B, C = empty(batch, length, 1, 80, dtype=dtype)[..., 48:].chunk(2, -1)
+    state, vector, flags = empty(batch, channels, 16), empty(channels), empty(batch, length, dtype=torch.bool)
+    delta = empty(*u.shape, dtype=dtype)
+    inputs = (u, delta, empty(channels, 16), B, C, vector, z, vector, state, flags, flags, True, 1.0)
+    y, state, checkpoints = scan_gpu.forward(*inputs, train)
+    if train:
+        scan_gpu.backward(y, state, *inputs, checkpoints)
+
+
+def run_conv(dtype, channels, projection, width, flagged, batch=8, length=2048):
+    x, flags = empty(batch, length, projection, dtype=dtype)[..., :channels], empty(batch, length, dtype=torch.bool)
+    state = empty(batch, channels, width - 1)
+    inputs = (x, empty(channels, width), empty(channels), state, *[flags if flagged else None] * 2, True)
+    conv_gpu.backward(*conv_gpu.forward(*inputs, True), *inputs)
+
+
+def run_norm(dtype, width, gated, rows=16384):
+    x, weight = empty(rows, width, dtype=dtype), empty(width)
+    residual, gate = (None, x) if gated else (empty(rows, width), None)
+    y, total = norm_gpu.forward(x, weight, residual, gate, 1e-5, 1, True)
+    norm_gpu.backward(y, total, x if gated else total, weight, None, gate, 1e-5, 1)
+
+
+def run_cross_entropy(dtype, classes, options, rows=8192):
+    logits, target = empty(rows, classes, dtype=dtype), empty(rows, dtype=torch.int64)
+    loss, lse = cross_entropy_gpu.forward(logits, target, options)
+    cross_entropy_gpu.backward(loss, logits, target, lse, options, logits)
+
+
+def run_ssd(dtype, batch, length, heads, p, n, train):
+    x, B, C = empty(batch, length, heads * p + 2 * n, dtype=dtype).split([heads * p, n, n], -1)
+    step, reset = empty(batch, length, heads), empty(batch, length, dtype=torch.bool)
+    inputs = (x.unflatten(2, (heads, p)), step, empty(heads), B[:, :, None], C[:, :, None], empty(heads, p))
+    inputs += (empty(batch, heads, p, n), reset)
+    y, state, checkpoints = ssd_gpu.forward(*inputs, train)
+    if train:
+        ssd_gpu.backward(y, state, *inputs, checkpoints)
+
+
+def run_attend(dtype, heads, groups, d, softmax1, batch=4, length=4096):
+    q, k = empty(batch, length, heads, d, dtype=dtype), empty(batch, length // 64, 64, groups, d, dtype=dtype)
+    weights = empty(batch, length, groups, 8)
+    inputs = (q, k, k, weights, weights.int(), softmax1, d**-0.5)
+    out, saved = hsa_gpu.forward(*inputs, True)
+    hsa_gpu.backward(out, *inputs, saved)
+
+
+def run_select(dtype, length, chunks, train, batch=4):
+    query, landmarks = empty(batch, length, 1, 1024, dtype=dtype), empty(batch, chunks, 1, 1024, dtype=dtype)
+    bound = empty(batch, length, dtype=torch.int32)
+    indices, scores = hsa_gpu.select(query, landmarks, bound, bound, bound[..., None] if train else None, 8, 1 / 32)
+    if train:
+        hsa_gpu.select_backward(scores, query, landmarks, indices, 1 / 32)
+
+
+@workload
+def scan(dtype):
+    run_scan(dtype, 8, 2048, 1536, train=True)  # mamba-130m
+    run_scan(dtype, 8, 1, 5120, train=False)  # mamba-2.8b, decoding
+
+
+@workload
+def conv(dtype):
+    run_conv(dtype, 1792, 3352, 4, flagged=False)  # mamba2-130m, whose projection is no multiple of 16
+    run_conv(dtype, 5120, 10240, 4, flagged=True)
+    run_conv(dtype, 1536, 3072, 5, flagged=False)
+    run_conv(dtype, 1536, 3072, 9, flagged=False)
+
+
+@workload
+def norm(dtype):
+    for width in (256, 768, 4096):
+        run_norm(dtype, width, gated=False)
+    for width in (2048, 5120, 16384):
+        run_norm(dtype, width, gated=True)
+
+
+@workload
+def cross_entropy(dtype):
+    run_cross_entropy(dtype, 50280, Options(-100, 0.0, 0.0, 1.0, 0.0))
+    run_cross_entropy(dtype, 256000, Options(-100, 0.1, 1e-4, 0.5, 30.0))
+    run_cross_entropy(dtype, 257, Options(-100, 0.0, 0.0, 1.0, 0.0))
+
+
+@workload
+def ssd(dtype):
+    run_ssd(dtype, 1, 4096, 32, 64, 128, train=True)  # RAMba 370M
+    run_ssd(dtype, 8, 1, 80, 64, 128, train=False)  # RAMba 3B, decoding
+
+
+@workload
+def hsa(dtype):
+    run_attend(dtype, 16, 1, 64, softmax1=False)  # RAMba 370M
+    run_attend(dtype, 80, 5, 32, softmax1=True)  # RAMba 3B
+
+
+@workload
+def select(dtype):
+    run_select(dtype, 4096, 64, train=True)
+    run_select(dtype, 1, 1 << 20, train=False)  # decoding after 64M tokens

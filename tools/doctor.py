@@ -1,0 +1,124 @@
+"""Report which kernel backends work here, and check every op's values and gradients."""
+
+import os
+import platform
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Literal
+
+import torch
+
+from longzoo import __version__
+from longzoo.kernels.runtime import BACKENDS, selfcheck, unavailable
+from longzoo.kernels.runtime.native import cache_folder
+from longzoo.utils.cli import parse, script
+from longzoo.utils.errors import UserError
+from longzoo.utils.text import printable
+
+
+@dataclass(kw_only=True)
+class Settings:
+    """Check every op on each backend against the reference in float64. The status is 1 if any disagrees."""
+
+    device: str | None = None
+    """cpu, cuda or cuda:N. Default: the GPU if there is one."""
+    ops: tuple[str, ...] = selfcheck.OPS
+    """The ops to check."""
+    dtypes: tuple[Literal["float32", "bfloat16", "float16"], ...] = ("float32", "bfloat16", "float16")
+    """The types of the activations."""
+    strict: bool = False
+    """Also fail if the device's fast backend is off."""
+
+
+@script
+def main(argv: Sequence[str] | None = None) -> None:
+    settings = parse(Settings, argv)
+    if not settings.ops or not settings.dtypes:
+        raise UserError("--ops and --dtypes need at least one value")
+    if unknown := [op for op in settings.ops if op not in selfcheck.OPS]:
+        raise UserError(f"--ops: there is no op {unknown[0]!r}; choose from {', '.join(selfcheck.OPS)}")
+    device = _device(settings.device)
+    _describe(device)
+    obstacles = {(backend, op): unavailable(op, backend, device) for backend in BACKENDS for op in settings.ops}
+    _list_backends(obstacles, device)
+
+    fast = "triton" if device.type == "cuda" else "cpu"
+    off = [op for op in settings.ops if obstacles[fast, op]]
+    print(f"\n{'op':<26}{'backend':<11}{'type':<10}largest error over largest value")
+    results = []
+    for case in (case for case in selfcheck.CASES if case.op in settings.ops):
+        backends = [backend for backend in ("cpu", "triton") if not obstacles[backend, case.op]]
+        for backend in backends + ["reference"] * (case.op in off):
+            results += [_run(case, backend, device, dtype) for dtype in settings.dtypes]
+
+    failed = results.count(False)
+    print(f"\n{failed} of {len(results)} checks FAILED" if failed else f"\nAll {len(results)} checks passed.")
+    if off:
+        print(f"The {fast} backend is off, so the slow reference runs for: {', '.join(off)}.")
+    distrusted = any(selfcheck.REMEDY in (reason or "") for reason in obstacles.values())
+    if failed or distrusted or (off and settings.strict):
+        raise SystemExit(1)
+
+
+def _device(name: str | None) -> torch.device:
+    kind, _, number = (name or ("cuda" if torch.cuda.is_available() else "cpu")).partition(":")
+    if kind not in ("cpu", "cuda") or not (number or "0").isdecimal():
+        raise UserError(f"--device must be cpu, cuda or cuda:N, not {name!r}")
+    if kind == "cpu":
+        return torch.device("cpu")
+    if int(number or 0) >= torch.cuda.device_count():
+        raise UserError(f"--device {name}: torch {torch.__version__} sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", int(number or 0))
+
+
+def _describe(device: torch.device) -> None:
+    try:
+        triton = metadata.version("triton")
+    except metadata.PackageNotFoundError:
+        triton = "absent"
+    print(f"longzoo {__version__}, Python {platform.python_version()}, torch {torch.__version__}, Triton {triton}")
+    if device.type == "cuda":
+        gpu = torch.cuda.get_device_properties(device)
+        print(f"{device}: {gpu.name}, {gpu.multi_processor_count} multiprocessors, {gpu.total_memory / 2**30:.0f} GiB")
+    else:
+        print(
+            f"cpu: {platform.machine()}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+        )
+    if forced := os.environ.get("LONGZOO_BACKEND"):
+        if forced not in BACKENDS:
+            raise UserError(f"LONGZOO_BACKEND is {forced!r}; choose from {', '.join(BACKENDS)}")
+        print(f"LONGZOO_BACKEND makes every call use {forced}")
+
+
+def _list_backends(obstacles: dict[tuple[str, str], str | None], device: torch.device) -> None:
+    working = {
+        "cpu": f"native code, cached in {cache_folder()}",
+        "triton": "compiled" if device.type == "cuda" else "in Triton's interpreter, which is slow",
+        "reference": "plain PyTorch",
+    }
+    print()
+    for backend in BACKENDS:
+        verdicts: dict[str | None, list[str]] = {}
+        for (name, op), reason in obstacles.items():
+            if name == backend:
+                verdicts.setdefault(reason, []).append(op)
+        for reason, ops in verdicts.items():
+            scope = f" for {', '.join(ops)}" if len(verdicts) > 1 else ""
+            print(printable(f"{backend:<11}{'off' if reason else 'on'}{scope}: {reason or working[backend]}"))
+
+
+def _run(case: selfcheck.Case, backend: str, device: torch.device, dtype: str) -> bool:
+    try:
+        verdict = selfcheck.check(case, backend, device, getattr(torch, dtype))
+        passed = verdict.passed
+        remark = "ok" if passed else f"FAILED in {verdict.name} (the limit is {verdict.tolerance:.0e})"
+        outcome = f"{verdict.error:.1e}  {remark}"
+    except Exception as error:
+        passed, outcome = False, f"FAILED with {selfcheck.summary(error)}"
+    print(printable(f"{case.name:<26}{backend:<11}{dtype:<10}{outcome}"), flush=True)
+    return passed
+
+
+if __name__ == "__main__":
+    main()
