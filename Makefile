@@ -1,9 +1,12 @@
 PYTHON ?= python3
 VENV := .venv
-BIN := $(abspath $(VENV))/bin
-export PATH := $(BIN):$(PATH)
+BIN := $(VENV)/bin
+# mypy, and a Python that longzoo is not installed in, need a folder called longzoo, whatever the checkout is called.
+LINK := $(VENV)/link
+MAKE_LINK := mkdir -p $(LINK) && ln -sfn "$(CURDIR)" $(LINK)/longzoo
+export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: demo test lint format install
+.PHONY: install demo test lint format gpu-check
 
 install: $(VENV)/.installed
 
@@ -13,17 +16,29 @@ demo: $(VENV)/.installed
 test: $(VENV)/.dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 
-# mypy needs a folder called longzoo, whatever the checkout is called.
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	mkdir -p $(VENV)/typing && ln -sfn "$(CURDIR)" $(VENV)/typing/longzoo
-	cd $(VENV)/typing && $(BIN)/mypy --config-file longzoo/pyproject.toml -m longzoo -m longzoo.__main__ \
+	$(MAKE_LINK)
+	cd $(LINK) && ../bin/mypy --config-file longzoo/pyproject.toml -m longzoo -m longzoo.__main__ \
 		$(foreach part,kernels models utils eval train tools,-p longzoo.$(part))
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+# Installs nothing: it runs in the checkout's environment if there is one, else in the machine's.
+DEVICE ?= cuda
+gpu-check: LONGZOO := PYTHONPATH="$(CURDIR)/$(LINK)$${PYTHONPATH:+:$$PYTHONPATH}" python3 -P -m longzoo
+gpu-check:
+	$(MAKE_LINK)
+	rm -rf runs/gpu-check/demos
+	$(LONGZOO) doctor --device $(DEVICE) --strict --dtypes bfloat16 float32
+	$(LONGZOO) bench-kernels --device $(DEVICE) --quick --output-dir runs/gpu-check/kernels
+	$(LONGZOO) bench-train --device $(DEVICE) --quick --output-dir runs/gpu-check/train
+	for script in mamba-infinite ramba-passkey amber d3pm megabyte; do \
+		$(LONGZOO) train $$script --device $(DEVICE) --max-steps 60 --output-dir runs/gpu-check/demos/$$script || exit; \
+	done
 
 $(VENV)/.installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
