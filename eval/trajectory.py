@@ -84,9 +84,9 @@ class Measure:
 
 
 def held_out_scores(
-    sources: dict[str, HeldOut], tokenizer: Tokenizer, length: int, most: int | None, model: LanguageModel, batch: int
+    sources: dict[str, HeldOut], options: dict[str, Any], tokenizer: Tokenizer, model: LanguageModel, batch: int
 ) -> Scores:
-    score, each = score_sources(model, sources, tokenizer, Ranks(), length=length, most_tokens=most, batch_size=batch)
+    score, each = score_sources(model, sources, tokenizer, Ranks(), batch_size=batch, **options)
     scores: Scores = {"loss": score.loss, "loss_error": score.loss_error, "scored_tokens": score.tokens}
     if score.bytes:
         scores["bits_per_byte"] = score.bits_per_byte
@@ -115,10 +115,10 @@ def choose_measures(s: Settings, first: Snapshot) -> list[Measure]:
         raise UserError(f"{error}{hint}") from error
     measures = []
     if sources:
-        length = s.seq_length or data.seq_length
-        content = [[name, held.fingerprint] for name, held in sources.items()]
-        scorer = partial(held_out_scores, sources, tokenizer, length, s.eval_tokens)
-        measures.append(Measure("loss", {"data": content, "length": length, "tokens": s.eval_tokens}, scorer))
+        rows: dict[str, Any] = {"length": s.seq_length or data.seq_length, "most_tokens": s.eval_tokens}
+        rows["mask_documents"] = run.get("mask_documents", False)
+        content = {name: held.fingerprint for name, held in sources.items()}
+        measures.append(Measure("loss", {"data": content, **rows}, partial(held_out_scores, sources, rows, tokenizer)))
     for spec, name in zip(s.tasks, short_names(["loss", *s.tasks])[1:], strict=True):
         task, _, count = spec.rpartition(":")
         task, shots = (task, int(count)) if task and count.isdecimal() else (spec, s.num_fewshot)

@@ -43,7 +43,7 @@ class Settings(TrainSettings, ChunkSettings):
     drop_remainder: bool = False
     """Leave out a chunk's last rows if they do not fill an update, as the original does."""
     mask_documents: bool = False
-    """In training, packed documents do not attend to each other."""
+    """Packed documents do not attend to each other."""
     n_nodes: int = 1
     """Machines."""
     n_devices_per_node: int = 1
@@ -191,10 +191,10 @@ class Amber(Recipe[Settings]):
         s = self.settings
         if not self.chunks.held_out:
             return {}
-        sizes = {"length": s.seq_length, "batch_size": s.eval_batch_size or s.rows_per_pass}
         score, by_source = score_sources(
-            model, self.chunks.held_out, self.tokenizer, self.ranks, most_tokens=s.eval_tokens, **sizes
-        )
+            model, self.chunks.held_out, self.tokenizer, self.ranks, length=s.seq_length, most_tokens=s.eval_tokens,
+            batch_size=s.eval_batch_size or s.rows_per_pass, mask_documents=s.mask_documents,
+        )  # fmt: skip
         return score_metrics(score) | {f"eval_loss/{name}": own.loss for name, own in by_source.items()}
 
 

@@ -109,11 +109,15 @@ def test_other_data_is_dealt_into_chunks_that_each_sample_all_of_it(tmp_path):
     assert all(4 <= sum(row[0] == ord("b") for row in rows) <= 6 for rows in steps) and len(steps) == 5
 
 
-def test_packed_documents_can_be_masked(tmp_path):
-    write_jsonl(tmp_path / "train_0.jsonl", [{"token_ids": [1, 256, 2, 3, 256, 256, *[4] * 11]}])
-    recipe = recipe_for(flags(tmp_path, tmp_path / "run", "--mask-documents", batch=1))
-    recipe.load_data()
-    assert recipe.batch(1, range(1)).reset[0].nonzero().flatten().tolist() == [2, 5, 6]
+def test_masked_documents_are_trained_on_and_validated_as_if_alone(tmp_path):
+    row, run = [1, 256, 2, 3, 256, 256, *range(11)], tmp_path / "run"
+    file = write_jsonl(tmp_path / "train_0.jsonl", [{"token_ids": row}] * 2)
+    main(flags(file, run, "--mask-documents", "--valid-data", file, "--learning-rate", 0, batch=2))
+    alone = [row[start : stop + 1] for start, stop in ((0, 2), (2, 5), (5, 6), (6, 16))]
+    expected = sum(stock_loss(run, [ids]) * (len(ids) - 1) for ids in alone) / 16
+    update, evaluation = read_metrics(run)
+    assert [update["loss"], evaluation["eval_loss"]] == pytest.approx([expected] * 2, rel=1e-5)
+    assert expected != pytest.approx(stock_loss(run, [row]), rel=1e-4)
 
 
 def test_from_sources_to_checkpoints_that_stock_transformers_loads(tmp_path):
