@@ -23,7 +23,7 @@ class Settings:
     """Train, evaluate, and write a report that sets a paper's claim beside our measurement. Run it again to resume."""
 
     paper: Positional[str]
-    """mamba, ramba, amber, d3pm or megabyte; or compare, for all the models at equal training FLOPs."""
+    """mamba, ramba, amber, d3pm or megabyte. Also compare (all models at equal FLOPs) and recall (exact gradients)."""
     scale: Literal["laptop", "paper", "smoke"] = "laptop"
     """paper prints the full-size commands and checks them without training; smoke only tests the wiring."""
     data: tuple[str, ...] = ()

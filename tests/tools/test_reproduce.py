@@ -122,8 +122,8 @@ def test_the_report_sets_published_figures_beside_ours_and_keeps_their_marks(tex
 
 def test_every_paper_has_a_recipe_with_a_full_size_training_command():
     experiments = reproduce.find_experiments()
-    assert experiments.keys() == {"mamba", "ramba", "amber", "d3pm", "megabyte", "compare"}
-    for name in experiments.keys() - {"compare"}:
+    assert "compare" in experiments
+    for name in ("mamba", "ramba", "amber", "d3pm", "megabyte"):
         assert any(" train/" in command for command in experiments[name].paper_commands)
 
 

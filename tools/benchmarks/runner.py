@@ -67,7 +67,7 @@ def run_suite(suite: Suite, argv: Sequence[str] | None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"--output-dir {folder} can't be created: {error.strerror}") from None
-    command = shlex.join(["longzoo", f"bench-{suite}", *(sys.argv[1:] if argv is None else argv)])
+    command = shlex.join(["longzoo", f"bench-{suite}", *map(str, sys.argv[1:] if argv is None else argv)])
     about = {"command": command, "hardware": describe_hardware(device), "dtype": dtype}
     about["backend"] = default_backend(device)
     print(f"{format_setting(about)}\n")
