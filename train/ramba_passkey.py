@@ -26,9 +26,10 @@ class RambaPasskey(Recipe[Settings]):
     settings_class = Settings
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "demo": dict(
-            seq_length=256, global_batch_size=32, micro_batch_size=32, max_steps=2000, primer_steps=1000,
-            learning_rate=3e-3, warmup_ratio=0.01, min_lr_ratio=0.05, segment_size=1, needle_margin=0, answer_jitter=15,
-            text_fraction=0.0, eval_every=250, eval_tokens=2**15, save_every=250, log_steps=0, num_workers=0,
+            seq_length=256, global_batch_size=32, micro_batch_size=32, max_steps=5000, primer_steps=4000,
+            learning_rate=3e-3, lr_schedule="linear", warmup_ratio=0.004, min_lr_ratio=0.02,
+            segment_size=1, needle_margin=0, needle_piece=128, answer_jitter=15, text_fraction=0.0,
+            eval_every=500, eval_tokens=2**15, save_every=500, log_steps=0, num_workers=0,
         ),
         "paper": dict(
             seq_length=16384, micro_batch_size=4, accumulation_steps=1, total_steps=192_000, learning_rate=5e-5,
@@ -129,7 +130,10 @@ class RambaPasskey(Recipe[Settings]):
             self.say(f"step {step}: " + ", ".join(f"{key} {metrics[key]:.4g}" for key in ("loss", "grad_norm", "lr")))
 
     def evaluate(self, step: int, model: LanguageModel) -> Mapping[str, float]:
-        return {**self.collator.validate(model, self.ranks), **super().evaluate(step, model)}
+        answers = self.collator.validate(model, self.ranks)
+        if answers and self.settings.text_fraction == 0:  # it never learned text, so its loss there says nothing
+            return {**answers, "eval_loss": answers["eval_answer_loss"]}
+        return {**answers, **super().evaluate(step, model)}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -44,9 +44,9 @@ def whole(flags, tmp_path_factory):
 
 
 def cut_short(whole, folder):
-    """The run as it stood after its second update."""
+    """The run as it stood at its last checkpoint but one."""
     shutil.copytree(whole, folder)
-    shutil.rmtree(folder / "checkpoints" / "step-00000004")
+    shutil.rmtree(max((folder / "checkpoints").glob("step-*")))
     (folder / "model.safetensors").unlink()
     return folder
 
@@ -69,10 +69,11 @@ def test_passing_and_its_reset_change_the_updates_that_they_should(flags, whole,
 
 
 def test_the_primer_has_short_rows_and_resumes_exactly(flags, tmp_path):
-    main(flags(tmp_path / "whole", "--primer-steps", "3"))
+    more = ("--primer-steps", "12", "--max-steps", "14", "--save-every", "2", "--keep-checkpoints", "2")
+    main(flags(tmp_path / "whole", *more))
     rows = np.diff([0, *(tokens for (tokens,) in updates(tmp_path / "whole", "tokens"))]) / 4
-    assert rows.tolist() == [48, 52, 64, 96]  # keys of 2, 4 and 10 tokens, then the usual rows
-    main(flags(cut_short(tmp_path / "whole", tmp_path / "run"), "--primer-steps", "3"))
+    assert rows.tolist() == [48, 52, *[64] * 10, 96, 96]  # keys of 2, 4 and 10 tokens, then the usual rows
+    main(flags(cut_short(tmp_path / "whole", tmp_path / "run"), *more))
     assert_identical(tmp_path / "run", tmp_path / "whole")
 
 

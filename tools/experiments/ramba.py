@@ -13,7 +13,7 @@ Cells = list[dict[str, Any]]
 
 
 def run(lab: Lab) -> Findings:
-    length, steps, primer, rows = lab.pick((256, 2000, 1000, 32), smoke=(64, 2, 1, 2))
+    length, steps, primer, rows = lab.pick((256, 5000, 4000, 32), smoke=(64, 2, 1, 2))
     flags = {"seq_length": length, "max_steps": steps, "primer_steps": primer, "global_batch_size": rows}
     flags |= lab.pick({}, smoke={"answer_jitter": 0, "eval_tokens": 128})
     ramba = lab.train("ramba", "ramba_passkey", model_type="ramba", **flags)

@@ -28,7 +28,7 @@ class Collator:
         if self.needles:  # so that a needle that cannot fit is refused now
             shortest = np.zeros(settings.seq_length - settings.answer_jitter, dtype=np.int64)
             for trial in range(len(RULER_TASKS)):
-                self._plant(shortest, self._rng(TASK), trial, before=self._needle_limit)
+                self._plant(shortest, self._rng(TASK), trial, training=True)
 
     def batch(self, step: int, rows: range) -> Batch:
         s = self.settings
@@ -38,7 +38,7 @@ class Collator:
             rng, prompt = self._rng(TASK, step, row), 0
             if self.needles:
                 text = ids[: s.seq_length - rng.integers(s.answer_jitter + 1)]
-                ids, prompt, _ = self._plant(text, rng, int(rng.integers(4)), before=self._needle_limit)
+                ids, prompt, _ = self._plant(text, rng, int(rng.integers(4)), training=True)
             inputs[index, : len(ids)], targets[index, : len(ids) - 1] = ids, ids[1:]
             if prompt and s.text_fraction < 1:
                 targets[index, : prompt - 1][rng.random(prompt - 1) >= s.text_fraction] = IGNORE
@@ -49,10 +49,10 @@ class Collator:
         """Rows of two halves, the needle in one and the question filling the other, with a loss on the answer alone.
 
         A model that starts from random weights finds no gradient towards copying ten tokens out of a long row. It does
-        for two out of a short one; so keys have two tokens for a third of the primer, then grow geometrically.
+        for two out of a short one; so keys have two tokens at first, and reach their length a quarter of the way in.
         """
         s = self.settings
-        growth = max(0.0, 1.5 * step / s.primer_steps - 0.5)
+        growth = min(1.0, max(0.0, 6 * step / s.primer_steps - 0.5))
         needles = Needles(self.tokenizer, min(s.key_length, round(2 * (s.key_length / 2) ** growth)))
         half, generators = needles.ending_length, [self._rng(TASK, step, row) for row in rows]
         examples = [needles.passkey(gather_text(self.train, 2 * half, rng), rng, before=half) for rng in generators]
@@ -77,10 +77,6 @@ class Collator:
         exact, last, loss = (ranks.sum(sums) / len(windows)).tolist()
         return {"eval_exact_match": exact, "eval_accuracy": last, "eval_answer_loss": loss}
 
-    @property
-    def _needle_limit(self) -> int:
-        return self.settings.seq_length // self.settings.segment_size - self.settings.needle_margin
-
     def _rng(self, stream: int, step: int = 0, row: int = 0) -> np.random.Generator:
         return np.random.default_rng([self.settings.seed, stream, step, row])
 
@@ -93,12 +89,16 @@ class Collator:
         draw = gather_text if self.needles else one_window
         return [draw(self.train, s.seq_length, self._rng(TEXT, step, row)) for row in rows]
 
-    def _plant(self, text: Ids, rng: np.random.Generator, mixed: int, before: int | None = None) -> Example:
+    def _plant(self, text: Ids, rng: np.random.Generator, mixed: int, training: bool = False) -> Example:
         """`mixed` picks the task when RULER's are mixed."""
         assert self.needles is not None
-        if self.settings.task == "passkey":
-            return self.needles.passkey(text, rng, before=before)
-        task = mixed % len(RULER_TASKS) if self.settings.task_id < 0 else self.settings.task_id
+        s = self.settings
+        if s.task == "passkey" and training:
+            before = s.seq_length // s.segment_size - s.needle_margin
+            return self.needles.passkey(text, rng, before=before, piece=s.needle_piece)
+        if s.task == "passkey":
+            return self.needles.passkey(text, rng)
+        task = mixed % len(RULER_TASKS) if s.task_id < 0 else s.task_id
         return self.needles.ruler(RULER_TASKS[task], text, rng)
 
     def _held_out(self, window: int, index: int) -> Example:

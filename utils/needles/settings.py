@@ -30,6 +30,8 @@ class RambaSettings(TrainSettings):
     """The needle lies in the first 1/N of a training row. Unrelated to the config key of this name."""
     needle_margin: int = 128
     """The needle also ends at least this many tokens before the end of that part."""
+    needle_piece: int | None = None
+    """The needle crosses no multiple of this many tokens. Memory reset blurs a key that it cuts in two."""
     answer_jitter: int = 0
     """Rows end up to this many tokens early, so that the question falls anywhere in a chunk."""
     text_fraction: float = 1.0
@@ -60,7 +62,7 @@ class RambaSettings(TrainSettings):
 
     def check(self) -> None:
         super().check()
-        self.require_positive("key_length", "segment_size", "total_steps")
+        self.require_positive("key_length", "needle_piece", "segment_size", "total_steps")
         self.require_between(2, math.inf, "seq_length")
         self.require_between(0, math.inf, "needle_margin", "primer_steps", "log_steps")
         self.require_between(0, 64, "num_workers")

@@ -29,37 +29,55 @@ class Needles:
         return len(self._question) + self.key_length
 
     def passkey(
-        self, text: Ids, rng: np.random.Generator, *, depth: float | None = None, before: int | None = None
+        self,
+        text: Ids,
+        rng: np.random.Generator,
+        *,
+        depth: float | None = None,
+        before: int | None = None,
+        piece: int | None = None,
     ) -> Example:
-        """A key of random ids, `depth` (0 to 1) into the filler or anywhere, in a needle that ends by `before`."""
-        return self._key(text, rng, self._key_ids, [], depth, before)
+        """A key of random ids, `depth` (0 to 1) into the filler or else anywhere.
+
+        The needle ends by position `before`, and crosses no multiple of `piece`.
+        """
+        filler, needle, ending = self._draw_key(text, rng, self._key_ids, [])
+        starts = np.arange(len(filler) + 1) + len(self._start)
+        if before is not None:
+            starts = starts[starts + len(needle) <= before]
+        if piece is not None:
+            starts = starts[starts % piece + len(needle) <= piece]
+        if len(starts) == 0:
+            room = f"a piece of {piece}" if piece and piece < len(needle) else f"the first {max(0, before or 0)}"
+            raise UserError(
+                f"the needle of {len(needle)} tokens cannot fit in {room} of a row of {len(text)}; "
+                "raise --seq-length or --needle-piece, or lower --segment-size or --needle-margin"
+            )
+        start = starts[rng.integers(len(starts)) if depth is None else round(depth * (len(starts) - 1))]
+        ids = hide(filler, [needle], [start - len(self._start)], ending)
+        return self._example(ids, self.key_length, self.key_length, 0)
 
     def ruler(self, task: str, text: Ids, rng: np.random.Generator) -> Example:
         if task == "single":
-            return self._key(text, rng, self._key_ids[self._key_ids >= 100], self._end, None, None)
+            filler, needle, ending = self._draw_key(text, rng, self._key_ids[self._key_ids >= 100], self._end)
+            ids = hide(filler, [needle], [int(rng.integers(len(filler) + 1))], ending)
+            return self._example(ids, self.key_length, self.key_length, len(self._end))
         if task == "multi-query":
             return self._multi_query(text, rng)
         if task == "variable-tracking":
             return self._variable_tracking(text, rng)
         return self._frequent_words(len(text), rng)
 
-    def _key(
-        self, text: Ids, rng: np.random.Generator, pool: Ids, end: list[int], depth: float | None, before: int | None
-    ) -> Example:
+    def _draw_key(
+        self, text: Ids, rng: np.random.Generator, pool: Ids, end: list[int]
+    ) -> tuple[Ids, list[int], list[int]]:
+        """The filler that is left, the needle, and the question with its answer."""
         if len(pool) == 0:
             raise UserError(f"the tokenizer {self.tokenizer.name} has too few ids to draw a key from")
-        self._filler(text, 2 * self.key_length)  # before a huge key is drawn
+        wording = self._announcement + self._delimiter + self._question + end
+        filler = self._filler(text, len(wording) + 2 * self.key_length)
         key = rng.choice(pool, self.key_length).tolist()
-        needle, ending = self._announcement + key + self._delimiter, self._question + key + end
-        filler = self._filler(text, len(needle) + len(ending))
-        last = len(filler) if before is None else min(len(filler), before - len(needle) - len(self._start))
-        if last < 0:
-            raise UserError(
-                f"the needle of {len(needle)} tokens cannot fit in the first {max(0, before or 0)} of a row of "
-                f"{len(text)}; raise --seq-length, or lower --segment-size or --needle-margin"
-            )
-        place = int(rng.integers(last + 1)) if depth is None else round(depth * last)
-        return self._example(hide(filler, [needle], [place], ending), len(key), len(key), len(end))
+        return filler, self._announcement + key + self._delimiter, self._question + key + end
 
     def _multi_query(self, text: Ids, rng: np.random.Generator) -> Example:
         names, values = _words(rng, string.ascii_uppercase, 6), _numbers(rng, 6, 6)

@@ -48,6 +48,11 @@ def test_passkey_rows_end_in_the_key_that_their_first_part_hides(corpus):
     assert (min(ends), max(ends)) == (20, 400 // 2 - 128)
 
 
+def test_needles_can_be_kept_off_the_edges_of_pieces(corpus):
+    rows = collator(corpus, seq_length=84, segment_size=1, needle_margin=0, needle_piece=24).batch(1, range(100))
+    assert {as_bytes(row).index(b"|Passkey:") for row in rows.input_ids} == {*range(5), *range(24, 29)}
+
+
 def test_a_row_depends_on_the_seed_the_step_and_its_number_alone(corpus):
     rows = collator(corpus, enabling_ibs=True)
     ahead = Prefetcher(rows.batch, 2)
