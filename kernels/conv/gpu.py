@@ -20,6 +20,7 @@ from ..runtime.gpu import (
     multiprocessors,
     only_if,
     peel,
+    registers,
     sigmoid,
     silu_and_slope,
     strided,
@@ -68,7 +69,7 @@ def _plan(
     order, counts = (None, None) if mask is None else (torch.argsort(~mask, dim=1, stable=True), mask.sum(1))
     shared = strided(x), *map(dense, (weight, bias, initial_state, reset, order)), counts, length, span
     constants = {"CHANNELS": channels, "WIDTH": width, "SILU": silu, "BLOCK": block, "num_warps": WARPS}
-    return across * cdiv(length, span), cdiv(length, span), shared, constants
+    return across * cdiv(length, span), cdiv(length, span), shared, constants | registers(x.device, 255)
 
 
 @jit

@@ -9,7 +9,7 @@ from typing import Any
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.gpu import LOG2E, at, block_for, cdiv, dot, jit, launch, only_if, peel, sequence
+from ..runtime.gpu import LOG2E, at, block_for, cdiv, dot, jit, launch, only_if, peel, sequence, strided
 from . import gpu_readers
 from .gpu_readers import add_up, find_readers, piece_of
 
@@ -34,14 +34,14 @@ def backward(
     saved: Tensor,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     batch, chunks, size, groups, d = k.shape
-    dq, upstream, sizes = q.new_empty(q.shape), sequence(dout), _sizes(q, k, indices)
+    dq, upstream, sizes = q.new_empty(q.shape), strided(dout), _sizes(q, k, indices)
     lse, dweights = (weights.new_empty(*weights.shape, sizes["SHARING"]) for _ in range(2))
     _by_token(_backward_queries, (upstream, dq, lse, dweights), q, k, v, weights, indices, softmax1, scale)
 
     readers = find_readers(indices, chunks)
     dk, dv = (weights.new_empty(len(readers.owners), size, d) for _ in range(2))
     launch(
-        _backward_keys, len(readers.owners) * cdiv(size, sizes["KEYS"]), q.device, upstream, *map(sequence, (q, k, v)),
+        _backward_keys, len(readers.owners) * cdiv(size, sizes["KEYS"]), q.device, upstream, *map(strided, (q, k, v)),
         weights, lse, dweights, tuple(readers), dk, dv, q.shape[1], chunks, batch * chunks * groups, scale,
         **sizes, ROWS=_rows_in_tile(q), PIECE=gpu_readers.PIECE, num_warps=4, num_stages=2,
     )  # fmt: skip
@@ -67,7 +67,7 @@ def _by_token(
     sizes, warps = _sizes(q, k, indices), 2 if q.element_size() == 2 and q.shape[3] <= 64 else 4
     launch(
         kernel, indices.numel() // indices.shape[3] * cdiv(sizes["SHARING"], HEADS_PER_PROGRAM), q.device,
-        *arguments, *map(sequence, (q, k, v)), weights, indices, q.shape[1], k.shape[1], scale,
+        *arguments, strided(q), sequence(k), sequence(v), weights, indices, q.shape[1], k.shape[1], scale,
         **sizes, HEADS=HEADS_PER_PROGRAM, SOFTMAX1=softmax1, num_warps=warps, num_stages=3,
     )  # fmt: skip
 

@@ -10,7 +10,19 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.gpu import at, block_for, cdiv, jit, launch, multiprocessors, peel, sigmoid, silu_and_slope, strided
+from ..runtime.gpu import (
+    at,
+    block_for,
+    cdiv,
+    jit,
+    launch,
+    multiprocessors,
+    peel,
+    registers,
+    sigmoid,
+    silu_and_slope,
+    strided,
+)
 
 WIDEST = 8192
 SHARED_BLOCK = 4096  # of a group that is wider
@@ -53,7 +65,7 @@ def _tiling(x: Tensor, groups: int) -> dict[str, Any]:
     warps = min(max(rows * block // 256, 1), 16)
     return {
         "SIZE": size, "GROUPS": groups, "BLOCKS": cdiv(size, block), "ROWS": rows, "BLOCK": block, "num_warps": warps,
-    }  # fmt: skip
+    } | registers(x.device, 128)  # fmt: skip
 
 
 @jit

@@ -35,10 +35,18 @@ def multiprocessors(device: torch.device) -> int:
 
 
 @functools.cache
-def is_hopper(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9
-    return not INTERPRETED and bool(triton.runtime.driver.active.get_current_target().arch == 90)
+def capability(device: torch.device) -> int | None:
+    """NVIDIA's compute capability, such as 90 for Hopper. None on AMD and in the interpreter."""
+    if INTERPRETED:
+        return None
+    with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+        target = triton.runtime.driver.active.get_current_target()
+    return int(target.arch) if target.backend == "cuda" else None
+
+
+def registers(device: torch.device, count: int) -> dict[str, int]:
+    """The launch option for `count` registers a thread. Without it the assembler may spill to fit more warps."""
+    return {} if capability(device) is None else {"maxnreg": count}
 
 
 def cdiv(size: int, block: int) -> int:

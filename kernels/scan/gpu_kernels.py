@@ -213,7 +213,7 @@ def _sum_over_lanes(terms: tl.tensor, PIECES: tl.constexpr) -> tl.tensor:
     """(LANES, STEPS) -> (STEPS). A plain sum takes 80 shuffles, more than all the rest of backward; this takes 12.
 
     The tile is renamed into the (16, 32) operand that a warp's matrix instruction finds in these very registers,
-    and multiplied by a matrix that picks each step's columns. A bfloat16 piece carries 8 bits of a term; three are exact.
+    and multiplied by a matrix that picks each step's columns. A bfloat16 piece has 8 bits of a term; three are exact.
     """
     terms = tl.reshape(tl.permute(tl.reshape(terms, (8, 4, 2, 2, 4)), (2, 0, 3, 1, 4)), (16, 32))
     column = tl.arange(0, 32)[:, None]

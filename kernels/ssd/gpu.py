@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..runtime.gpu import block_for, carry, cdiv, is_hopper, launch, multiprocessors, segment_length, sequence, strided
+from ..runtime.gpu import block_for, capability, carry, cdiv, launch, multiprocessors, segment_length, sequence, strided
 from . import gpu_kernels as kernels
 
 CHECKPOINT_EVERY = 256  # steps
@@ -22,7 +22,6 @@ class Tiles(NamedTuple):
     p: int
     n: int
     warps: int
-    stages: int
 
 
 class Config(NamedTuple):
@@ -32,9 +31,12 @@ class Config(NamedTuple):
     across: Tiles
 
 
-CONFIGS = {  # by the bytes in an element
-    2: Config(64, sweep=Tiles(64, 128, 8, 2), within=Tiles(64, 64, 4, 2), across=Tiles(64, 64, 8, 2)),
-    4: Config(32, sweep=Tiles(64, 32, 4, 2), within=Tiles(16, 16, 4, 2), across=Tiles(16, 32, 4, 2)),
+# By the bytes in an element, and whether the GPU is a Hopper, whose matmuls need fewer registers.
+CONFIGS = {
+    (2, True): Config(64, sweep=Tiles(64, 128, 4), within=Tiles(64, 64, 4), across=Tiles(64, 64, 8)),
+    (2, False): Config(64, sweep=Tiles(32, 128, 8), within=Tiles(32, 32, 4), across=Tiles(64, 64, 8)),
+    (4, True): Config(32, sweep=Tiles(64, 32, 4), within=Tiles(16, 16, 4), across=Tiles(16, 32, 4)),
+    (4, False): Config(32, sweep=Tiles(64, 32, 8), within=Tiles(16, 16, 4), across=Tiles(16, 32, 4)),
 }
 
 
@@ -93,12 +95,10 @@ class _Plan:
     """The sizes of one call, and its table of decays."""
 
     def __init__(self, x: Tensor, step: Tensor, A: Tensor, B: Tensor, reset: Tensor | None) -> None:
-        self.x, self.config = x, CONFIGS[x.element_size()]
+        self.x, self.config = x, CONFIGS[x.element_size(), capability(x.device) == 90]
         (batch, length, heads, p), (groups, n), chunk = x.shape, B.shape[2:], self.config.chunk
         self.sizes = {"HEADS": heads, "GROUPS": groups, "P": p, "N": n, "Q": chunk}
         self.chunks, self.tiles = cdiv(length, chunk), self.constants(self.config.sweep)
-        if is_hopper(x.device):  # whose matmuls read an operand from shared memory, and so need fewer registers
-            self.tiles["num_warps"] = 4
         self.blocks_n = cdiv(n, self.tiles["BLOCK_N"])
         self.across = batch * heads * cdiv(p, self.tiles["BLOCK_P"]) * self.blocks_n
         self.table = step.new_empty(batch, heads, self.chunks, kernels.FIELDS.value, chunk)
@@ -112,7 +112,7 @@ class _Plan:
             "BLOCK_P": block_for(self.sizes["P"], 16, tiles.p),
             "BLOCK_N": block_for(self.sizes["N"], 16, tiles.n),
         }
-        return self.sizes | blocks | {"num_warps": tiles.warps, "num_stages": tiles.stages}
+        return self.sizes | blocks | {"num_warps": tiles.warps, "num_stages": 2}
 
     def sweep(
         self, sources: tuple[Any, ...], span: int, *, every: int = 1, reverse: bool = False, **tensors: Tensor | None

@@ -77,6 +77,15 @@ def _rows(
     return tl.load(at(source, (batch, chunk * real.shape[0], head)) + offsets, inside, 0.0)
 
 
+@jit
+def _record(
+    states: tl.tensor, cells: tl.tensor, state: tl.tensor, inside: tl.tensor, chunk: tl.tensor, wanted: tl.tensor,
+    STRIDE: tl.constexpr, EVERY: tl.constexpr,
+) -> None:  # fmt: skip
+    if (chunk % EVERY == 0) & wanted:
+        tl.store(states + (chunk // EVERY).to(tl.int64) * STRIDE + cells, state, inside)
+
+
 @jit(do_not_specialize=["length", "span"])
 def sweep(
     x: tl.tuple, written: tl.tuple, read: tl.tuple, table: tl.tensor, D: tl.tensor, starts: tl.tensor,
@@ -108,15 +117,14 @@ def sweep(
         state = tl.load(starts + own * (P * N) + cells, in_state, 0.0)
     if D is not None:
         skip = tl.load(D + head * P + p, only_if(block_n == 0, p < P), 0.0)
+    if states is not None:
+        states += (batch * ((chunks + EVERY - 1) // EVERY) * HEADS + head) * (P * N)
+        _record(states, cells, state, in_state, first + count - 1 if REVERSE else first, True, HEADS * P * N, EVERY)
     for visited in range(count):
         chunk = first + (count - 1 - visited if REVERSE else visited)
         entry = table + ((batch * HEADS + head) * chunks + chunk) * (FIELDS * Q)
         real, step = k < length - chunk * Q, _field(entry, STEP, Q)
         decay = tl.load(entry + SINCE_START * Q + Q - 1)
-        if states is not None:  # noqa: SIM102
-            if chunk % EVERY == 0:
-                slot = (batch * ((chunks + EVERY - 1) // EVERY) + chunk // EVERY) * HEADS + head
-                tl.store(states + slot * (P * N) + cells, state, in_state)
         # Channels are the rows of every product, so that the state and x stay in registers as left operands.
         values, keys = (
             tl.trans(_rows(x, batch, chunk, real, head, p, P)),
@@ -125,12 +133,10 @@ def sweep(
         if y is not None:
             queries = tl.trans(_rows(read, batch, chunk, real, group, n, N))
             mixing = dot(keys, queries, tl.zeros((Q, Q), tl.float32)) * _decays(entry, Q, not REVERSE)
-            mixing = (mixing if REVERSE else mixing * step[:, None]).to(values.dtype)
+            mixing = (mixing * (step[None, :] if REVERSE else step[:, None])).to(values.dtype)
             out = dot(state.to(values.dtype), queries, tl.zeros((BLOCK_P, Q), tl.float32))
-            out *= _field(entry, UNTIL_END if REVERSE else SINCE_START, Q)[None, :]
+            out *= _field(entry, WRITE if REVERSE else SINCE_START, Q)[None, :]
             out = dot(values, mixing, out)
-            if REVERSE:
-                out *= step[None, :]
             if D is not None:
                 out += skip[:, None] * values.to(tl.float32)
             corner = y + (((batch * length + chunk * Q) * BLOCKS_N + block_n) * HEADS + head) * P
@@ -140,6 +146,9 @@ def sweep(
         # A product left running into the next turn would make Hopper run every matmul one piece at a time.
         state = tl.where(in_state, state, 0.0)
         total *= decay
+        if states is not None:
+            following = chunk - 1 if REVERSE else chunk + 1
+            _record(states, cells, state, in_state, following, visited + 1 < count, HEADS * P * N, EVERY)
     if ends is not None:
         tl.store(ends + own * (P * N) + cells, state, in_state)
     if totals is not None:

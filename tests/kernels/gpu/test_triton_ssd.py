@@ -23,12 +23,12 @@ def test_every_type_at_ragged_sizes(dtype):
     assert_agrees(ssd, inputs(2, 70, 3, 5, 19, dtype=dtype), "sliced", dtype, delta_softplus=True)
 
 
-@pytest.mark.parametrize("size", gpu.CONFIGS)
-def test_every_config_with_several_blocks_each_way(size):
+@interpreter_only
+@pytest.mark.parametrize("config", gpu.CONFIGS.values())
+def test_every_config_with_several_blocks_each_way(config):
     """In float32 whatever the config is meant for, so that the tolerance is tight."""
-    config = gpu.CONFIGS[size]
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(gpu.CONFIGS, 4, config)
+        patch.setattr(gpu, "CONFIGS", dict.fromkeys(gpu.CONFIGS, config))
         assert_agrees(ssd, inputs(1, config.chunk + 3, 2, config.sweep.p + 3, config.sweep.n + 5), delta_softplus=True)
 
 
