@@ -1,0 +1,66 @@
+"""The manual's code runs, and its links lead somewhere."""
+
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+from launch import ROOT, updates
+
+from longzoo.__main__ import main
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)(?:#([^)]*))?\)", page.read_text()):
+        file = page.parent / target if target else page
+        assert file.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_adding_a_model_takes_one_file_and_one_script(tmp_path):
+    _, model, script = blocks("docs/architecture.md", "python")
+    (tmp_path / "bigram_model.py").write_text(model)
+    (tmp_path / "bigram.py").write_text(script)
+    code = "import bigram_model, bigram, longzoo; bigram.main(); print(longzoo.load_model('runs/bigram-demo').config)"
+    command = [sys.executable, "-c", code, "--strategy", "fsdp", "--eval-tokens", "1024"]
+    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
+    assert "BigramConfig(vocab_size=257, width=32)" in said
+    losses = updates(tmp_path / "runs/bigram-demo", "loss")
+    assert losses[-1][0] < 0.7 * losses[0][0]
+
+
+# Added to the README's commands, so that each takes seconds.
+SHORTER = {
+    "train mamba-infinite": "--max-steps 2 --eval-tokens 256 --eval-windows 2 --sample-tokens 4",
+    "bench-kernels --cases": "--smoke --rivals none",
+}
+
+
+def test_the_readmes_commands_and_code(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["longzoo"])
+    (tmp_path / "my-texts").mkdir()
+    (tmp_path / "my-texts/a.txt").write_text((ROOT / "docs/training.md").read_text() * 100)
+    main(["train", "mamba-infinite", *SHORTER["train mamba-infinite"].split()])  # stands for `make demo`
+    lines = [shlex.split(line, comments=True) for block in blocks("README.md", "sh") for line in block.splitlines()]
+    for program, *words in filter(None, lines):
+        if program == "make":
+            subprocess.run(["make", "--dry-run", *words], cwd=ROOT, check=True, capture_output=True)
+        elif program == "longzoo":
+            main([*words, *SHORTER.get(" ".join(words[:2]), "").split()])
+        else:
+            assert program in ("source", "pip")  # test_install.py covers pip
+    for code in blocks("README.md", "python"):
+        exec(code, {})
+    assert "Held-out bits per byte" in capsys.readouterr().out
+    assert len(updates("runs/mine")) == 2
