@@ -15,9 +15,13 @@ WINDOW, WINDOWS = 16, 4
 
 
 def documents(count: int, seed: int) -> list[str]:
-    """A marked cue, random letters, a question mark and the cue. With its end token, a document fills four windows."""
-    draws = np.random.default_rng(seed).choice(list(LETTERS), (count, WINDOW * WINDOWS - 4))
-    return [f"<{''.join(letters)}?{letters[0]}" for letters in draws]
+    """A marked cue, the alphabet over and over from a random letter, a question mark and the cue.
+
+    With its end token, a document fills four windows.
+    """
+    filler = WINDOW * WINDOWS - 5
+    draws = np.random.default_rng(seed).integers(len(LETTERS), size=(count, 2))
+    return [f"<{LETTERS[cue]}{(LETTERS * filler)[start : start + filler]}?{LETTERS[cue]}" for cue, start in draws]
 
 
 def write_documents(file: Path, count: int, seed: int) -> str:
@@ -28,21 +32,21 @@ def write_documents(file: Path, count: int, seed: int) -> str:
 
 def run(lab: Lab) -> Findings:
     # An odd number of updates staggers the truncated lanes, so that each of its updates holds as many answers.
-    steps, rows, seeds = lab.pick((1001, 32, (0, 1, 2)), smoke=(3, 2, (0,)))
+    steps, rows, seeds = lab.pick((1501, 16, (0, 1, 2)), smoke=(3, 2, (0,)))
     data = write_documents(lab.folder / "train.jsonl", steps * rows + 1, seed=0)
     valid = write_documents(lab.folder / "valid.jsonl", 8, seed=1)
     shared = {"data": [data], "valid_data": [valid], "seq_length": WINDOW, "max_steps": steps, "learning_rate": 0.01}
     shared |= {"d_model": 32, "n_layer": 2, "reset_schedule": "never", "document_resets": True, "weight_decay": 0}
     shared |= {"eval_every": 0, "sample_tokens": 0}
     hits: dict[str, list[float]] = {}
-    for name, windows in (("truncated", 1), ("exact", WINDOWS)):
+    for name, windows in (("exact", WINDOWS), ("truncated", 1)):
         lanes = rows * WINDOWS // windows  # the same tokens per update
         for seed in seeds:
             flags = {"bptt_windows": windows, "global_batch_size": lanes, "micro_batch_size": lanes, "seed": seed}
             trained = lab.train(f"{name}-{seed}", "mamba_infinite", **flags, **shared)
             hits.setdefault(name, []).append(lab.measure(f"{name}-{seed}-recall", recall, trained))
 
-    truncated, exact = hits.values()
+    exact, truncated = hits.values()
     mean = {name: statistics.mean(shares) for name, shares in hits.items()}
     better = "partly held" if mean["exact"] > mean["truncated"] + 0.1 else "did not hold"
     return Findings(
