@@ -99,7 +99,7 @@ def _load_tasks(tasks: Sequence[str], include_path: str | Path | None) -> tuple[
         local = [name for name in names if name in manager.all_subtasks or _is_single_task(Path(name))]
         if len(local) == len(names):
             break
-    loaded = []
+    loaded: list[Any] = []
     for name in names:
         if name not in manager.all_tasks and not Path(name).is_file():
             raise UserError(

@@ -55,7 +55,8 @@ def backward_windows(
                 store[index] = leaf
 
     loss_sum, count = torch.zeros((), dtype=torch.float64, device=input_ids.device), input_ids.new_zeros(())
-    final, handed_back = None, []
+    final = None
+    handed_back: list[Tensor | None] = []
     for index in reversed(range(len(spans))):
         entering = tree_map(lambda store, at=index - 1: store[at].requires_grad_(), boundaries) if index else state
         output = run(spans[index], entering, targets=targets[:, spans[index]])

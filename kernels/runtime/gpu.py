@@ -4,7 +4,7 @@ import functools
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, Protocol, overload
 
 import torch
 import triton
@@ -14,7 +14,17 @@ from triton.language.target_info import is_hip
 
 from .native import rows
 
-jit: Callable[..., Any] = triton.jit
+
+class _Jit(Protocol):
+    """`triton.jit`, bare or with options."""
+
+    @overload
+    def __call__(self, function: Callable[..., Any], /) -> Any: ...
+    @overload
+    def __call__(self, **options: Any) -> Callable[[Callable[..., Any]], Any]: ...
+
+
+jit: _Jit = triton.jit
 
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 LOG2E = tl.constexpr(math.log2(math.e))

@@ -36,7 +36,7 @@ def ssd(
 
     def in_chunks(tensor: Tensor) -> Tensor:
         padding = (0, 0) * (tensor.dim() - 2) + (0, count * size - length)
-        return F.pad(tensor.to(step.dtype), padding).unflatten(1, (count, size))
+        return torch.unflatten(F.pad(tensor.to(step.dtype), padding), 1, (count, size))
 
     log_decay = step * A if reset is None else (step * A).masked_fill(reset[..., None], -torch.inf)
     # Letters: batch, chunk, steps i and j, group, head within the group, p channel of the head, n state index.

@@ -79,8 +79,8 @@ class HybridConfig:
     def mamba2(self) -> Mamba2Config:
         """The same model with its Mamba-2 blocks alone."""
         shared = HybridConfig.__dataclass_fields__.keys() & {field.name for field in dataclasses.fields(Mamba2Config)}
-        values = {name: getattr(self, name) for name in shared}
-        return Mamba2Config(**values | {"chunk_size": self.mamba_chunk_size, "num_hidden_layers": self.mamba_blocks})
+        values = {name: getattr(self, name) for name in shared - {"chunk_size"}}
+        return Mamba2Config(**values, chunk_size=self.mamba_chunk_size, num_hidden_layers=self.mamba_blocks)
 
     def _require_positive(self, *names: str) -> None:
         for name in names:

@@ -91,7 +91,7 @@ class Ramba(HybridModel):
         length = call.hidden.shape[1]
         flash = self.config.flash_inference and not self.training
         skipped = max(0, length - call.wanted) if flash and call.wanted is not None else 0  # tokens without HSA
-        after = []
+        after: list[Any] = []
         for layer, kind, state in zip(self.backbone.layers, self.kinds, states, strict=True):
             if kind is ChunkingLayer:
                 state = memory = self._remember(layer, call, state)

@@ -108,9 +108,9 @@ class EncoderLayer(nn.Module):
         self.post_attention_layernorm = RMSNorm(config.hidden_size, EPS)
 
     def forward(self, x: Tensor, turn: Rotation) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), turn)
-        x = x + self.mlp(self.post_attention_layernorm(x))
-        return x  # noqa: RET504
+        attended = x + self.self_attn(self.input_layernorm(x), turn)
+        output: Tensor = attended + self.mlp(self.post_attention_layernorm(attended))
+        return output
 
 
 class EncoderAttention(nn.Module):

@@ -163,7 +163,7 @@ def _decoding(
 ) -> Work:
     with mode():
         _, after_prompt = step(prompt, None)
-    fresh = []
+    fresh: list[Any] = []
 
     def before() -> None:
         with mode():

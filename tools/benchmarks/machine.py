@@ -64,7 +64,7 @@ class Machine:
     def _read(self) -> tuple[float, Routes]:
         matrix = self._buffer()
         row = matrix[:1].clone()
-        routes = {"sum": matrix.sum, "F.linear": lambda: F.linear(row, matrix)}
+        routes: Routes = {"sum": matrix.sum, "F.linear": lambda: F.linear(row, matrix)}
         return matrix.nbytes, {**routes, "longzoo linear": lambda: linear(row, matrix)}
 
     def _buffer(self) -> torch.Tensor:

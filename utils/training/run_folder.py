@@ -77,13 +77,13 @@ def describe_run(recipe: Recipe[Any]) -> dict[str, Any]:
             raise UserError(
                 f"{folder} holds {taken[0]} from something other than this run; choose another --output-dir"
             )
-        return record | {"id": uuid.uuid4().hex[:12]}
+        return {**record, "id": uuid.uuid4().hex[:12]}
     if differences := _differences(earlier, record, recipe.settings.free):
         raise UserError(
             f"{folder} holds a different run: {'; '.join(differences)}.\n"
             "Repeat its command to resume it, or choose another --output-dir."
         )
-    return record | {"id": earlier["id"]}
+    return {**record, "id": earlier["id"]}
 
 
 def write_record(folder: Path, record: Mapping[str, Any]) -> None:

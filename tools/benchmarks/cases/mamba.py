@@ -54,7 +54,11 @@ def mamba_long_prefill(setup: Setup) -> Case:
     model, shape = _byte_model(setup)
     model.to(setup.device, setup.dtype).eval()
     ids = setup.ids(model.vocab_size, 1, setup.length)
-    read = torch.no_grad()(lambda slice_length: prefill(model, ids, slice_length)[0])
+
+    @torch.no_grad()
+    def read(slice_length: int) -> torch.Tensor:
+        return prefill(model, ids, slice_length)[0]
+
     return Case(
         shape=f"{shape}, {setup.length:,} tokens",
         tokens=setup.length,

@@ -131,7 +131,11 @@ def _mamba_ssm(inputs: Sequence[Tensor], upstream: Tensor) -> Work:
 
 
 def _sdpa() -> Callable[..., Tensor]:
-    return lambda *qkv: F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in qkv), is_causal=True)
+    def attend(*qkv: Tensor) -> Tensor:
+        q, k, v = (x.transpose(1, 2) for x in qkv)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    return attend
 
 
 def _flash_attention() -> Callable[..., Tensor]:

@@ -24,7 +24,8 @@ class ZeroEngine(Engine):
     def state(self) -> dict[str, Tensor]:
         if not self.settings.zero_stage:
             return super().state()
-        utils, tensors = require("deepspeed.utils"), {}
+        utils = require("deepspeed.utils")
+        tensors: dict[str, Tensor] = {}
         step = next(iter(self.optimizer.state.values()))["step"]
         for index, (name, parameter) in enumerate(self.module.named_parameters()):
             whole = {f"model/{name}": self._whole(parameter), f"optimizer/{name}/step": step}
