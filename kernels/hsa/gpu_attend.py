@@ -49,7 +49,7 @@ def backward(
 
 
 def _rows_in_tile(q: Tensor) -> int:
-    return min(max(TILE_BYTES // (block_for(q.shape[3], 16) * q.element_size()), 16), 64)
+    return min(max(TILE_BYTES // (block_for(q.shape[3], 16) * q.element_size()), 16), 128 // q.element_size())
 
 
 def _sizes(q: Tensor, k: Tensor, indices: Tensor) -> dict[str, Any]:
