@@ -7,9 +7,9 @@ from longzoo.tools import bench_train, reproduce
 def test_the_recipe_runs_both_models_and_does_not_claim_what_it_did_not_see(tmp_path):
     (tmp_path / "prose.txt").write_text(PROSE, encoding="utf-8")
     reproduce.main(["ramba", "--scale", "smoke", "--data", str(tmp_path / "prose.txt"), "--output-dir", str(tmp_path)])
-    report = (tmp_path / "report.md").read_text()
+    report = " ".join((tmp_path / "report.md").read_text().split())
     assert "did not hold" in report  # after two updates
-    assert "| RAMba | 4,096 | 64× | 0 of 1 |" in report and "| Mamba-2 | 4,096 | 64× | 0 of 1 |" in report
+    assert "| RAMba | 4,096 | 0 of 1 |" in report and "| Mamba-2 | 4,096 | 0 of 1 |" in report
     assert "† second-hand" in report
 
 

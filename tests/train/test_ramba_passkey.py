@@ -131,7 +131,7 @@ def test_the_originals_command_line_runs_unchanged(tmp_path, capsys):
     ("more", "family"),
     [
         ("--model-type mamba2 --task lm --optim adafactor", "mamba2"),
-        ("--model-type mamba_nsa --task-id 0 --optim sgd", "mamba_nsa"),
+        ("--model-type mamba_nsa --task-id 0", "mamba_nsa"),
         ("--model-type llama2-yarn", "llama"),
         ("--precision bf16-mixed", "ramba"),
     ],
@@ -146,6 +146,13 @@ def test_each_model_type_task_and_optimiser_trains(flags, tmp_path, more, family
 def test_a_trained_model_can_be_tuned_further_with_its_own_config_and_tokenizer(flags, whole, tmp_path):
     main(flags(tmp_path, "--checkpoint-path", whole, "--learning-rate", "0", "--max-steps", "1", config=None))
     assert (tmp_path / "model.safetensors").read_bytes() == (whole / "model.safetensors").read_bytes()
+
+
+def test_sgd_moves_the_weights_by_the_rate_times_the_clipped_gradient(flags, whole, tmp_path):
+    more = "--optim sgd --learning-rate 0.1 --warmup-steps 0 --max-steps 1 --grad-clip 0.01"
+    main(flags(tmp_path, "--checkpoint-path", whole, *more.split()))
+    before, after = (torch.nn.utils.parameters_to_vector(load_model(f).parameters()) for f in (whole, tmp_path))
+    assert (after - before).norm().item() == pytest.approx(0.1 * 0.01, rel=1e-2)
 
 
 def test_the_paper_preset_plans_the_370m_model(capsys):
@@ -180,4 +187,4 @@ def test_a_config_of_another_kind_and_a_truncated_token_file_are_named(flags, tm
     data = original_layouts(tmp_path)
     (tmp_path / "train/chunk1/a.data").write_bytes(b"\x01\x00\x02")
     assert "a.data" in (message := refusal(capsys, main, ["--output-dir", tmp_path / "run", *data]))
-    assert "3 bytes" in message
+    assert "ends in the middle of a uint16 id" in message

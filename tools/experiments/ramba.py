@@ -28,27 +28,31 @@ def run(lab: Lab) -> Findings:
 
     def grid(stage: str, model: Run, stretches: Sequence[int], trials: int, **more: object) -> Cells:
         sizes = {"lengths": [length * stretch for stretch in stretches], "trials": trials}
-        options = lab.pick({**sizes, **more}, smoke={"lengths": [length * STRETCH], "trials": 1, "depths": [0.5]})
+        options = lab.pick({**sizes, **more}, smoke={"lengths": [length * stretches[-1]], "trials": 1, "depths": [0.5]})
         folder = lab.script(stage, "eval/passkey.py", model=model, output_dir=lab.folder / stage, **source, **options)
         cells: Cells = json.loads((folder.folder / "passkey.json").read_text())["cells"]
         return cells
 
     claimed = grid("ramba-grid", ramba, (1, 4, STRETCH), 100)
     baseline = grid("mamba2-grid", mamba, (1, 4, STRETCH), 20)
-    far = []
-    for stretch, trials in lab.pick(((256, 10), (1024, 4), (4096, 2)), smoke=()):
-        far += grid(f"ramba-{stretch}x", ramba, [stretch], trials, depths=FEW_DEPTHS)
 
-    results = {"RAMba": _by_length(claimed + far), "Mamba-2": _by_length(baseline)}
-    table = [
-        [name, f"{n:,}", f"{n // length:,}×", *_summary(cells)]
-        for name in results
-        for n, cells in results[name].items()
-    ]
+    # Longer rows hold more chunks that look a little like the needle, which is what fails at great lengths.
+    longer = {"seq_length": 4 * length, "global_batch_size": rows // 2, "max_steps": lab.pick(400, smoke=1)}
+    longer |= {"primer_steps": 0, "warmup_steps": 20, "eval_every": 0}
+    tuned = lab.train("tuned", "ramba_passkey", checkpoint_path=ramba, learning_rate=5e-4, **flags | longer)
+
+    def far(name: str, model: Run) -> Cells:
+        plan = lab.pick(((256, 10), (1024, 4), (4096, 2)), smoke=((128, 1),))
+        return [cell for n, trials in plan for cell in grid(f"{name}-{n}x", model, [n], trials, depths=FEW_DEPTHS)]
+
+    further = f"RAMba, tuned at {4 * length:,}"
+    measured = {further: far("tuned", tuned), "RAMba": claimed + far("ramba", ramba), "Mamba-2": baseline}
+    results = {name: _by_length(measured[name]) for name in ("RAMba", further, "Mamba-2")}
+    table = [[name, f"{n:,}", *_summary(cells)] for name in results for n, cells in results[name].items()]
     curves = {name: (list(rows), [100 * _share(cells) for cells in rows.values()]) for name, rows in results.items()}
-    ours, theirs = (results[name][length * STRETCH] for name in results)
+    ours, theirs = (results[name][length * STRETCH] for name in ("RAMba", "Mamba-2"))
     worst = min(cell["exact_match"] for cell in ours)
-    longest, farthest = max(results["RAMba"].items())
+    longest, farthest = max(results[further].items())
     return Findings(
         claim="RAMba recalls a passkey at lengths far beyond those it was trained on, where Mamba-2 cannot.",
         verdict="held" if worst >= NEEDED > _share(theirs) else "partly held" if _share(ours) > 0.5 else "did not hold",
@@ -58,7 +62,7 @@ def run(lab: Lab) -> Findings:
             Figure(
                 "Passkey at the longest length tried",
                 "100 % at 64M tokens (370M, pre-trained at 4K)",
-                f"{_share(farthest):.0%} at {longest:,} tokens (trained at {length})",
+                f"{_share(farthest):.0%} at {longest:,} tokens (trained at {length}, then {4 * length:,})",
                 mark="second-hand",
             ),
             Figure(
@@ -68,7 +72,7 @@ def run(lab: Lab) -> Findings:
                 mark="second-hand",
             ),
         ],
-        tables=[Table("Whole keys recalled", ["Model", "Tokens", "Stretch", "Hits", "Worst depth"], table)],
+        tables=[Table("Whole keys recalled", ["Model", "Tokens", "Hits", "Worst depth"], table)],
         plots=[
             lab.plot("recall", curves, xlabel="length (tokens)", ylabel="whole keys recalled (%)", logx=True),
             lab.folder / "ramba-grid" / "passkey.png",
