@@ -7,22 +7,26 @@ from ...utils.tokenizer import ByteTokenizer
 from ...utils.training.validation import spread
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
-# name: (model type, state size, window). Collapse is expected where the state is large beside the window.
-SETTINGS = {"Mamba, window 64": ("mamba", 16, 64), "Mamba, window 16": ("mamba", 16, 16)}
-SETTINGS |= {"Mamba-2, window 16": ("mamba2", 32, 16)}
+# name: (model type, state size, window, rows). Collapse is expected where the state is large beside the window.
+SETTINGS = {
+    "Mamba, window 64": ("mamba", 16, 64, 32),
+    "Mamba, window 16": ("mamba", 16, 16, 128),
+    "Mamba-2, window 16": ("mamba2", 32, 16, 128),
+    "Mamba-2, window 4": ("mamba2", 32, 4, 64),
+}
 INITIAL_STATES = ("zero", "carried", "passed", "noise")
 UNTUNED, HALVED = "not tuned", "not tuned, delta_ratio 0.5"
 COLLAPSE = 0.1  # bits per byte lost between the window's second half and the far positions
 
 
 def run(lab: Lab) -> Findings:
-    tokens, steps, tuning, length, rows = lab.pick((2048, 1500, 500, 16384, 12), smoke=(64, 2, 2, 256, 2))
+    steps, tuning, length, rows = lab.pick((1500, 500, 16384, 12), smoke=(2, 2, 256, 2))
     settings = lab.pick(SETTINGS, smoke=dict(list(SETTINGS.items())[-1:]))
     shared = {"eval_every": 0, "eval_windows": 2, "eval_tokens": 256, "sample_tokens": 0, "weight_decay": 0}
     near, far, table, plots = {}, {}, [], []
-    for name, (model_type, d_state, window) in settings.items():
+    for name, (model_type, d_state, window, lanes) in settings.items():
         stage = f"{model_type}-{window}"
-        flags = {"seq_length": window, "global_batch_size": tokens // window, "micro_batch_size": tokens // window}
+        flags = {"seq_length": window, "global_batch_size": lanes, "micro_batch_size": lanes}
         sizes = {"model_type": model_type, "d_model": lab.pick(64, smoke=16), "n_layer": 3, "d_state": d_state}
         flags |= shared
         base = lab.train(
@@ -71,7 +75,8 @@ def run(lab: Lab) -> Findings:
         plots=plots,
         notes=[
             "The published figures are LongMamba's, on Proof-Pile.",
-            f"Width 64, 3 layers, {steps} updates of {tokens} bytes from a zero state, then {tuning} more. One seed.",
+            f"Width 64, 3 layers, {steps} updates from a zero state, then {tuning} more, each of 2,048 bytes (256 at "
+            "window 4). One seed.",
             "Within a column all rows of one model score the same bytes; the two columns score different ones.",
         ],
     )

@@ -184,7 +184,7 @@ class Recipe(Generic[S]):
     def held_out(self, model: LanguageModel, row_length: int, document_resets: bool = False) -> dict[str, float]:
         """Loss and bits per byte of a causal model on rows of `row_length` predictions, each from a fresh state."""
         s = self.settings
-        if not len(self.valid_data):  # --holdout 0
+        if len(self.valid_data) < 2:  # nothing to predict, as with --holdout 0
             return {}
         rows = tile(self.valid_data, row_length, s.eval_tokens and max(s.eval_tokens, row_length), document_resets)
         tally = tally_rows(model, rows, self.tokenizer, self.ranks, s.eval_batch_size or s.rows_per_pass, s.seq_length)
