@@ -22,6 +22,7 @@ class Tiles(NamedTuple):
     p: int
     n: int
     warps: int
+    stages: int = 2
 
 
 class Config(NamedTuple):
@@ -35,8 +36,8 @@ class Config(NamedTuple):
 CONFIGS = {
     (2, True): Config(64, sweep=Tiles(64, 128, 4), within=Tiles(64, 64, 4), across=Tiles(64, 64, 8)),
     (2, False): Config(64, sweep=Tiles(32, 128, 8), within=Tiles(32, 32, 4), across=Tiles(64, 64, 8)),
-    (4, True): Config(32, sweep=Tiles(64, 32, 4), within=Tiles(16, 16, 4), across=Tiles(16, 32, 4)),
-    (4, False): Config(32, sweep=Tiles(64, 32, 8), within=Tiles(16, 16, 4), across=Tiles(16, 32, 4)),
+    (4, True): Config(32, sweep=Tiles(64, 32, 4, stages=1), within=Tiles(16, 16, 4), across=Tiles(16, 32, 4)),
+    (4, False): Config(32, sweep=Tiles(64, 16, 8), within=Tiles(16, 16, 4), across=Tiles(16, 32, 4)),
 }
 
 
@@ -112,7 +113,7 @@ class _Plan:
             "BLOCK_P": block_for(self.sizes["P"], 16, tiles.p),
             "BLOCK_N": block_for(self.sizes["N"], 16, tiles.n),
         }
-        return self.sizes | blocks | {"num_warps": tiles.warps, "num_stages": 2}
+        return self.sizes | blocks | {"num_warps": tiles.warps, "num_stages": tiles.stages}
 
     def sweep(
         self, sources: tuple[Any, ...], span: int, *, every: int = 1, reverse: bool = False, **tensors: Tensor | None

@@ -29,7 +29,11 @@ def test_every_config_with_several_blocks_each_way(config):
     """In float32 whatever the config is meant for, so that the tolerance is tight."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(gpu, "CONFIGS", dict.fromkeys(gpu.CONFIGS, config))
-        assert_agrees(ssd, inputs(1, config.chunk + 3, 2, config.sweep.p + 3, config.sweep.n + 5), delta_softplus=True)
+        assert_agrees(
+            ssd,
+            inputs(1, config.chunk + 3, 2, config.sweep.p + 3, max(config.sweep.n, config.across.n) + 5),
+            delta_softplus=True,
+        )
 
 
 @pytest.mark.parametrize("length", [1, 2, 3])
