@@ -33,7 +33,7 @@ class Checkpoint:
     """A finished checkpoint folder. Opening it checks every file, the ranks sharing the work."""
 
     def __init__(self, folder: Path, ranks: Ranks) -> None:
-        self.folder, self._ranks = folder, ranks
+        self.folder = folder
         manifest = ranks.on_main(self._read_manifest)
         self.progress: dict[str, int] = manifest["progress"]
         own = sorted(manifest["files"].items())[ranks.rank :: ranks.world_size]
