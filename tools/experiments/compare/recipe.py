@@ -27,6 +27,7 @@ class Budget:
     rows: int = 8  # per update
     rates: Sequence[float] = (1e-3, 3e-3, 1e-2, 3e-2)
     contexts: Sequence[int] = (WINDOW, 1024, 4096, 16384)
+    longest_timed: int = 4096  # past this, timing the attention models takes minutes
     search_blocks: int = 2
     test_blocks: int = 8
     turns: int = 3
@@ -106,13 +107,14 @@ def run(lab: Lab) -> Findings:
     prepare(lab, budget)
     trained = {name: search_and_train(lab, budget, name) for name in CONTENDERS}
     runs = {name: outcome.run for name, outcome in trained.items()}
-    spent = {n: lab.measure(f"costs-{n}", costs, runs, n, budget.turns) for n in budget.contexts}
+    timed = [n for n in budget.contexts if n <= budget.longest_timed]
+    spent = {n: lab.measure(f"costs-{n}", costs, runs, n, budget.turns) for n in timed}
     results = {
-        name: {n: {"bits": outcome.bits.get(n), **spent[n][name]} for n in budget.contexts}
+        name: {n: {"bits": outcome.bits.get(n), **spent.get(n, {}).get(name, {})} for n in budget.contexts}
         for name, outcome in trained.items()
     }
 
-    longest, llama = budget.contexts[-1], trained["llama"].bits[WINDOW]
+    longest, llama = timed[-1], trained["llama"].bits[WINDOW]
     best = min(("mamba", "mamba2"), key=lambda name: trained[name].bits[WINDOW])
     speedup = (spent[longest][best]["training"] or 0) / (spent[longest]["llama"]["training"] or math.inf)
     bits = trained[best].bits[WINDOW]
@@ -127,8 +129,8 @@ def run(lab: Lab) -> Findings:
         notes=[
             f"Every model trains for {budget.flops:.1e} FLOPs on rows of {WINDOW} bytes from one file, with one seed.",
             f"Each learning rate gets a run of {SEARCH_SHARE:.0%} of those FLOPs, judged on other held-out bytes.",
-            f"Every context length scores the same {budget.test_blocks * longest:,} bytes. Past {WINDOW} it tests "
-            "extrapolation, since no model trained there.",
+            f"Every context length scores the same {budget.test_blocks * (budget.block - 1):,} bytes. "
+            f"Past {WINDOW} it tests extrapolation, since no model trained there.",
             "D3PM's figure is an upper bound. Both it and the decoding speed assume one denoising step per byte.",
             "Speed and memory are for one row in float32. Training is forward and backward, without the optimiser.",
         ],
@@ -141,7 +143,8 @@ def _results_table(results: Results) -> Table:
         for context, values in by_context.items():
             bound = "" if CONTENDERS[name].plan().model.causal else "≤ "
             bits = None if values["bits"] is None else f"{bound}{values['bits']:.3f}"
-            rows.append([CONTENDERS[name].label, f"{context:,}", bits, *map(values.get, list(METRICS)[1:])])
+            if bits or "training" in values:
+                rows.append([CONTENDERS[name].label, f"{context:,}", bits, *map(values.get, list(METRICS)[1:])])
     return Table("Results by context length", ["model", "context", *METRICS.values()], rows)
 
 
@@ -164,12 +167,15 @@ def _training_table(budget: Budget, trained: Mapping[str, Trained]) -> Table:
 def _plot(path: Path, results: Results) -> Path:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(9, 6), dpi=90, layout="constrained")
+    figure = Figure(figsize=(9, 6), dpi=80, layout="constrained")
     for axes, (metric, title) in zip(figure.subplots(2, 2).flat, METRICS.items(), strict=True):
         for name, by_context in results.items():
-            values = [math.nan if (value := point[metric]) is None else value for point in by_context.values()]
+            values = [math.nan if (value := point.get(metric)) is None else value for point in by_context.values()]
             axes.plot(list(by_context), values, marker="o", markersize=4, label=CONTENDERS[name].label)
         axes.set(title=title, xlabel="context, bytes", xscale="log", yscale="linear" if metric == "bits" else "log")
+        ticks = [n for n, point in results["mamba"].items() if metric in point]
+        axes.set_xticks(ticks, [f"{n:,}" for n in ticks])
+        axes.set_xticks([], minor=True)
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False)
