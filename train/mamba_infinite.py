@@ -66,8 +66,8 @@ class MambaInfinite(Recipe[Settings]):
     settings_class = Settings
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "demo": dict(
-            seq_length=256, global_batch_size=16, micro_batch_size=16, max_steps=2000, epochs=None,
-            learning_rate=6e-3, warmup_steps=50, min_lr_ratio=0.02, weight_decay=0.05, eval_every=1000, save_every=250,
+            seq_length=256, global_batch_size=16, micro_batch_size=16, max_steps=1600, epochs=None,
+            learning_rate=6e-3, warmup_steps=50, min_lr_ratio=0.02, weight_decay=0.05, eval_every=800, save_every=200,
         ),
         "paper": dict(
             model="state-spaces/mamba-2.8b-slimpj", data=("emozilla/pg_books-tokenized-bos-eos-chunked-65536",),
