@@ -1,4 +1,4 @@
-"""Train MEGABYTE on the bytes of any corpus. See docs/megabyte.md."""
+"""Train MEGABYTE on the bytes of any corpus."""
 
 import dataclasses
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from runs import refusal
+from run_checks import refusal
 from zoo import CAUSAL, losses, saved, tiny
 
 from longzoo.eval import perplexity

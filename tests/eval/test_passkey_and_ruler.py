@@ -5,7 +5,7 @@ import pytest
 import zoo
 from corpora import PROSE, train_tokenizer
 from oracle import Oracle
-from runs import refusal
+from run_checks import refusal
 
 from longzoo.eval import passkey, ruler
 from longzoo.models.generation import generate

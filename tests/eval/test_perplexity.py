@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 from launch import run_script
-from runs import refusal
+from run_checks import refusal
 from zoo import CAUSAL, losses, saved, tiny
 
 from longzoo import load_model

@@ -7,7 +7,7 @@ import pytest
 import torch
 from corpora import write_chunks, write_jsonl
 from launch import Job, read_metrics
-from runs import refusal
+from run_checks import refusal
 
 from longzoo.eval import trajectory
 from longzoo.eval.harness import run_tasks

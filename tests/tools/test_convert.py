@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from runs import refusal
+from run_checks import refusal
 from safetensors.torch import load_file
 from zoo import saved, tiny
 

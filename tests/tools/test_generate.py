@@ -3,7 +3,7 @@ import os
 from html.parser import HTMLParser
 
 import pytest
-from runs import refusal
+from run_checks import refusal
 from zoo import CAUSAL, saved, tiny
 
 from longzoo import generate

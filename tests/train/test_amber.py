@@ -6,7 +6,7 @@ import pytest
 import torch
 from corpora import PROSE, train_tokenizer, write_chunks, write_jsonl
 from launch import Job, read_metrics, run_script, updates
-from runs import assert_alike, assert_identical, refusal
+from run_checks import assert_alike, assert_identical, refusal
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from longzoo.tools import prepare_data

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from launch import ROOT, free_port, read_metrics, run_script, updates
-from runs import assert_alike, assert_identical, refusal
+from run_checks import assert_alike, assert_identical, refusal
 from safetensors.torch import load_file
 
 from longzoo import load_model

@@ -9,7 +9,7 @@ import pytest
 import torch
 from launch import ROOT, read_metrics, run_script, updates
 from probe_recipe import TINY, run, write_corpus
-from runs import assert_alike, assert_identical, refusal
+from run_checks import assert_alike, assert_identical, refusal
 
 from longzoo import load_model
 from longzoo.models.ssm import LayerState

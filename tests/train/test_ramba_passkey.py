@@ -9,7 +9,7 @@ import torch
 from corpora import PROSE, train_tokenizer
 from hybrids import NSA, RAMBA
 from launch import read_metrics, run_script, updates
-from runs import assert_alike, assert_identical, refusal
+from run_checks import assert_alike, assert_identical, refusal
 
 from longzoo import load_model
 from longzoo.models.loading import plan_model

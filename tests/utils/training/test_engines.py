@@ -6,7 +6,7 @@ import signal
 import pytest
 from launch import read_metrics, run_script, updates
 from probe_recipe import as_argument, run
-from runs import PROBE, assert_alike, assert_identical
+from run_checks import PROBE, assert_alike, assert_identical
 
 ENGINES = {
     "ddp": [[], ["--activation-checkpointing"]],

@@ -8,7 +8,7 @@ import pytest
 import torch
 from launch import read_metrics, run_script, updates
 from probe_recipe import as_argument, run
-from runs import PROBE, refusal
+from run_checks import PROBE, refusal
 
 from longzoo import load_model
 from longzoo.train.mamba_infinite import MambaInfinite, main

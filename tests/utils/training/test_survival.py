@@ -16,7 +16,7 @@ import pytest
 import torch
 from launch import ROOT, Job, free_port, read_metrics, run_script, updates
 from probe_recipe import TINY, as_argument, run
-from runs import PROBE, assert_identical, refusal
+from run_checks import PROBE, assert_identical, refusal
 
 from longzoo import load_model
 from longzoo.utils.errors import UserError
