@@ -69,6 +69,8 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
         return build_config(hint, value)
     elif hint is float and type(value) is int:
         return float(value)
+    elif hint is int and type(value) is float and value.is_integer():  # some JSON writers have floats only
+        return int(value)
     elif isinstance(value, origin or hint) and not (isinstance(value, bool) and hint is int):
         return value
     expected = hint.__name__ if origin is None else str(hint).replace("typing.", "")

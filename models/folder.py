@@ -48,7 +48,7 @@ class ModelFolder:
         config_file = path if names_config else folder / "config.json"
         self.config: dict[str, Any] = read_json(config_file) if config_file.is_file() else {}
         stamp = self.config.pop("longzoo", None) or {"format": FORMAT_VERSION}
-        if not isinstance(stamp, dict) or not isinstance(stamp.get("format"), int):
+        if not isinstance(stamp, dict) or not isinstance(stamp.get("format"), int | float):
             raise ModelError(f"{config_file}: the 'longzoo' key must hold the format's version, not {stamp!r}")
         if stamp["format"] > FORMAT_VERSION:
             raise ModelError(f"{path} has model format {stamp['format']}, from a newer longzoo; upgrade to open it")

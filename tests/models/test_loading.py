@@ -63,6 +63,11 @@ def test_a_config_saved_on_windows(model, folder, encoding):
     assert_same(load_model(folder), model)
 
 
+def test_a_config_whose_whole_numbers_have_a_point(model, folder):
+    edit_config(folder, **json.loads((folder / "config.json").read_text(), parse_int=float))
+    assert_same(load_model(folder), model)
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
