@@ -20,7 +20,7 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(MAKE_LINK)
-	cd $(LINK) && ../bin/mypy --config-file longzoo/pyproject.toml -m longzoo -m longzoo.__main__ \
+	cd $(LINK) && ../bin/mypy --config-file longzoo/pyproject.toml -m longzoo -m longzoo.__main__ -m longzoo.files \
 		$(foreach part,kernels models utils eval train tools,-p longzoo.$(part))
 
 format: $(VENV)/.dev

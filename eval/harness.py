@@ -3,15 +3,14 @@
 python eval/harness.py --model runs/amber-demo --tasks hellaswag piqa my_task.yaml
 """
 
-import json
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from longzoo.files import write_json
 from longzoo.models.base import LanguageModel
-from longzoo.models.folder import replace_file
 from longzoo.utils.cli import parse, script
 from longzoo.utils.errors import UserError
 from longzoo.utils.extras import require
@@ -60,7 +59,7 @@ def run_tasks(
 ) -> dict[str, dict[str, float]]:
     """Task -> metric -> value, with metrics named as `acc`, `acc_stderr` or, behind a filter, `exact_match,strict`."""
     lm_eval = require("lm_eval")
-    from longzoo.utils.harness_model import HarnessModel
+    from longzoo.eval.scoring.harness_model import HarnessModel
 
     check_fits(tokenizer, model)
     if limit is not None and limit < 1:
@@ -145,7 +144,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 print(printable(f"{task:<24} {name:<24} {value:.4f}" + ("" if error is None else f" ± {error:.4f}")))
     if settings.output_file:
         report = {"format_version": FORMAT_VERSION, "settings": vars(settings), "scores": scores}
-        replace_file(settings.output_file, (json.dumps(report, indent=2, default=str) + "\n").encode())
+        write_json(settings.output_file, report)
 
 
 if __name__ == "__main__":

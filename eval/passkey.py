@@ -8,16 +8,16 @@ from typing import Any, Literal
 
 import numpy as np
 
+from longzoo.eval.tasks.answers import check_reads, mark_answers
+from longzoo.eval.tasks.haystack import gather_text
+from longzoo.eval.tasks.needles import Needles
+from longzoo.eval.tasks.prose import recalls, write_prompt
+from longzoo.eval.tasks.trials import LONGEST, TrialSettings, batches, draw_heat_map, print_row, write_results
 from longzoo.models.base import LanguageModel
-from longzoo.utils.cli import flag, parse, script
+from longzoo.utils.cli import parse, require_between, script
 from longzoo.utils.data import Corpus, load_corpus
 from longzoo.utils.errors import UserError
 from longzoo.utils.inference import prepare_output
-from longzoo.utils.needles.answers import check_reads, mark_answers
-from longzoo.utils.needles.haystack import gather_text
-from longzoo.utils.needles.prose import recalls, write_prompt
-from longzoo.utils.needles.tasks import Needles
-from longzoo.utils.needles.trials import LONGEST, TrialSettings, batches, draw_heat_map, print_row, write_results
 from longzoo.utils.tokenizer import Tokenizer
 
 __all__ = ["Cell", "main", "measure"]
@@ -45,9 +45,7 @@ class Settings(TrialSettings):
     """Gets passkey.json and passkey.png."""
 
     def resolved(self) -> "Settings":
-        for name in ("max_tokens", "interval", "key_length"):
-            if (value := getattr(self, name)) is not None and not 1 <= value <= LONGEST:
-                raise UserError(f"{flag(name)} must be from 1 to {LONGEST:,}, not {value}")
+        require_between(self, 1, LONGEST, "max_tokens", "interval", "key_length")
         if not all(0 <= depth <= 1 for depth in self.depths):
             raise UserError(f"--depths are shares from 0 to 1, not {' '.join(map(str, self.depths))}")
         lengths: Sequence[int] = sorted(set(self.lengths))

@@ -12,20 +12,20 @@ from typing import Literal
 
 import torch
 
+from longzoo.eval.scoring.bound import Pieces, score_bound
+from longzoo.eval.scoring.held_out import spread
+from longzoo.eval.scoring.protocols import Scorer, Span, cut, text_span, text_tokens
+from longzoo.eval.scoring.report import Curve, format_table, write_report
+from longzoo.eval.scoring.rows import position_buckets
 from longzoo.models.d3pm import D3PM
 from longzoo.models.loading import ModelPlan
-from longzoo.utils.cli import CommandLine, flag, script
+from longzoo.utils.cli import flag, read_flags, require_at_least, script
 from longzoo.utils.data import Corpus, DataSettings, load_corpora, load_corpus
-from longzoo.utils.diffusion import Pieces, score_bound
 from longzoo.utils.errors import UserError
 from longzoo.utils.inference import choose_device, plan_trained, prepare_output
-from longzoo.utils.perplexity import Scorer, Span, cut, text_span, text_tokens
-from longzoo.utils.perplexity_report import Curve, format_table, write_report
-from longzoo.utils.scoring import position_buckets
+from longzoo.utils.ranks import Ranks
 from longzoo.utils.text import printable
 from longzoo.utils.tokenizer import Tokenizer
-from longzoo.utils.training.ranks import Ranks
-from longzoo.utils.training.validation import spread
 
 ALIASES = {"m": "model", "d": "data", "dataset": "data", "tokenized": "data", "split": "data_split"} | {
     "s": "data_config",
@@ -96,16 +96,14 @@ class Entry:
 
 
 def read_settings(argv: Sequence[str] | None) -> Settings:
-    line = CommandLine(Settings, argv, ALIASES)
-    settings = line.parse()
-    for_length = [name for name in LENGTH_FLAGS if name in line.given]
+    given = read_flags(Settings, argv, ALIASES)
+    settings, for_length = Settings(**given), [name for name in LENGTH_FLAGS if name in given]
     if for_length and settings.by == "position":
         raise UserError(f"{flag(for_length[0])} is for --by length")
     settings = dataclasses.replace(settings, by=settings.by or ("length" if for_length else "position"))
-    least = dict.fromkeys(("tokens_step", "sliding_window", "samples", "draws", "batch_size", "slice_length"), 1)
-    for name, limit in (least | {"min_tokens": 2, "max_tokens": 2, "dataset_min_tokens": 0, "seed": 0}).items():
-        if (value := getattr(settings, name)) is not None and value < limit:
-            raise UserError(f"{flag(name)} must be at least {limit}, not {value}")
+    require_at_least(settings, 0, "dataset_min_tokens", "seed")
+    require_at_least(settings, 1, "tokens_step", "sliding_window", "samples", "draws", "batch_size", "slice_length")
+    require_at_least(settings, 2, "min_tokens", "max_tokens")
     if settings.by == "length" and not settings.lengths:
         raise UserError(f"--min-tokens {settings.min_tokens} is above --max-tokens {settings.max_tokens or 8192}")
     if settings.rows == "pieces" and settings.row_length is None:
@@ -229,12 +227,9 @@ def evaluate(settings: Settings, ranks: Ranks, device: torch.device) -> None:
             if isinstance(model, D3PM):
                 curves.append(score_diffusion(settings, entry, model, ranks, notes))
             else:
-                sizes = settings.batch_size, settings.slice_length
-                curves.append(
-                    score_causal(
-                        settings, entry, Scorer(model, entry.tokenizer, entry.corpus, ranks, *sizes), spans[entry.name]
-                    )
-                )
+                scorer = Scorer(model, entry.tokenizer, entry.corpus, ranks, settings.batch_size, settings.slice_length)
+                curves.append(score_causal(settings, entry, scorer, spans[entry.name]))
+                del scorer
             del model
             if ranks.is_main:
                 print(f"{printable(entry.corpus.description)}\n{format_table(curves[-1])}\n", flush=True)

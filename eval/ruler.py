@@ -8,15 +8,15 @@ from typing import Any, Literal
 
 import numpy as np
 
+from longzoo.eval.tasks.answers import check_reads, mark_answers
+from longzoo.eval.tasks.haystack import gather_text
+from longzoo.eval.tasks.needles import RULER_TASKS, Needles
+from longzoo.eval.tasks.trials import TrialSettings, batches, print_row, write_results
 from longzoo.models.base import LanguageModel
-from longzoo.utils.cli import parse, script
+from longzoo.utils.cli import parse, require_at_least, script
 from longzoo.utils.data import Corpus, load_corpus
 from longzoo.utils.errors import UserError
 from longzoo.utils.inference import prepare_output
-from longzoo.utils.needles.answers import check_reads, mark_answers
-from longzoo.utils.needles.haystack import gather_text
-from longzoo.utils.needles.tasks import RULER_TASKS, Needles
-from longzoo.utils.needles.trials import TrialSettings, batches, print_row, write_results
 from longzoo.utils.plots import line_plot
 from longzoo.utils.tokenizer import Tokenizer
 
@@ -78,8 +78,7 @@ def measure(
 def main(argv: Sequence[str] | None = None) -> None:
     s = parse(Settings, argv, ALIASES)
     s.check()
-    if s.key_length < 1:
-        raise UserError(f"--key-length must be at least 1, not {s.key_length}")
+    require_at_least(s, 1, "key_length")
     tasks, lengths = [RULER_TASKS[number] for number in sorted(set(s.task_id))], sorted(set(s.lengths))
     model, tokenizer = s.open_model()
     check_reads(model, lengths[-1])

@@ -4,7 +4,6 @@ import csv
 import dataclasses
 import hashlib
 import io
-import json
 import math
 import sys
 import time
@@ -17,23 +16,23 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
+from longzoo.eval.chunks.held_out import ChunkSettings, HeldOut, open_held_out, score_sources
+from longzoo.eval.chunks.snapshots import Snapshot, list_snapshots
 from longzoo.eval.harness import run_tasks
+from longzoo.files import finite, write_file, write_json
 from longzoo.models.base import LanguageModel
 from longzoo.models.errors import ModelError
-from longzoo.models.folder import read_json, replace_file
+from longzoo.models.formats.folder import read_json
 from longzoo.models.loading import plan_model
-from longzoo.utils.chunked.data import ChunkSettings, open_held_out
-from longzoo.utils.chunked.held_out import HeldOut, score_sources
-from longzoo.utils.chunked.snapshots import Snapshot, list_snapshots
 from longzoo.utils.cli import flag, parse, script
 from longzoo.utils.data.sources import short_names
 from longzoo.utils.errors import UserError
 from longzoo.utils.inference import choose_device
+from longzoo.utils.metrics import read_metrics
 from longzoo.utils.plots import line_plot
+from longzoo.utils.ranks import Ranks
 from longzoo.utils.text import csv_cell, printable
 from longzoo.utils.tokenizer import Tokenizer, choose_tokenizer
-from longzoo.utils.training.ranks import Ranks
-from longzoo.utils.training.tracking import read_metrics
 
 FORMAT_VERSION = 1
 ATTEMPTS = 3  # at a checkpoint that does not load, when watching
@@ -144,9 +143,7 @@ def score_snapshot(snapshot: Snapshot, measures: Sequence[Measure], s: Settings,
             result = {}
         if "scores" not in result or any(result.get(key) != value for key, value in stamp.items()):
             found = with_smaller_batches(partial(measure.run, load()), s.batch_size)
-            result = stamp | {"scores": {k: v if v is None or math.isfinite(v) else None for k, v in found.items()}}
-            file.parent.mkdir(exist_ok=True)
-            replace_file(file, json.dumps(result, indent=2).encode())
+            write_json(file, result := stamp | {"scores": finite(found)})
         scores |= result["scores"]
     return scores
 
@@ -170,7 +167,7 @@ def write_report(folder: Path, scored: dict[Snapshot, Scores]) -> None:
     table = io.StringIO()
     rows = [[point.chunk, point.step, point.tokens, *map(scored[point].get, names)] for point in snapshots]
     csv.writer(table, lineterminator="\n").writerows([["chunk", "step", "tokens", *map(csv_cell, names)], *rows])
-    replace_file(folder / "trajectory.csv", table.getvalue().encode())
+    write_file(folder / "trajectory.csv", table.getvalue())
     plots: dict[str, dict[str, tuple[list[int], list[Any]]]] = {}
     for name in filter(is_headline, names):
         metric, _, label = name.partition("/")
@@ -178,9 +175,7 @@ def write_report(folder: Path, scored: dict[Snapshot, Scores]) -> None:
         plots.setdefault(metric, {})[label or "all"] = [p.tokens for p in points], [scored[p][name] for p in points]
     for word, (metric, lines) in zip(short_names(list(plots)), plots.items(), strict=True):
         file = folder / ("trajectory.png" if metric == "loss" else f"trajectory_{word}.png")
-        draft = file.with_name(f".{file.name}")
-        line_plot(draft, lines, xlabel="training tokens", ylabel="held-out loss (nats)" if metric == "loss" else metric)
-        draft.replace(file)
+        line_plot(file, lines, xlabel="training tokens", ylabel="held-out loss (nats)" if metric == "loss" else metric)
 
 
 def has_finished(workdir: Path) -> bool:

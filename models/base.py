@@ -1,18 +1,24 @@
-"""What every model offers to callers, to `load_model` and to the training loop."""
+"""What every model offers to callers, to `load_model` and to the trainer."""
 
 import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..kernels.cross_entropy import linear_cross_entropy
+from ..kernels.cross_entropy import cross_entropy, linear_cross_entropy
 from ..kernels.linear import linear
 from .config import build_config
 from .errors import ModelError
-from .folder import Shapes, write_folder
+from .formats.folder import Shapes, write_folder
+from .formats.state_file import read_state, write_state
+from .layers.linear import is_plain
+from .registry import FAMILIES
+from .state import tensors
 
 IGNORE = -100
 
@@ -27,39 +33,65 @@ class Output(NamedTuple):
 
 
 class LanguageModel(nn.Module):
-    """A subclass in a module of `longzoo.models` that sets `family` is found by `load_model`.
+    """A subclass that sets `family` is found by `load_model`.
 
     Its constructor takes one frozen dataclass, must work on the meta device and ends with `self.init_weights()`.
-    A model owns parameters only, no buffers, so that it can be filled one weight at a time.
     """
 
     family: ClassVar[str]
     config_class: ClassVar[type[Any]]
     presets: ClassVar[Mapping[str, Any]] = {}  # name -> config
+    renames: ClassVar[Mapping[str, str]] = {}  # patterns that turn a weight's name into the one it is stored under
+
+    # What it can do
     causal: ClassVar[bool] = True
     predicts_first: ClassVar[bool] = False  # whether an empty row gives the logits of token 0
+    fixed_state: bool = False  # whether the state keeps its size, so that it can be carried for ever
     vocab_size: int  # the number of logits
     reserved_ids: Sequence[int] = ()  # never sampled
     max_length: int | None = None  # the most ids that one sequence may hold
+    byte_ids: Mapping[str, int | None] | None = None  # the special ids of a model that always reads bytes
+    caches_in_training: bool = True  # if False, a call in training mode need not return a state
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "family" in vars(cls):
+            FAMILIES.add(cls.family, cls)
 
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.config = config
         self.tokenizer_files: dict[str, bytes] = {}  # carried from the folder it was loaded from to the next
 
+    # State
+
+    def zero_state(self, batch: int, device: torch.device | str | None = None) -> Any:
+        """The state at the start of a stream, on the model's device unless another is named."""
+        raise ModelError(f"a {self.family} model has no state")
+
+    def check_state(self, state: Any, batch: int) -> None:
+        """Refuse a state that this model did not return for `batch` rows."""
+
+    def save_state(self, state: Any, path: str | os.PathLike[str]) -> None:
+        self.check_state(state, max(map(len, tensors(state)), default=0))
+        write_state(Path(path).expanduser(), state, self)
+
+    def load_state(self, path: str | os.PathLike[str]) -> Any:
+        return read_state(Path(path).expanduser(), self)
+
     # Weights
 
     def init_weight(self, name: str, weight: Tensor) -> None:
-        """Fill `weight`, the whole parameter called `name`, in place from torch's global generator."""
+        """Fill `weight`, the whole tensor called `name`, in place from torch's global generator."""
         raise NotImplementedError
 
     @torch.no_grad()
     def init_weights(self) -> None:
-        for name, weight in self.named_parameters():
+        for name, weight in named_weights(self):
             if not weight.is_meta:
                 self.init_weight(name, weight)
 
-    # What the training loop asks
+    # What the trainer asks
 
     def blocks(self) -> Sequence[nn.Module]:
         """The units of sharding and activation checkpointing. Each is called as a module and shares no weight."""
@@ -73,7 +105,7 @@ class LanguageModel(nn.Module):
         """Whether weight decay applies to the parameter called `name`."""
         return True
 
-    # Files
+    # Files. The classes of formats/ override these.
 
     @classmethod
     def recognises(cls, raw: Mapping[str, Any], shapes: Shapes) -> bool:
@@ -88,16 +120,26 @@ class LanguageModel(nn.Module):
     def export_config(self) -> dict[str, Any]:
         return dataclasses.asdict(self.config)
 
+    def stored_name(self, name: str) -> str:
+        """A weight's name in checkpoints, which also seeds its first value. It outlives changes to the modules."""
+        return rename(name, self.renames)
+
     def import_name(self, key: str) -> str | None:
-        """The parameter that a file's key holds, or None for a derived tensor to ignore."""
+        """The stored name of the weight that a file's key holds, or None for a derived tensor to ignore."""
         return key
 
     def export_name(self, name: str) -> str:
-        return name
+        """A weight's key in a model folder."""
+        return self.stored_name(name)
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Takes stored names too."""
+        own = {self.stored_name(name): name for name in self.state_dict()}
+        return super().load_state_dict({own.get(key, key): x for key, x in state_dict.items()}, *args, **kwargs)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Write config.json, model.safetensors and the tokenizer."""
-        self.save_weights(folder, dict(self.named_parameters()))
+        self.save_weights(folder, dict(named_weights(self)))
 
     def save_weights(self, folder: str | os.PathLike[str], weights: Mapping[str, Tensor]) -> None:
         """`save_pretrained` with other weights, such as those gathered from this model's shards."""
@@ -105,18 +147,34 @@ class LanguageModel(nn.Module):
         write_folder(folder, self.family, self.export_config(), exported, self.tokenizer_files)
 
 
+def named_weights(module: nn.Module, remove_duplicate: bool = True) -> Iterator[tuple[str, Tensor]]:
+    """Parameters, then buffers."""
+    yield from module.named_parameters(remove_duplicate=remove_duplicate)
+    yield from module.named_buffers(remove_duplicate=remove_duplicate)
+
+
+def rename(name: str, patterns: Mapping[str, str]) -> str:
+    for pattern, replacement in patterns.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
 def check_inputs(input_ids: Tensor, vocab_size: int, **alike: Tensor | None) -> None:
     """Refuse ids that are not (batch, length) integers in the vocabulary, and side inputs of another shape."""
     if input_ids.dim() != 2 or input_ids.dtype not in (torch.int64, torch.int32):
         raise ModelError(f"input_ids must be (batch, length) integers, not {input_ids.dtype} {tuple(input_ids.shape)}")
-    for name, tensor in alike.items():
-        if tensor is not None and tensor.shape != input_ids.shape:
-            raise ModelError(f"{name} has shape {tuple(tensor.shape)}, but input_ids has {tuple(input_ids.shape)}")
+    check_shapes(input_ids.shape, **alike)
     # Elsewhere, reading the ids would stall the device or break the graph; the embedding asserts there.
     if input_ids.device.type == "cpu" and input_ids.numel() and not torch.compiler.is_compiling():
         for extreme in map(int, input_ids.aminmax()):
             if not 0 <= extreme < vocab_size:
                 raise ModelError(f"token id {extreme} is outside the model's vocabulary of {vocab_size}")
+
+
+def check_shapes(shape: Sequence[int], **alike: Tensor | None) -> None:
+    for name, tensor in alike.items():
+        if tensor is not None and tensor.shape != shape:
+            raise ModelError(f"{name} has shape {tuple(tensor.shape)}, but the input calls for {tuple(shape)}")
 
 
 def head_output(
@@ -126,4 +184,18 @@ def head_output(
     if targets is None:
         return Output(linear(hidden, weight, bias), state)
     loss_sum = linear_cross_entropy(hidden.flatten(0, 1), weight, targets.flatten(), bias=bias, reduction="sum")
+    return Output(None, state, loss_sum, (targets != IGNORE).sum())
+
+
+def apply_head(head: nn.Linear, hidden: Tensor, state: Any, targets: Tensor | None) -> Output:
+    """`head_output` for a head that is a module, and that someone may have hooked or replaced."""
+    if is_plain(head):
+        return head_output(hidden, head.weight, state, targets, head.bias)
+    return logits_output(head(hidden), state, targets)
+
+
+def logits_output(logits: Tensor, state: Any, targets: Tensor | None) -> Output:
+    if targets is None:
+        return Output(logits, state)
+    loss_sum = cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
     return Output(None, state, loss_sum, (targets != IGNORE).sum())

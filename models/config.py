@@ -1,10 +1,12 @@
-"""Turning JSON into a typed config."""
+"""Turning JSON into a typed config, and checking its values."""
 
 import dataclasses
 import difflib
+import math
 import types
 import typing
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from .errors import ModelError
@@ -31,7 +33,7 @@ def build_config(
         if name not in values and field.default is field.default_factory is dataclasses.MISSING:  # type: ignore[comparison-overlap,unused-ignore]
             raise ModelError(f"the config lacks the key {name!r}")
     hints = typing.get_type_hints(config_class)
-    return config_class(**{key: _convert(key, value, hints[key]) for key, value in values.items() if key in fields})
+    return config_class(**{key: convert(key, value, hints[key]) for key, value in values.items() if key in fields})
 
 
 def override_config(config: Config, overrides: Mapping[str, Any]) -> Config:
@@ -44,7 +46,21 @@ def override_config(config: Config, overrides: Mapping[str, Any]) -> Config:
     return build_config(type(config), {**current, **overrides})
 
 
-def _convert(key: str, value: Any, hint: Any) -> Any:
+def require_positive(config: Any, *names: str, or_zero: bool = False) -> None:
+    for name in names:
+        if (value := getattr(config, name)) is not None and not (0 < value < math.inf or (or_zero and value == 0)):
+            raise ModelError(
+                f"{name} must be {'finite and not negative' if or_zero else 'positive and finite'}, not {value}"
+            )
+
+
+def require_multiple(config: Any, name: str, factor: str) -> None:
+    if (value := getattr(config, name)) % (divisor := getattr(config, factor) or 1):
+        raise ModelError(f"{factor} ({divisor}) must divide {name} ({value})")
+
+
+def convert(key: str, value: Any, hint: Any) -> Any:
+    """A JSON value as the type `hint`."""
     origin, options = typing.get_origin(hint), typing.get_args(hint)
     if hint is Any:
         return value
@@ -52,7 +68,7 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
         failures = []
         for option in options:
             try:
-                return _convert(key, value, option)
+                return convert(key, value, option)
             except ModelError as error:
                 failures.append(error)
         if isinstance(value, Mapping):  # a nested config's own complaint says more
@@ -64,11 +80,11 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
         if isinstance(value, list | tuple):
             hints = options[:1] * len(value) if origin is list or options[-1] is Ellipsis else options
             if len(hints) == len(value):
-                return origin(_convert(key, item, item_hint) for item, item_hint in zip(value, hints, strict=True))
+                return origin(convert(key, item, item_hint) for item, item_hint in zip(value, hints, strict=True))
     elif isinstance(hint, type) and dataclasses.is_dataclass(hint) and isinstance(value, Mapping):
         return build_config(hint, value)
-    elif hint is float and type(value) is int:
-        return float(value)
+    elif (hint, type(value)) in ((float, int), (Path, str)):
+        return hint(value)
     elif hint is int and type(value) is float and value.is_integer():  # some JSON writers have floats only
         return int(value)
     elif isinstance(value, origin or hint) and not (isinstance(value, bool) and hint is int):

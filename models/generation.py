@@ -1,5 +1,6 @@
 """Generation from any model, on token ids."""
 
+import contextlib
 import math
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any, TypeAlias, TypedDict, Unpack
@@ -7,10 +8,11 @@ from typing import Any, TypeAlias, TypedDict, Unpack
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from .base import LanguageModel
 from .errors import ModelError
+from .state import select, tensors
 
 Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]] | Tensor
 Prompts: TypeAlias = Sequence[Tokens] | NDArray[np.integer[Any]] | Tensor
@@ -19,6 +21,7 @@ Prompts: TypeAlias = Sequence[Tokens] | NDArray[np.integer[Any]] | Tensor
 class Options(TypedDict, total=False):
     """The keyword arguments of `stream`."""
 
+    state: Any
     temperature: float
     top_k: int | None
     top_p: float | None
@@ -47,6 +50,7 @@ def stream(
     prompts: Prompts,
     max_new_tokens: int = 128,
     *,
+    state: Any = None,
     temperature: float = 1.0,
     top_k: int | None = None,
     top_p: float | None = None,
@@ -58,22 +62,22 @@ def stream(
 ) -> Iterator[list[int | None]]:
     """Yield each prompt's next id, or None for one that has produced `eos_id`, until all have ended.
 
-    Prompts may differ in length and are read `slice_length` ids at a time, so one can be a memory map. Temperature 0
+    Prompts continue from `state`, which has a row for each or one for all. They may differ in length and are read
+    `slice_length` ids at a time, so one can be a memory map. The model runs as in eval mode. Temperature 0
     is greedy. A row's randomness depends on `seed` and its index alone; without a seed, on torch's global generator.
     Neither `banned_ids` nor the model's `reserved_ids` are ever drawn. A diffusion model denoises the whole
     continuation in `steps` steps before the first id appears.
     """
     ids_filter = LogitFilter(model, temperature, top_k, top_p, banned_ids)
-    _check_request(model, prompts, max_new_tokens, slice_length, steps)
+    _check_request(model, prompts, max_new_tokens, slice_length, steps, state)
     if len(prompts) == 0 or max_new_tokens == 0:
         return
     generators = row_generators(seed, len(prompts))
     if model.causal:
-        columns = _decode(model, prompts, max_new_tokens, ids_filter, generators, slice_length)
+        columns = _decode(model, prompts, state, max_new_tokens, ids_filter, generators, slice_length)
     else:
-        from .d3pm.sampling import continue_prompts
-
-        columns = continue_prompts(model, prompts, max_new_tokens, ids_filter, generators, steps)
+        with evaluating(model):
+            columns = model.continue_prompts(prompts, max_new_tokens, ids_filter, generators, steps)  # type: ignore[operator]
 
     end_ids = () if eos_id is None else eos_id if isinstance(eos_id, Collection) else (eos_id,)
     ended = [False] * len(prompts)
@@ -84,11 +88,23 @@ def stream(
         yield [None if done else token for done, token in zip(ended, column, strict=True)]
 
 
-def prefill(model: LanguageModel, prompts: Prompts, slice_length: int = 4096) -> tuple[Tensor, Any]:
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode for a while, after which each module has its own mode back."""
+    training = [module for module in model.modules() if module.training] if model.training else []
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def prefill(model: LanguageModel, prompts: Prompts, slice_length: int = 4096, state: Any = None) -> tuple[Tensor, Any]:
     """Read prompts, padded on the left, in slices. Returns the next logits (batch, vocabulary) and the state."""
     device = next(model.parameters()).device
     longest = max(len(prompt) for prompt in prompts)
-    state = None
     for start in range(0, max(longest, 1), slice_length):
         width = min(slice_length, longest - start)
         ids = torch.zeros(len(prompts), width, dtype=torch.int64)
@@ -99,7 +115,8 @@ def prefill(model: LanguageModel, prompts: Prompts, slice_length: int = 4096) ->
                 piece = as_ids(prompt[max(first, 0) : first + width])
                 ids[row, -len(piece) :] = piece
                 mask[row, -len(piece) :] = True
-        output = model(ids.to(device), state, mask=None if mask.all() else mask.to(device), last_only=True)
+        with evaluating(model):
+            output = model(ids.to(device), state, mask=None if mask.all() else mask.to(device), last_only=True)
         state = output.state
     return output.logits[:, -1], state
 
@@ -178,23 +195,27 @@ def as_ids(tokens: Tokens) -> Tensor:
 def _decode(
     model: LanguageModel,
     prompts: Prompts,
+    state: Any,
     count: int,
     ids_filter: LogitFilter,
     generators: Sequence[np.random.Generator],
     slice_length: int,
 ) -> Iterator[list[int]]:
-    logits, state = prefill(model, prompts, slice_length)
+    if len(prompts) > 1 and {len(tensor) for tensor in tensors(state)} == {1}:
+        state = select(state, [0] * len(prompts))
+    logits, state = prefill(model, prompts, slice_length, state)
     for remaining in reversed(range(count)):
         uniform = torch.tensor([generator.random() for generator in generators], dtype=torch.float64)
         tokens = draw(ids_filter(logits), uniform)
         yield tokens.tolist()
         if remaining:
-            output = model(tokens[:, None], state)
+            with evaluating(model):  # not across the yield, where the caller may be training
+                output = model(tokens[:, None], state)
             logits, state = output.logits[:, -1], output.state
 
 
 def _check_request(
-    model: LanguageModel, prompts: Prompts, max_new_tokens: int, slice_length: int, steps: int | None
+    model: LanguageModel, prompts: Prompts, max_new_tokens: int, slice_length: int, steps: int | None, state: Any
 ) -> None:
     if max_new_tokens < 0:
         raise ModelError(f"max_new_tokens must not be negative, not {max_new_tokens}")
@@ -202,12 +223,17 @@ def _check_request(
         raise ModelError(f"slice_length must be at least 1, not {slice_length}")
     if steps is not None and model.causal:
         raise ModelError(f"steps is for diffusion models; {model.family} generates from left to right")
+    if state is not None and not model.causal:
+        raise ModelError(f"a {model.family} model has no state to continue from")
     limit = model.max_length
     for row, prompt in enumerate(prompts):
         if isinstance(prompt, str | int) or getattr(prompt, "ndim", 1) != 1:
             raise ModelError("prompts must be a batch of token ids, such as [tokenizer.encode(text)]")
         if len(prompt) == 0 and model.causal and not model.predicts_first:
-            raise ModelError(f"prompt {row} is empty; start it with the tokenizer's start or end token")
+            remedy = "start it with the tokenizer's start or end token"
+            raise ModelError(
+                f"prompt {row} is empty; {remedy if state is None else 'keep its last token out of the state'}"
+            )
         if limit is not None and len(prompt) + max_new_tokens - 1 > limit:
             raise ModelError(
                 f"prompt {row} has {len(prompt)} tokens and {max_new_tokens} more are asked for, "

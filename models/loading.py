@@ -1,21 +1,19 @@
 """`load_model`: from a folder, a hub id or a preset name to a model."""
 
-import importlib
 import os
-import pkgutil
 import re
 from collections.abc import Callable, Iterable
-from functools import cache
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from .base import LanguageModel
+from .base import LanguageModel, named_weights
 from .config import override_config
 from .errors import ModelError
-from .folder import TOKENIZER_FILES, WEIGHT_FILES, ModelFolder
+from .formats.folder import TOKENIZER_FILES, WEIGHT_FILES, ModelFolder
+from .registry import FAMILIES
 
 
 class ModelPlan:
@@ -24,7 +22,7 @@ class ModelPlan:
     def __init__(self, model_class: type[LanguageModel], config: Any, folder: ModelFolder | None = None) -> None:
         with torch.device("meta"):
             self.model = model_class(config)
-        self._shapes = {name: tuple(weight.shape) for name, weight in self.model.named_parameters()}
+        self._blanks = dict(named_weights(self.model))
         self._folder = folder
         self._keys = self._match_keys(folder) if folder else {}
 
@@ -37,15 +35,18 @@ class ModelPlan:
         return self._folder is not None
 
     def weight(self, name: str) -> Tensor:
-        """One parameter in float32 on the CPU: read from the folder, or drawn from torch's global generator."""
-        weight = torch.empty(self._shapes[name], dtype=torch.float32, device="cpu")
+        """One weight on the CPU, real numbers in float32: read from the folder, or drawn from torch's generator."""
+        blank = self._blanks[name]
+        weight = torch.empty(
+            blank.shape, dtype=torch.float32 if blank.is_floating_point() else blank.dtype, device="cpu"
+        )
         if self._folder is None:
             self.model.init_weight(name, weight)
             return weight
         key, *tied = self._keys[name]
         weight.copy_(self._folder.tensor(key))
         for other in tied:
-            if not torch.equal(weight, self._folder.tensor(other).float()):
+            if not torch.equal(weight, self._folder.tensor(other).to(weight)):
                 raise ModelError(f"{self._folder.path}: the config ties {other} to {key}, but their values differ")
         return weight
 
@@ -54,40 +55,60 @@ class ModelPlan:
         with torch.device("meta"):
             model = type(self.model)(self.model.config)
         model.tokenizer_files = dict(self.model.tokenizer_files)
-        replace_parameters(model, weight or self.weight)
+        made: dict[Tensor, Tensor] = {}  # so that tied weights stay one
+        for name, old in list(named_weights(model, remove_duplicate=False)):
+            if old not in made:
+                new = (weight or self.weight)(name)
+                wrap = isinstance(old, nn.Parameter) and not isinstance(new, nn.Parameter)
+                made[old] = nn.Parameter(new, old.requires_grad) if wrap else new
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, made[old])
         return model.eval()
 
     def _match_keys(self, folder: ModelFolder) -> dict[str, list[str]]:
-        first_names = {id(weight): name for name, weight in self.model.named_parameters()}
-        names = {name: first_names[id(w)] for name, w in self.model.named_parameters(remove_duplicate=False)}
+        first_names = {weight: name for name, weight in self._blanks.items()}
+        names = {self.model.stored_name(name): first_names[w] for name, w in named_weights(self.model, False)}
+        names |= {name: first_names[w] for name, w in named_weights(self.model, False)}  # as in a `state_dict`
         keys: dict[str, list[str]] = {}
         unexpected = []
         for key, shape in folder.shapes.items():
-            if (name := self.model.import_name(key)) is None:
+            if (stored := self.model.import_name(key)) is None:
                 continue
-            if name not in names:
+            if stored not in names:
                 unexpected.append(key)
-            elif shape != self._shapes[names[name]]:
-                raise ModelError(f"{key} has shape {shape}, but the config calls for {self._shapes[names[name]]}")
+            elif shape != (wanted := tuple(self._blanks[names[stored]].shape)):
+                raise ModelError(f"{key} has shape {shape}, but the config calls for {wanted}")
             else:
-                keys.setdefault(names[name], []).append(key)
-        missing = [name for name in self._shapes if name not in keys]
+                keys.setdefault(names[stored], []).append(key)
+        missing = [self.model.export_name(name) for name in self._blanks if name not in keys]
         if missing or unexpected:
             faults = [f"{kind} {_some(k)}" for kind, k in (("missing", missing), ("unexpected", unexpected)) if k]
             raise ModelError(f"the weights do not fit the config: {'; '.join(faults)}")
         return keys
 
 
-def replace_parameters(model: nn.Module, weight: Callable[[str], Tensor]) -> None:
-    """Give each parameter the tensor `weight(name)`, keeping ties."""
-    named = list(model.named_parameters(remove_duplicate=False))
-    made: dict[int, nn.Parameter] = {}
-    for name, old in named:
-        if id(old) not in made:
-            new = weight(name)
-            made[id(old)] = new if isinstance(new, nn.Parameter) else nn.Parameter(new)
-        owner, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(owner), attribute, made[id(old)])
+class Source(NamedTuple):
+    """What a name stands for, before any model is built."""
+
+    name: str
+    model_class: type[LanguageModel]
+    config: Any
+    folder: ModelFolder | None = None  # None for a preset
+    weights: bool = True  # whether to take the folder's
+
+    def plan(self, overrides: dict[str, Any]) -> ModelPlan:
+        if self.weights and self.folder and not self.folder.shapes:
+            raise ModelError(
+                f"{self.name} holds no weights: expected model.safetensors or pytorch_model.bin, whole or sharded"
+            )
+        try:
+            plan = ModelPlan(
+                self.model_class, override_config(self.config, overrides), self.folder if self.weights else None
+            )
+        except ModelError as error:
+            raise ModelError(f"{self.name}: {error}") from error
+        plan.model.tokenizer_files = self.folder.tokenizer_files if self.folder else {}
+        return plan
 
 
 def load_model(source: str | os.PathLike[str], **overrides: Any) -> LanguageModel:
@@ -95,48 +116,37 @@ def load_model(source: str | os.PathLike[str], **overrides: Any) -> LanguageMode
 
     Keyword arguments override config fields: `load_model(folder, delta_ratio=0.5)`.
     """
+    if "weights" in overrides:
+        raise ModelError(
+            "load_model always reads the weights; for random ones use plan_model(..., weights=False).build()"
+        )
     return plan_model(source, **overrides).build()
 
 
 def plan_model(source: str | os.PathLike[str], *, weights: bool = True, **overrides: Any) -> ModelPlan:
     """Check `source` without allocating the model. With `weights=False` only its config and tokenizer are taken."""
-    path = Path(source).expanduser()
+    return find_source(source, weights).plan(overrides)
+
+
+def find_source(source: str | os.PathLike[str], weights: bool = True) -> Source:
+    """A path wins over a preset, and a preset over the hub, from which the weights are fetched only if asked for."""
+    name, path = str(source), Path(source).expanduser()
     if not path.exists():
         for family in families().values():
-            if str(source) in family.presets:
-                return ModelPlan(family, override_config(family.presets[str(source)], overrides))
-        path = _download(str(source), weights)
+            if name in family.presets:
+                return Source(name, family, family.presets[name])
+        path = _download(name, weights)
     folder = ModelFolder(path)
-    if weights and not folder.shapes:
-        raise ModelError(
-            f"{source} holds no weights: expected model.safetensors or pytorch_model.bin, whole or sharded"
-        )
     try:
         family = _family_of(folder)
-        config = override_config(family.import_config(folder.config, folder.shapes), overrides)
-        plan = ModelPlan(family, config, folder if weights else None)
+        return Source(name, family, family.import_config(folder.config, folder.shapes), folder, weights)
     except ModelError as error:
         raise ModelError(f"{source}: {error}") from error
-    plan.model.tokenizer_files = folder.tokenizer_files
-    return plan
 
 
 def families() -> dict[str, type[LanguageModel]]:
     """Every imported model class that names a family, those of this package included."""
-    _import_models()
-    found: dict[str, type[LanguageModel]] = {}
-    classes = LanguageModel.__subclasses__()
-    for model_class in classes:
-        classes.extend(model_class.__subclasses__())
-        if "family" in vars(model_class):
-            found[model_class.family] = model_class
-    return found
-
-
-@cache
-def _import_models() -> None:
-    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-        importlib.import_module(f".{module.name}", __package__)
+    return FAMILIES.all()
 
 
 def _family_of(folder: ModelFolder) -> type[LanguageModel]:

@@ -1,6 +1,7 @@
 """The shape of the repository."""
 
 import ast
+import graphlib
 import subprocess
 import sys
 import tomllib
@@ -20,7 +21,10 @@ def package_of(file):
 
 
 def imports(file):
-    for node in ast.walk(ast.parse((ROOT / file).read_bytes())):
+    """At run time, also from inside functions."""
+    for node in ast.walk(
+        ast.parse((ROOT / file).read_text().replace("if TYPE_CHECKING:\n    from", "if False:\n    pass #"))
+    ):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -36,7 +40,16 @@ def test_imports_point_up_the_list_only():
         for name in imports(file)
         if ".".join(name.split(".")[:2]) in later[file.parts[0]]
     ]
-    assert wrong == []
+    assert {file for file, _ in wrong} == {"utils/training/__init__.py"}  # a released import path
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    modules = {f"{package_of(file)}.{file.stem}".removesuffix(".__init__"): file for file in SOURCES}
+    graph = {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imports(file)} & modules.keys()
+        for module, file in modules.items()
+    }
+    graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_the_list_of_packages_is_complete():
@@ -44,9 +57,36 @@ def test_the_list_of_packages_is_complete():
     assert set(listed) == {"longzoo", "longzoo.kernels", *map(package_of, SOURCES)}
 
 
-def test_train_holds_five_scripts():
-    names = {file.stem for file in SOURCES if file.parts[0] == "train"}
-    assert names == {"__init__", "mamba_infinite", "ramba_passkey", "amber", "d3pm", "megabyte"}
+def test_importing_the_library_and_calling_it_changes_nothing_for_the_process():
+    code = """
+import ctypes, os, signal, threading, warnings, torch
+
+class Info(ctypes.Structure):
+    _fields_ = [(str(n), ctypes.c_size_t) for n in range(10)]
+
+def maps_a_large_block():
+    libc = ctypes.CDLL(None)
+    libc.mallinfo2.restype = Info
+    before = getattr(libc.mallinfo2(), "4")
+    libc.malloc(31 << 20)
+    return getattr(libc.mallinfo2(), "4") > before
+
+def process():
+    handlers = [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)]
+    return warnings.filters[:], handlers, dict(os.environ), torch.get_num_threads(), maps_a_large_block()
+
+before = process()
+import longzoo, longzoo.kernels.compat, longzoo.utils.bptt, longzoo.utils.data, longzoo.utils.tokenizer
+for preset in ("mamba-tiny", "hybrid-tiny", "ramba-tiny", "llama-tiny"):
+    model, ids = longzoo.load_model(preset), torch.zeros(1, 40, dtype=torch.int64)
+    model(ids, targets=ids).loss_sum.backward()
+    longzoo.generate(model, ids, 2)
+assert process() == before, (process()[0], before[0])
+from longzoo.utils.cli import script
+script(lambda: None)()
+assert before[-1] and not maps_a_large_block()  # a command does tune malloc
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_no_script_hides_a_module():

@@ -6,21 +6,21 @@ python tools/convert.py --model state-spaces/mamba-130m --format transformers --
 
 import dataclasses
 import json
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from longzoo.models.base import LanguageModel
+from longzoo.files import publishing
+from longzoo.models.base import LanguageModel, named_weights
 from longzoo.models.loading import ModelPlan, load_model
+from longzoo.train.trainer.checkpoint import MANIFEST, read_model
+from longzoo.train.trainer.checkpoints import list_checkpoints
 from longzoo.utils.cli import parse, script
 from longzoo.utils.errors import UserError
 from longzoo.utils.inference import fitting_tokenizer
 from longzoo.utils.text import printable
-from longzoo.utils.training.checkpoint import MANIFEST, read_model
-from longzoo.utils.training.checkpoints import list_checkpoints
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -77,7 +77,7 @@ def write_state_spaces(model: Any, folder: Path, dtype: torch.dtype) -> None:
 
 
 def _cast(name: str, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    cast = weight.detach().to(dtype)
+    cast = weight.detach().to(dtype if weight.is_floating_point() else weight.dtype)
     if (cast.isinf() & weight.isfinite()).any():
         raise UserError(f"{name} is too large for {dtype}; use --dtype bfloat16 or float32")
     return cast
@@ -94,15 +94,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         model.tokenizer_files = fitting_tokenizer(settings.tokenizer, model).files()
     if settings.format == "transformers":
         model = for_transformers(model)
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{target.name}.", dir=target.parent) as scratch:
-        draft = Path(scratch, "model")  # the result appears whole or not at all
-        draft.mkdir()
+    with publishing(target, folder=True) as draft:
         if settings.format == "state-spaces":
             write_state_spaces(model, draft, dtype)
         else:
-            model.save_weights(draft, {name: _cast(name, weight, dtype) for name, weight in model.named_parameters()})
-        draft.replace(target)
+            model.save_weights(draft, {name: _cast(name, weight, dtype) for name, weight in named_weights(model)})
     print(printable(f"Wrote {origin} ({model.family}) to {settings.output_dir} in the {settings.format} format"))
 
 

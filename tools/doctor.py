@@ -1,5 +1,6 @@
 """Report which kernel backends work here, and check every op's values and gradients."""
 
+import itertools
 import os
 import platform
 from collections.abc import Sequence
@@ -47,9 +48,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     off = [op for op in settings.ops if obstacles[fast, op]]
     print(f"\n{'op':<26}{'backend':<11}{'type':<10}largest error over largest value")
     results = []
-    for case in (case for case in selfcheck.CASES if case.op in settings.ops):
-        backends = [backend for backend in ("cpu", "triton") if not obstacles[backend, case.op]]
-        for backend in backends + ["reference"] * (case.op in off):
+    for op in dict.fromkeys(settings.ops):
+        backends = [backend for backend in ("cpu", "triton") if not obstacles[backend, op]] + ["reference"] * (
+            op in off
+        )
+        for case, backend in itertools.product(selfcheck.cases(op), backends):
             results += [_run(case, backend, device, dtype) for dtype in settings.dtypes]
 
     failed = results.count(False)

@@ -17,13 +17,13 @@ from typing import Literal
 import numpy as np
 import torch
 
+from longzoo.files import write_file
 from longzoo.models.base import LanguageModel
 from longzoo.models.d3pm import D3PM, Template, denoise
-from longzoo.models.folder import replace_file
 from longzoo.models.generation import LogitFilter, Tokens, row_generators, stream
-from longzoo.utils.cli import flag, parse, script
+from longzoo.train.papers.d3pm.pages import denoising_page
+from longzoo.utils.cli import flag, parse, require_at_least, script
 from longzoo.utils.data.text import as_document, read_text
-from longzoo.utils.diffusion_pages import denoising_page
 from longzoo.utils.errors import UserError
 from longzoo.utils.inference import banned_ids, open_model, prepare_output, start_id
 from longzoo.utils.text import printable
@@ -158,7 +158,7 @@ def fill_by_diffusion(
     frames = [frame for step, frame in enumerate(chain) if step % stride == 0 or step == steps]
     if settings.html:
         page = denoising_page(f"{settings.model}, {steps} steps", frames, tokenizer, model.process.mask_id)
-        replace_file(settings.html, page.encode())
+        write_file(settings.html, page)
     for position in range(gap):
         yield [row[len(prompt.ids) + position] for row, prompt in zip(frames[-1][1], prompts, strict=True)]
 
@@ -199,9 +199,7 @@ def _text(ids: Sequence[int], tokenizer: Tokenizer) -> str:
 @script
 def main(argv: Sequence[str] | None = None) -> None:
     settings = parse(Settings, argv, aliases={"m": "model"})
-    for name in ("num_samples", "max_new_tokens", "stride"):
-        if (value := getattr(settings, name)) is not None and value < 1:
-            raise UserError(f"{flag(name)} must be at least 1, not {value}")
+    require_at_least(settings, 1, "num_samples", "max_new_tokens", "stride")
     prepare_output(settings.html)
     prepare_output(settings.output_file)
     overrides = {} if settings.delta_ratio is None else {"delta_ratio": settings.delta_ratio}
@@ -217,7 +215,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     rows = show(columns, prompts, tokenizer, settings.suffix or "")
     if settings.output_file:
         records = [{"format_version": FORMAT_VERSION, "text": _text(ids, tokenizer), "ids": ids} for ids in rows]
-        replace_file(settings.output_file, "".join(json.dumps(record) + "\n" for record in records).encode())
+        write_file(settings.output_file, "".join(json.dumps(record) + "\n" for record in records))
 
 
 if __name__ == "__main__":

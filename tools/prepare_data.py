@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from longzoo.utils.cli import flag, parse, script
+from longzoo.eval.chunks.files import chunks_home, find_chunk_files, read_manifest
+from longzoo.train.papers.amber.mixing import check_chunk, plan_share, refuse_used_folder, write_chunks
+from longzoo.utils.cli import flag, parse, require_at_least, script
 from longzoo.utils.data import DataSettings, load_corpora, load_corpus, write_store
-from longzoo.utils.data.chunk_files import chunks_home, find_chunk_files, read_manifest
 from longzoo.utils.data.loading import make_encoder, progress_bar
-from longzoo.utils.data.mixing import check_chunk, plan_share, refuse_used_folder, write_chunks
 from longzoo.utils.data.sources import File, Finder, short_names
 from longzoo.utils.errors import UserError
 from longzoo.utils.text import printable
@@ -144,10 +144,8 @@ def refuse_idle_flags(settings: Settings) -> None:
 @script
 def main(argv: Sequence[str] | None = None) -> None:
     settings = parse(Settings, argv, aliases={"chunks": "n_chunks"})
-    lowest = {"n_chunks": 1, "seq_length": 1, "vocab_size": 1, "num_proc": 1, "valid_rows": 0, "seed": 0}
-    for field, least in lowest.items():
-        if (value := getattr(settings, field)) is not None and value < least:
-            raise UserError(f"{flag(field)} must be at least {least}, not {value}")
+    require_at_least(settings, 1, "n_chunks", "seq_length", "vocab_size", "num_proc")
+    require_at_least(settings, 0, "valid_rows", "seed")
     refuse_idle_flags(settings)
     if settings.check:
         check(settings)

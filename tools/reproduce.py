@@ -11,6 +11,7 @@ from typing import Literal
 from filelock import FileLock, Timeout
 from tyro.conf import Positional
 
+from longzoo.files import write_file
 from longzoo.tools import experiments
 from longzoo.tools.experiments.findings import format_report
 from longzoo.tools.experiments.lab import Experiment, Lab
@@ -86,7 +87,7 @@ def run_experiment(experiment: Experiment, settings: Settings) -> None:
     if smoke:
         setting += " This scale only tests the wiring: its figures and verdict mean nothing."
     report = format_report(experiment.title, setting, findings, list(lab.costs.values()), folder)
-    (folder / "report.md").write_text(report, encoding="utf-8")
+    write_file(folder / "report.md", report)
     print(f"\nVerdict at this scale: {findings.verdict}. {findings.reason}\nReport: {folder / 'report.md'}")
 
 

@@ -1,1 +1,1 @@
-"""The training scripts, one per paper."""
+"""The training scripts: `lm` for any causal model, and one per paper."""

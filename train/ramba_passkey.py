@@ -8,17 +8,14 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from longzoo.models.base import LanguageModel
-from longzoo.models.llama import Llama
 from longzoo.models.loading import ModelPlan
-from longzoo.models.ramba import HybridModel
+from longzoo.train.papers.ramba.model_types import find_type
+from longzoo.train.papers.ramba.parts import Answers, MemoryReset, NeedleRows, PassedPieces
+from longzoo.train.papers.ramba.settings import RambaSettings as Settings
+from longzoo.train.trainer import Parts, Recipe, train
+from longzoo.train.trainer.recipe import scheduled_rate
+from longzoo.train.trainer.starting_model import plan_start, require_causal
 from longzoo.utils.errors import UserError
-from longzoo.utils.needles.rows import Collator, Prefetcher
-from longzoo.utils.needles.settings import RambaSettings as Settings
-from longzoo.utils.needles.starting_model import plan_starting_model
-from longzoo.utils.training import Batch, Engine, Loss, Recipe, train
-from longzoo.utils.training.checkpoints import list_checkpoints
-from longzoo.utils.training.recipe import scheduled_rate
 
 
 class RambaPasskey(Recipe[Settings]):
@@ -49,7 +46,7 @@ class RambaPasskey(Recipe[Settings]):
         "eval_steps": "eval_every",
         "save_steps": "save_every",
     }
-    model_flags = ("config_path", "checkpoint_path")
+    model_flags = ("model", "config_path", "checkpoint_path")
 
     @classmethod
     def adjust(cls, s: Settings, given: Collection[str]) -> Settings:
@@ -59,28 +56,30 @@ class RambaPasskey(Recipe[Settings]):
             raise UserError(f"--task-id picks one of RULER's tasks, so it does not go with --task {s.task}")
         if "primer_steps" in given and s.primer_steps and (s.task != "passkey" or "task_id" in given):
             raise UserError("--primer-steps is for --task passkey")
+        if s.model is not None and (s.config_path or s.checkpoint_path):
+            raise UserError("--model stands for --config-path and --checkpoint-path; give it alone, or those")
         return dataclasses.replace(
             s,
             max_steps=None if "total_steps" in given else s.max_steps,
             warmup_ratio=None if "warmup_steps" in given else s.warmup_ratio,
             task="ruler" if "task_id" in given else s.task,
-            tokenizer=s.tokenizer or ("bytes" if s.preset == "demo" and not s.checkpoint_path else None),
+        )
+
+    @classmethod
+    def fresh_defaults(cls, s: Settings) -> dict[str, Any]:
+        return (
+            {"tokenizer": "bytes"}
+            if s.preset == "demo" and not (s.model or s.checkpoint_path)
+            else super().fresh_defaults(s)
         )
 
     def plan_model(self) -> ModelPlan:
-        return plan_starting_model(self.settings)
+        return plan_start(self.settings, find_type(self.settings))
 
-    def load_data(self) -> None:
-        s = self.settings
-        if s.continue_training and not list_checkpoints(s.folder):
-            raise UserError(f"--continue-training: {s.folder} holds no checkpoint; drop the flag to start a run")
-        super().load_data()
-        self.collator = Collator(s, self.tokenizer, self.train_data, self.valid_data)
-        self.prefetcher = Prefetcher(self.collator.batch, s.num_workers)
-
-    def planned_steps(self) -> int | None:
-        s = self.settings
-        return s.max_steps or (s.total_steps and math.ceil(s.total_steps / s.rows_per_step))
+    def choose_parts(self) -> Parts:
+        require_causal(self.plan.model, self.settings.seq_length)
+        rows = NeedleRows(self)
+        return Parts(rows, MemoryReset(self), PassedPieces(self), Answers(self, rows))
 
     def optimizer(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
         adamw, s = super().optimizer(parameters), self.settings
@@ -94,46 +93,10 @@ class RambaPasskey(Recipe[Settings]):
         warmup = s.warmup_steps if s.warmup_ratio is None else math.ceil(s.warmup_ratio * self.total_steps)
         return scheduled_rate(step, self.total_steps, s.learning_rate, warmup, s.lr_schedule, s.min_lr_ratio)
 
-    def batch(self, step: int, rows: range) -> Batch:
-        s = self.settings
-        primes = s.task == "passkey" and step <= s.primer_steps < self.total_steps
-        return self.collator.primer(step, rows) if primes else self.prefetcher(step, rows)
-
-    def new_carry(self, rows: int) -> Any:
-        model = self.plan.model
-        if isinstance(model, HybridModel) and model.config.segment_size > 0 and self.settings.pass_init_state:
-            return model.zero_pieces(rows, self.settings.seq_length, self.device)
-        return None
-
-    def carry_in(self, step: int, rows: range, carry: Any) -> Any:
-        every = self.settings.reset_state_samples
-        return self.new_carry(len(rows)) if every > 0 and (step - 1) % every == 0 else carry
-
-    def backpropagate(self, engine: Engine, batch: Batch, carry: Any, scale: float) -> Loss:
-        if isinstance(engine.module, Llama):
-            engine.module.caches_in_training = False
-        return super().backpropagate(engine, batch, carry, scale)
-
-    def loss(self, model: nn.Module, batch: Batch, carry: Any) -> Loss:
-        plan, ids, targets, seeds = self.plan.model, batch.input_ids, batch.targets, batch.extra["seeds"]
-        if not isinstance(plan, HybridModel):
-            return super().loss(model, batch, carry)
-        if "segment_size" in batch.extra and plan.config.segment_size > 0:  # primer rows have pieces of their own
-            output = model(ids, targets=targets, segment_size=int(batch.extra["segment_size"][0]), noise_seeds=seeds)
-            return Loss(output.loss_sum, output.count, carry)
-        output = model(ids, carry, targets=targets, noise_seeds=seeds)
-        return Loss(output.loss_sum, output.count, None if carry is None else output.state)
-
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         super().log(step, metrics)
         if self.settings.log_steps and step % self.settings.log_steps == 0:
             self.say(f"step {step}: " + ", ".join(f"{key} {metrics[key]:.4g}" for key in ("loss", "grad_norm", "lr")))
-
-    def evaluate(self, step: int, model: LanguageModel) -> Mapping[str, float]:
-        answers = self.collator.validate(model, self.ranks)
-        if answers and self.settings.text_fraction == 0:  # it never learned text, so its loss there says nothing
-            return {**answers, "eval_loss": answers["eval_answer_loss"]}
-        return {**answers, **super().evaluate(step, model)}
 
 
 def main(argv: Sequence[str] | None = None) -> None:

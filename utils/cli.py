@@ -1,15 +1,22 @@
 """From a command line to a dataclass of settings, and from a user's mistake to one line."""
 
 import contextlib
+import ctypes
 import dataclasses
-import difflib
 import functools
+import importlib.util
 import io
+import math
+import os
+import platform
 import re
 import sys
+import traceback
 import typing
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
 
 import tyro
 
@@ -20,14 +27,15 @@ from .text import printable
 Settings = TypeVar("Settings")
 Main = TypeVar("Main", bound=Callable[..., None])
 
-_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_TRUTH = {"": True, "true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 
 def script(main: Main) -> Main:
-    """Make a script's `main` end a user's mistake with one line and status 2."""
+    """Make a function a command, which owns its process and ends a user's mistake with one line and status 2."""
 
     @functools.wraps(main)
     def guarded(*args: Any, **kwargs: Any) -> None:
+        keep_freed_memory()
         try:
             main(*args, **kwargs)
         except BrokenPipeError:  # `| head` has seen enough
@@ -43,6 +51,17 @@ def script(main: Main) -> Main:
     return typing.cast(Main, guarded)
 
 
+def keep_freed_memory() -> None:
+    """Have glibc keep up to 1 GiB of freed heap. Else each step hands its activations back and faults them in again.
+
+    This holds for the whole process, so it yields to any malloc setting in the environment.
+    """
+    tuned = any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.environ.get("GLIBC_TUNABLES", "")
+    if not tuned and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD, at its largest
+        ctypes.CDLL(None).mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+
+
 def _is_users_mistake(error: Exception) -> bool:
     if isinstance(error, UserError | ModelError | OSError):
         return True
@@ -52,105 +71,129 @@ def _is_users_mistake(error: Exception) -> bool:
 
 
 def flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
+    return ("-" if len(field) == 1 else "--") + field.replace("_", "-")
 
 
-class CommandLine(typing.Generic[Settings]):
-    """The flags on a command line, under the names of the fields that they set.
+def require_between(settings: Any, low: float, high: float, *fields: str) -> None:
+    for field in fields:
+        if (value := getattr(settings, field)) is not None and not (low <= value <= high and math.isfinite(value)):
+            limits = f"at least {low:,.9g}" if high == math.inf else f"between {low:,.9g} and {high:,.9g}"
+            raise UserError(f"{flag(field)} must be {limits}, not {value}")
 
-    `aliases` maps other spellings to fields: {"dataset": "data", "m": "model"}. Flags take `-` or `_`, a switch may
-    be followed by true or false, and a flag that takes several values may be repeated.
-    """
 
-    def __init__(
-        self, settings_class: type[Settings], argv: Sequence[str] | None, aliases: Mapping[str, str] | None = None
-    ) -> None:
-        self._class = settings_class
-        self._hints = typing.get_type_hints(settings_class)
-        self._fields = [field.name for field in dataclasses.fields(typing.cast(Any, settings_class))]
-        self._aliases = {_field_name(alias): _field_name(field) for alias, field in (aliases or {}).items()}
-        self.given: dict[str, list[str]] = {}
-        self._positional: list[str] = []
-        self._read(list(sys.argv[1:] if argv is None else map(str, argv)))
-
-    def parse(self, defaults: Mapping[str, Any] | None = None) -> Settings:
-        """The settings: `defaults` stand in for the dataclass's own, and flags override both."""
-        words = list(self._positional)
-        for name, values in self.given.items():
-            if self._is_switch(name):
-                words.append(flag(name if _TRUTH[values[0]] else f"no_{name}"))
-            else:
-                words += [f"{flag(name)}={values[0]}"] if len(values) == 1 else [flag(name), *values]
-        default = self._class(**defaults) if defaults else tyro.MISSING_NONPROP
-        others = ", ".join(f"{'-' if len(a) == 1 else '--'}{a} = {flag(f)}" for a, f in self._aliases.items())
-        description = (self._class.__doc__ or "") + (f"\n\nOther names for flags: {others}." if others else "")
-        complaint = io.StringIO()
-        try:
-            with contextlib.redirect_stderr(complaint):
-                return typing.cast(
-                    Settings, tyro.cli(self._class, args=words, default=default, description=description)
-                )
-        except SystemExit as stop:
-            if not stop.code:
-                raise
-            raise UserError(_one_line(complaint.getvalue())) from None
-
-    def _is_switch(self, name: str) -> bool:
-        return self._hints.get(name) is bool
-
-    def _takes_many(self, name: str) -> bool:
-        hint = self._hints[name]
-        return any(typing.get_origin(option) in (tuple, list) for option in (hint, *typing.get_args(hint)))
-
-    def _read(self, words: list[str]) -> None:
-        while words:
-            word = words.pop(0)
-            if word in ("-h", "--help") or not _is_flag(word):
-                self._positional.append(word)
-                continue
-            spelling, equals, inline = word.partition("=")
-            name = self._resolve(_field_name(spelling))
-            negated = self._resolve(name.removeprefix("no_"))
-            if name not in self._fields and self._is_switch(negated):
-                self.given[negated] = ["false"]
-            elif name not in self._fields:
-                close = difflib.get_close_matches(name, [*self._fields, *self._aliases], n=1)
-                hint = f"did you mean {flag(close[0])}?" if close else "--help lists them all"
-                raise UserError(f"unknown flag {spelling}; {hint}")
-            elif self._is_switch(name):
-                value = inline if equals else words.pop(0) if words and words[0].lower() in _TRUTH else "true"
-                if value.lower() not in _TRUTH:
-                    raise UserError(f"{spelling} takes true or false, not {value!r}")
-                self.given[name] = [value.lower()]
-            else:
-                values = [inline] if equals else []
-                while words and not _is_flag(words[0]) and (self._takes_many(name) or not values):
-                    values.append(words.pop(0))
-                if not values:
-                    raise UserError(f"{spelling} needs a value")
-                self.given[name] = self.given.get(name, []) + values if self._takes_many(name) else values
-
-    def _resolve(self, name: str) -> str:
-        return self._aliases.get(name, name)
+def require_at_least(settings: Any, low: float, *fields: str) -> None:
+    require_between(settings, low, math.inf, *fields)
 
 
 def parse(
     settings_class: type[Settings], argv: Sequence[str] | None = None, aliases: Mapping[str, str] | None = None
 ) -> Settings:
     """Fill a dataclass from the command line. Its docstrings are the help text."""
-    return CommandLine(settings_class, argv, aliases).parse()
+    return settings_class(**read_flags(settings_class, argv, aliases))
 
 
-def _field_name(spelling: str) -> str:
-    return spelling.lstrip("-").replace("-", "_")
+def read_flags(
+    settings_class: Any,
+    argv: Sequence[str] | None,
+    aliases: Mapping[str, str] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """The fields that the command line sets, and their values. It also runs the files of `--import`.
+
+    `aliases` maps other spellings to fields: {"dataset": "data", "m": "model"}. `defaults` are for --help to show.
+    A switch may be followed by true or false. Of a repeated flag the last counts, unless it takes several values.
+    """
+    words = [str(word) for word in (sys.argv[1:] if argv is None else argv)]
+    hints, flags = typing.get_type_hints(settings_class, include_extras=True), []
+    fields = [
+        f for f in dataclasses.fields(settings_class) if tyro.conf.Positional not in typing.get_args(hints[f.name])
+    ]
+    for field in fields:  # tyro lists each flag's uses, so that we see which were given
+        others = [alias for alias, name in (aliases or {}).items() if flag(name) == flag(field.name)]
+        if switch := hints[field.name] is bool:
+            others += [f"no_{name}" for name in (field.name, *others)]
+        default = (defaults or {}).get(field.name, field.default)
+        shown = "(required)" if _is_required(field) else "" if default in (None, ()) else f"(default: {default})"
+        option = tyro.conf.arg(aliases=[*map(flag, others)] or None, help_behavior_hint=shown)
+        flags.append(_repeatable(field.name, Annotated[bool, _SWITCH] if switch else hints[field.name], option))
+    flags.append(_repeatable("import_", tuple[Path, ...], _IMPORT))
+    given = vars(_run_tyro(settings_class, flags, words)).copy()
+    for file in sum(given.pop("import_"), ()):
+        _import_file(file.expanduser())
+
+    for field in fields:
+        name, uses = field.name, given.pop(field.name)
+        if not uses and _is_required(field):
+            raise UserError(f"{flag(name)} is required; --help lists the flags")
+        if uses and hints[name] is bool:
+            given[name] = uses[-1] != _ends_negated(name, words, aliases or {})
+        elif uses:
+            given[name] = functools.reduce(lambda a, b: a + b if isinstance(a, tuple | list) and b else b, uses)
+            if given[name] in ((), []):
+                raise UserError(f"{flag(name)} needs a value")
+    return given
 
 
-def _is_flag(word: str) -> bool:
-    return re.fullmatch(r"--?[A-Za-z][\w-]*(=.*)?", word, re.DOTALL) is not None
+def _ends_negated(switch: str, words: list[str], aliases: Mapping[str, str]) -> bool:
+    """Whether a switch was last given as --no-switch, which tyro takes for just another of its names."""
+    names = [switch, *(alias for alias, name in aliases.items() if flag(name) == flag(switch))]
+    negated = {flag(name): False for name in names} | {flag(f"no_{name}"): True for name in names}
+    return [negated[key] for word in words if (key := word.partition("=")[0].replace("_", "-")) in negated][-1]
 
 
-def _one_line(panel: str) -> str:
-    """The text of one of tyro's framed messages."""
-    lines = re.sub(r"\x1b\[[\d;]*m", "", panel).splitlines()
-    text = " ".join(re.sub("[─-╿]", " ", line) for line in lines if not line.startswith("╭"))
-    return " ".join(text.partition("For full helptext")[0].split())
+def _is_required(field: dataclasses.Field[Any]) -> bool:
+    return field.default is dataclasses.MISSING and field.default_factory is dataclasses.MISSING
+
+
+def _repeatable(name: str, hint: Any, option: object) -> tuple[str, Any, tuple[()]]:
+    return name, Annotated[tuple[hint, ...], tyro.conf.UseAppendAction, option], ()
+
+
+def _truth(words: list[str]) -> bool:
+    if (word := " ".join(words).lower()) not in _TRUTH:
+        raise ValueError(f"it takes true or false, not {word!r}")
+    return _TRUTH[word]
+
+
+_SWITCH = tyro.constructors.PrimitiveConstructorSpec("*", "[true|false]", _truth, lambda _: True, lambda x: [str(x)])
+_IMPORT = tyro.conf.arg(name="import", help="Python files to run first, such as one that registers a mixer.")
+
+
+def _run_tyro(settings_class: Any, flags: list[Any], words: list[str]) -> Any:
+    frozen, panel = settings_class.__dataclass_params__.frozen, io.StringIO()
+    line = dataclasses.make_dataclass(
+        "Line", flags, bases=(settings_class,), namespace={"__post_init__": lambda _: None}, kw_only=True, frozen=frozen
+    )
+    try:
+        with contextlib.redirect_stderr(panel):
+            return tyro.cli(line, args=words, description=settings_class.__doc__)
+    except SystemExit as stop:
+        if not stop.code:
+            raise
+    # The complaint and tyro's suggestion as one line, without the frame and the help that follows.
+    lines = re.sub(r"\x1b\[[\d;]*m", "", panel.getvalue()).strip().splitlines()[1:]  # the first is its title
+    text = " ".join(re.sub("[─-╿]|-{3,}", " ", " ".join(lines)).split())
+    raise UserError(re.split(" (?:For full helptext|Argument helptext|Got errors)", text)[0])
+
+
+def _import_file(file: Path) -> None:
+    if not file.is_file():
+        raise UserError(f"--import {file}: there is no such file")
+    path, name = file.resolve(), file.stem
+    while name in sys.modules:
+        if getattr(sys.modules[name], "__file__", None) == str(path):
+            return
+        name += "_"
+    sys.path.append(str(path.parent))  # for the files beside it
+    spec: Any = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        del sys.modules[name]
+        lines = [
+            f", line {frame.lineno}"
+            for frame in traceback.extract_tb(error.__traceback__)
+            if frame.filename == str(path)
+        ]
+        raise UserError(f"--import {file}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error

@@ -294,12 +294,7 @@ def tokenizer_of(model: "LanguageModel") -> Tokenizer:
 def own_tokenizer(model: "LanguageModel") -> Tokenizer | None:
     if model.tokenizer_files:
         return _from_files(model.tokenizer_files, model.export_config().get("model_type"))
-    # The originals of these two save no tokenizer, as they always read bytes.
-    if model.family == "d3pm" and model.vocab_size == 256:
-        return ByteTokenizer(eos_id=None)
-    if model.family == "megabyte" and model.vocab_size > 256:
-        return ByteTokenizer(eos_id=model.config.eos_token_id, pad_id=model.config.pad_id)
-    return None
+    return None if model.byte_ids is None else ByteTokenizer(**model.byte_ids)
 
 
 def choose_tokenizer(name: str | None, model: "LanguageModel") -> Tokenizer:

@@ -11,6 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from . import selfcheck
 from .native import BuildError
 
 BACKENDS = ("cpu", "triton", "reference")
@@ -107,11 +108,9 @@ def _load_failure(op: str, backend: str) -> str | None:
 
 def _self_check(op: str, device: torch.device) -> str | None:
     if (op, device) not in _verdicts:
-        from .selfcheck import mismatch
-
         _verdicts[op, device] = None  # the check calls the op
         try:
-            _verdicts[op, device] = mismatch(op, device)
+            _verdicts[op, device] = selfcheck.mismatch(op, device)
         except BaseException:
             del _verdicts[op, device]
             raise

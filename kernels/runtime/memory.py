@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import mmap
-import os
 import platform
 from collections.abc import Sequence
 
@@ -12,8 +11,6 @@ from torch import Tensor
 
 _CPU = torch.device("cpu")
 _MAPPED = 32 << 20  # glibc maps a block of this size afresh each time, whatever it is told
-_KEPT = 1 << 30
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype = torch.float32, device: torch.device = _CPU) -> Tensor:
@@ -27,18 +24,6 @@ def empty(shape: Sequence[int], dtype: torch.dtype = torch.float32, device: torc
 
 def empty_like(tensor: Tensor | None, dtype: torch.dtype | None = None) -> Tensor | None:
     return None if tensor is None else empty(tensor.shape, dtype or tensor.dtype)
-
-
-@functools.cache
-def keep_freed_memory() -> None:
-    """Have glibc keep up to 1 GiB of freed heap. Else each step hands its activations back and faults them in again.
-
-    This holds for the whole process, so it yields to any malloc setting in the environment.
-    """
-    tuned = any(name.startswith("MALLOC_") for name in os.environ) or "malloc" in os.environ.get("GLIBC_TUNABLES", "")
-    if not tuned and (libc := _glibc()):
-        libc.mallopt(_M_MMAP_THRESHOLD, _MAPPED)
-        libc.mallopt(_M_TRIM_THRESHOLD, _KEPT)
 
 
 @functools.cache

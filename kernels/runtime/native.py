@@ -16,7 +16,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from .memory import keep_freed_memory
+from ...files import publishing
 
 _HEADERS = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi")
@@ -45,7 +45,6 @@ class Library:
         if self._loaded is None:
             library = _load(self.source)
             library.share_pool(_torch_pool())
-            keep_freed_memory()
             self._loaded = library
         return self._loaded
 
@@ -136,12 +135,8 @@ def _open_or_build(source: Path, target: Path) -> ctypes.CDLL:
         try:
             return ctypes.CDLL(str(target))  # another rank built it while this one waited
         except OSError:
-            with tempfile.TemporaryDirectory(dir=target.parent) as folder:
-                draft = Path(folder) / target.name
+            with publishing(target) as draft:
                 _compile(source, draft)
-                with draft.open("rb") as file:
-                    os.fsync(file.fileno())
-                draft.replace(target)
     return ctypes.CDLL(str(target))
 
 

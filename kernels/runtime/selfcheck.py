@@ -1,24 +1,19 @@
 """Small calls of every op, compared with the reference in float64.
 
-A GPU runs an op's cases at its first use, and `longzoo doctor` runs them all. Sizes are ragged where that exercises
-the masks, and those of real models where they choose the tiles.
+A GPU runs an op's `cases.py` at its first use, and `longzoo doctor` runs them all. Sizes are ragged where that
+exercises the masks, and those of real models where they choose the tiles.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..conv import causal_conv1d
-from ..cross_entropy import cross_entropy, linear_cross_entropy
-from ..hsa import hsa, select_chunks
-from ..norm import add_rms_norm, rms_norm
-from ..scan import selective_scan
-from ..ssd import ssd
-
+OPS = ("scan", "conv", "norm", "cross_entropy", "ssd", "hsa")
 # The largest error over the largest value. Kernels with matmuls round their operands to the 16-bit types too.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 REMEDY = "try another version of Triton, and report this with the output of `longzoo doctor`"
@@ -45,7 +40,6 @@ class Draw:
 
 class Case(NamedTuple):
     name: str
-    op: str  # the folder
     function: Callable[..., Any]
     arguments: Callable[[Draw], dict[str, Any]]
     gradients: bool = True
@@ -63,78 +57,8 @@ class Verdict(NamedTuple):
         return self.error <= self.tolerance
 
 
-def _scan(draw: Draw, length: int = 70) -> dict[str, Any]:
-    sequences = {name: draw.activation(1, length, 40) for name in ("u", "delta", "z")}
-    return sequences | draw.documents(1, length) | {
-        "A": -draw.parameter(40, 4).exp(), "B": draw.activation(1, length, 4), "C": draw.activation(1, length, 4),
-        "D": draw.parameter(40), "delta_bias": draw.parameter(40) - 3, "delta_softplus": True,
-        "initial_state": draw.parameter(1, 40, 4),
-    }  # fmt: skip
-
-
-def _conv(draw: Draw) -> dict[str, Any]:
-    return draw.documents(2, 37) | {
-        "x": draw.activation(2, 37, 264), "weight": draw.parameter(264, 4), "bias": draw.parameter(264),
-        "activation": "silu", "initial_state": draw.parameter(2, 264, 3),
-    }  # fmt: skip
-
-
-def _residual_norm(draw: Draw) -> dict[str, Any]:
-    return {"x": draw.activation(9, 768), "residual": draw.parameter(9, 768), "weight": draw.parameter(768)}
-
-
-def _gated_norm(draw: Draw) -> dict[str, Any]:
-    return {"x": draw.activation(9, 400), "gate": draw.activation(9, 400), "weight": draw.parameter(400), "groups": 2}
-
-
-def _labels(draw: Draw, rows: int, classes: int) -> Tensor:
-    return draw.integers(0, classes, rows).index_fill_(0, torch.tensor([2], device="cpu"), -100)
-
-
-def _cross_entropy(draw: Draw) -> dict[str, Any]:
-    options = {"reduction": "none", "label_smoothing": 0.1, "z_loss": 1e-3, "softcap": 10.0}
-    return options | {"logits": 3 * draw.activation(5, 9000), "target": _labels(draw, 5, 9000)}
-
-
-def _linear_cross_entropy(draw: Draw) -> dict[str, Any]:
-    return {"hidden": draw.activation(21, 32), "weight": draw.activation(300, 32) / 8, "target": _labels(draw, 21, 300)}
-
-
-def _ssd(draw: Draw) -> dict[str, Any]:
-    return draw.documents(1, 300) | {
-        "x": draw.activation(1, 300, 2, 64), "delta": draw.activation(1, 300, 2) - 3, "A": -draw.parameter(2).exp(),
-        "B": draw.activation(1, 300, 128) / 8, "C": draw.activation(1, 300, 128), "D": draw.parameter(2, 64),
-        "delta_softplus": True, "initial_state": draw.parameter(1, 2, 64, 128),
-    }  # fmt: skip
-
-
-def _select(draw: Draw) -> dict[str, Any]:
-    # Small integers give exact scores, so that rounding cannot change the choice.
-    query, landmarks = (draw.integers(-3, 4, 1, count, 1, 64).to(draw.dtype) for count in (20, 70))
-    return {"query": query, "landmarks": landmarks, "top_k": 4, "visible": draw.integers(0, 71, 20)}
-
-
-def _hsa(draw: Draw) -> dict[str, Any]:
-    store = 1, 3, 64, 1, 64
-    return {
-        "q": draw.activation(1, 7, 16, 64), "k": draw.activation(*store), "v": draw.activation(*store),
-        "indices": draw.integers(-1, 3, 1, 7, 1, 3), "weights": draw.parameter(1, 7, 1, 3).sigmoid(),
-    }  # fmt: skip
-
-
-CASES = (
-    Case("selective scan", "scan", selective_scan, _scan),
-    Case("selective scan, decoding", "scan", selective_scan, lambda draw: _scan(draw, 1), gradients=False),
-    Case("causal conv1d", "conv", causal_conv1d, _conv),
-    Case("RMSNorm with residual", "norm", add_rms_norm, _residual_norm),
-    Case("gated RMSNorm", "norm", rms_norm, _gated_norm),
-    Case("cross entropy", "cross_entropy", cross_entropy, _cross_entropy),
-    Case("linear cross entropy", "cross_entropy", linear_cross_entropy, _linear_cross_entropy),
-    Case("SSD", "ssd", ssd, _ssd),
-    Case("chunk selection", "hsa", select_chunks, _select),
-    Case("sparse attention", "hsa", hsa, _hsa),
-)
-OPS = tuple(dict.fromkeys(case.op for case in CASES))
+def cases(op: str) -> Sequence[Case]:
+    return import_module(f"..{op}.cases", __package__).CASES  # type: ignore[no-any-return]
 
 
 def check(case: Case, backend: str, device: torch.device, dtype: torch.dtype) -> Verdict:
@@ -155,7 +79,7 @@ def mismatch(op: str, device: torch.device) -> str | None:
 
 
 def _first_failure(op: str, device: torch.device) -> str | None:
-    for case in (case for case in CASES if case.op == op):
+    for case in cases(op):
         try:
             verdict = check(case, "triton", device, torch.bfloat16)
         except torch.OutOfMemoryError:

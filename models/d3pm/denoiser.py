@@ -1,8 +1,7 @@
 """The denoiser of cloneofsimo/d3pm: a bidirectional transformer whose norms and gates are steered by the time step."""
 
 import math
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -10,19 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..attention import attend, merge_heads, split_heads
-from ..base import IGNORE, LanguageModel, Output, check_inputs
-from ..cache import Timeline, extend_timeline
-from ..config import build_config
+from ..base import IGNORE, Output, check_inputs, logits_output
+from ..config import require_positive
 from ..errors import ModelError
-from ..folder import Shapes
-from ..layers import Linear
-from ..rotary import Rotation, rotation
-from ..swiglu import SwiGLU
+from ..formats.d3pm import D3PMFormat
+from ..layers import MLP, Attention, AttentionConfig, Context, LayerNorm, Linear
+from ..layers.rope import Rope
 from .process import Chain, Diffusion, ReverseForm, Schedule
+from .sampling import continue_prompts
 
 TIME_FEATURES = 256
-_ORIGINAL_NAMES = {".w1.": ".gate_proj.", ".w3.": ".up_proj.", ".w2.": ".down_proj."}
 
 
 @dataclass(frozen=True)
@@ -42,9 +38,7 @@ class D3PMConfig:
     seq_length: int = 256  # of training; only a default for sampling and evaluation
 
     def __post_init__(self) -> None:
-        for name in ("dim", "n_layers", "n_heads", "multiple_of", "norm_eps", "seq_length", "ffn_dim"):
-            if not getattr(self, name) > 0:
-                raise ModelError(f"{name} must be positive, not {getattr(self, name)}")
+        require_positive(self, "dim", "n_layers", "n_heads", "multiple_of", "norm_eps", "seq_length", "ffn_dim")
         if self.dim % (2 * self.n_heads):
             raise ModelError(f"dim {self.dim} does not split into {self.n_heads} heads of even width")
         self.process()
@@ -63,7 +57,7 @@ class D3PMConfig:
         return Diffusion(self.N, self.timesteps, self.chain, self.schedule or default, self.reverse_form)
 
 
-class D3PM(LanguageModel):
+class D3PM(D3PMFormat):
     family = "d3pm"
     config_class = D3PMConfig
     presets: ClassVar[Mapping[str, Any]] = {
@@ -76,10 +70,11 @@ class D3PM(LanguageModel):
     def __init__(self, config: D3PMConfig) -> None:
         super().__init__(config)
         self.vocab_size = config.N
+        self.byte_ids = {"eos_id": None} if config.N == 256 else None
         self.process = config.process()
         self.embedder = nn.Embedding(self.process.states, config.dim)
         self.t_embedder = TimeEmbedder(config.time_dim)
-        self.layers = nn.ModuleList(Block(config) for _ in range(config.n_layers))
+        self.layers = nn.ModuleList(ModulatedBlock(config) for _ in range(config.n_layers))
         self.final_layer = Head(config)
         self.init_weights()
 
@@ -97,18 +92,12 @@ class D3PM(LanguageModel):
         """
         check_inputs(input_ids, self.process.states, targets=targets, mask=mask)
         time = self.t_embedder(self._times(t, input_ids))
-        timeline = extend_timeline(None, input_ids, mask=mask)
-        turn = rotation(timeline.positions, self.config.dim // self.config.n_heads, adjacent=True)
-        hidden = self.embedder(input_ids)
+        hidden, context = self.embedder(input_ids), Context(mask=None if mask is None else mask.bool(), fresh=True)
         for layer in self.layers:
-            hidden = layer(hidden, time, turn, timeline)
-        logits = self.final_layer(hidden, time, input_ids)
-        if targets is None:
-            return Output(logits, None)
-        if mask is not None:
+            hidden = layer(hidden, time, context)
+        if targets is not None and mask is not None:
             targets = targets.masked_fill(~mask.bool(), IGNORE)
-        loss_sum = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
-        return Output(None, None, loss_sum, (targets != IGNORE).sum())
+        return logits_output(self.final_layer(hidden, time, input_ids), None, targets)
 
     def _times(self, t: Tensor | int | None, input_ids: Tensor) -> Tensor:
         if t is None:
@@ -143,31 +132,9 @@ class D3PM(LanguageModel):
         per_row = config.time_dim * (TIME_FEATURES + config.time_dim + (6 * config.n_layers + 2) * config.dim)
         return float(6 * (per_token + per_row / length))
 
-    @classmethod
-    def recognises(cls, raw: Mapping[str, Any], shapes: Shapes) -> bool:
-        return "N" in raw or any(key.endswith("t_embedder.mlp.0.weight") for key in shapes)
-
-    @classmethod
-    def import_config(cls, raw: Mapping[str, Any], shapes: Shapes) -> D3PMConfig:
-        """The original saves no config. Its shapes give all but the heads, of which it always has 16."""
-        if raw:
-            return build_config(D3PMConfig, raw)
-        named = {_own_name(key): shape for key, shape in shapes.items()}
-        try:
-            symbols, dim = named["embedder.weight"]
-            ffn_dim = named["layers.0.feed_forward.gate_proj.weight"][0]
-            outputs = named["final_layer.linear.weight"][0]
-        except KeyError as error:
-            raise ModelError(f"the weights lack {error.args[0]}") from error
-        layers = len({name.split(".")[1] for name in named if name.startswith("layers.")})
-        values: dict[str, Any] = {"N": symbols, "dim": dim, "n_layers": layers, "learn_gating": outputs == 2 * symbols}
-        if D3PMConfig(dim=dim, n_heads=1).ffn_dim != ffn_dim:
-            values |= {"multiple_of": ffn_dim, "ffn_dim_multiplier": min(1.0, ffn_dim / (8 * dim / 3))}
-        return D3PMConfig(**values)
-
-    def import_name(self, key: str) -> str | None:
-        name = _own_name(key)
-        return None if name in ("q_mats", "q_one_step_transposed") else name
+    def continue_prompts(self, *request: Any) -> Iterator[list[int]]:
+        """What `generate` asks of a model that is not causal."""
+        return continue_prompts(self, *request)
 
 
 class TimeEmbedder(nn.Module):
@@ -183,36 +150,26 @@ class TimeEmbedder(nn.Module):
         return embedded
 
 
-class Block(nn.Module):
+class ModulatedBlock(nn.Module):
+    """A block whose norms are shifted and scaled, and whose updates are gated, by the time step."""
+
     def __init__(self, config: D3PMConfig) -> None:
         super().__init__()
-        self.attention_norm = nn.LayerNorm(config.dim, config.norm_eps)
-        self.attention = Attention(config.dim, config.n_heads)
-        self.ffn_norm = nn.LayerNorm(config.dim, config.norm_eps)
-        self.feed_forward = SwiGLU(config.dim, config.ffn_dim)
-        self.adaLN_modulation = nn.Sequential(nn.SiLU(), Linear(config.time_dim, 6 * config.dim))
+        dim, heads = config.dim, config.n_heads
+        self.attention_norm = LayerNorm(dim, config.norm_eps)
+        self.attention = Attention(
+            AttentionConfig(dim, heads, heads, dim // heads, rope=Rope(adjacent=True), causal=False, qk_norm="layer")
+        )
+        self.ffn_norm = LayerNorm(dim, config.norm_eps)
+        self.feed_forward = MLP(dim, config.ffn_dim)
+        self.adaLN_modulation = nn.Sequential(nn.SiLU(), Linear(config.time_dim, 6 * dim))
 
-    def forward(self, hidden: Tensor, time: Tensor, turn: Rotation, timeline: Timeline) -> Tensor:
+    def forward(self, hidden: Tensor, time: Tensor, context: Context) -> Tensor:
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = self.adaLN_modulation(time).to(hidden.dtype).chunk(6, -1)
-        update = self.attention(modulate(self.attention_norm(hidden), shift, scale), turn, timeline)
+        update, _ = self.attention(modulate(self.attention_norm(hidden), shift, scale), None, context)
         hidden = torch.addcmul(hidden, gate, update)
         update = self.feed_forward(modulate(self.ffn_norm(hidden), ffn_shift, ffn_scale))
         return torch.addcmul(hidden, ffn_gate, update)
-
-
-class Attention(nn.Module):
-    def __init__(self, dim: int, heads: int) -> None:
-        super().__init__()
-        self.head_dim = dim // heads
-        self.wq, self.wk, self.wv, self.wo = (Linear(dim, dim, bias=False) for _ in range(4))
-        self.q_norm, self.k_norm = nn.LayerNorm(dim), nn.LayerNorm(dim)  # over all heads at once
-
-    def forward(self, x: Tensor, turn: Rotation, timeline: Timeline) -> Tensor:
-        q = turn.apply(split_heads(self.q_norm(self.wq(x)), self.head_dim))
-        k = turn.apply(split_heads(self.k_norm(self.wk(x)), self.head_dim))
-        v = split_heads(self.wv(x), self.head_dim)
-        output: Tensor = self.wo(merge_heads(attend(q, k, v, timeline, causal=False)))
-        return output
 
 
 class Head(nn.Module):
@@ -237,10 +194,3 @@ class Head(nn.Module):
 
 def modulate(x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return torch.addcmul(shift, x, 1 + scale)
-
-
-def _own_name(key: str) -> str:
-    name = re.sub(r"^(module\.)?(x0_model\.)?", "", key)
-    for original, own in _ORIGINAL_NAMES.items():
-        name = name.replace(original, own)
-    return name

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -11,7 +11,6 @@ from torch import Tensor
 from ..base import LanguageModel
 from ..errors import ModelError
 from ..generation import LogitFilter, Prompts, Tokens, as_ids, draw
-from .denoiser import D3PM
 from .process import Diffusion
 
 MAX_LENGTH = 65_536  # every step attends over the whole sample
@@ -56,7 +55,7 @@ def reverse_chain(
 
 @torch.no_grad()
 def denoise(
-    model: D3PM,
+    model: LanguageModel,
     templates: Sequence[Template],
     generators: Sequence[np.random.Generator],
     steps: int | None = None,
@@ -83,7 +82,8 @@ def denoise(
     def uniform() -> Tensor:
         return row_uniforms(generators, lengths, max(lengths)).to(device)
 
-    for t, noisy in reverse_chain(model.process, probabilities, clean.to(device), known.to(device), uniform, steps):
+    process = cast(Diffusion, model.process)
+    for t, noisy in reverse_chain(process, probabilities, clean.to(device), known.to(device), uniform, steps):
         yield t, [row[:length] for row, length in zip(noisy.tolist(), lengths, strict=True)]
 
 
@@ -96,7 +96,6 @@ def continue_prompts(
     steps: int | None,
 ) -> Iterator[list[int]]:
     """The `count` symbols after each prompt, a position at a time."""
-    assert isinstance(model, D3PM)
     templates = [Template(prompt, count) for prompt in prompts]
     _, rows = deque(denoise(model, templates, generators, steps, ids_filter), maxlen=1)[0]
     return ([row[position] for row in rows] for position in range(-count, 0))

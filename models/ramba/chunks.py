@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..layers import Context
+
 
 class Cursor(NamedTuple):
     """How far each row has read. Both are (batch,)."""
@@ -34,15 +36,13 @@ class ChunkPlan(NamedTuple):
     ends: Tensor | None  # (new chunks,): the rank of each one's last token; None if all rows are fresh and plain
     cursor: Cursor  # after the call
 
-    def extend(self, tail: Tensor | None, tokens: Tensor) -> tuple[Tensor, Tensor]:
+    def extend(self, tail: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """The last `size` − 1 real tokens of earlier calls, then the real ones of `tokens`; and the next such tail.
 
         The token of rank i is at i + `size` − 1 in the result, so the chunk that it ends starts at i.
         """
         batch, length = tokens.shape[:2]
-        rows = torch.arange(batch, device=tokens.device)[:, None]
-        if tail is None:
-            tail = tokens.new_zeros(batch, self.size - 1, *tokens.shape[2:])
+        rows, tail = torch.arange(batch, device=tokens.device)[:, None], tail.to(tokens.dtype)
         if self.mask is None:
             history = torch.cat((tail, tokens), 1)
             return history, history[:, length:].clone()
@@ -57,12 +57,10 @@ class ChunkPlan(NamedTuple):
         return history[self.slots.rows[:, None], self.ends[:, None] + torch.arange(self.size, device=history.device)]
 
 
-def plan_chunks(
-    cursor: Cursor | None, input_ids: Tensor, size: int, reset: Tensor | None, mask: Tensor | None
-) -> ChunkPlan:
+def plan_chunks(cursor: Cursor, length: int, size: int, context: Context) -> ChunkPlan:
     """A document's unfinished last chunk is dropped: no token may use it."""
-    (batch, length), device = input_ids.shape, input_ids.device
-    if cursor is None and reset is None and mask is None:  # every shape is known without reading a tensor
+    batch, device, reset, mask = len(cursor.position), cursor.position.device, context.reset, context.mask
+    if context.fresh and reset is None and mask is None:  # every shape is known without reading a tensor
         total = length // size
         positions = torch.arange(length, device=device).expand(batch, -1)
         rows = torch.arange(batch, device=device)
@@ -70,13 +68,11 @@ def plan_chunks(
         after = Cursor(torch.full_like(rows, length), torch.full_like(rows, total))
         return ChunkPlan(size, positions, torch.zeros_like(positions), positions, None, slots, None, after)
 
-    if cursor is None:
-        cursor = Cursor(*torch.zeros(2, batch, dtype=torch.int64, device=device))
-    real = torch.ones_like(input_ids, dtype=torch.bool) if mask is None else mask
+    real = torch.ones(batch, length, dtype=torch.bool, device=device) if mask is None else mask
     ranks = F.pad(real.cumsum(1), (1, 0))  # one longer than the call: the extra entry is the next token's
     positions = cursor.position[:, None] + ranks
     if reset is not None:
-        positions = positions - (positions * F.pad(reset & real, (0, 1))).cummax(1).values
+        positions = positions - (positions * F.pad(reset, (0, 1))).cummax(1).values
     finishes = real & (positions[:, :-1] % size == size - 1)
     before = cursor.chunks[:, None] + F.pad(finishes.cumsum(1), (1, 0))
     rows, places = finishes.nonzero(as_tuple=True)

@@ -1,23 +1,16 @@
 """The configs of `ramba` and `mamba_nsa`, under the original's keys. The defaults are those of the 370M models."""
 
-import dataclasses
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
+from ..config import require_multiple, require_positive
 from ..errors import ModelError
 from ..mamba2 import Mamba2Config
 
-# In the original's files, with no effect on what its models compute.
-INERT_KEYS = frozenset(
-    {"lmk_token_id", "block_q", "intermediate_size", "time_step_rank", "fused_add_norm", "rotary_emb_dim", "reg_lamda"}
-    | {"reg_C", "hidden_act", "rms_norm", "dt_rank", "ssm_cfg", "time_step_scale", "time_step_init_scheme"}
-    | {"rotary_emb_interleaved", "max_seq_len", "max_position_embeddings", "pad_vocab_size_multiple"}
-)
-
 
 @dataclass(frozen=True, kw_only=True)
-class HybridConfig:
+class CommonConfig:
     vocab_size: int = 50280
     hidden_size: int = 1024
     tie_word_embeddings: bool = True
@@ -52,16 +45,16 @@ class HybridConfig:
     chunk_topk: int = 8
     sliding_window: int = 512
 
-    # Inference
-    inference_segment: int = 16384  # longer calls are run in slices of this many tokens; −1 never slices
-    offloading_to_cpu: bool = False  # keep the chunks' keys and values in host memory
-    offload_dir: str | None = None  # keep them in a temporary file in this folder instead; never saved
+    # Inference, which changes no result
+    inference_segment: int = field(default=16384, compare=False)  # longer calls run in such slices; −1 never slices
+    offloading_to_cpu: bool = field(default=False, compare=False)  # keep the chunks' keys and values in host memory
+    offload_dir: str | None = field(default=None, compare=False)  # or in a temporary file in this folder; never saved
 
     def __post_init__(self) -> None:
-        self._require_positive("num_attention_heads", "num_kv_heads", "chunk_size", "chunk_topk", "mamba_chunk_size")
-        self._require_positive("sliding_window")
-        self._require_multiple("hidden_size", "num_attention_heads")
-        self._require_multiple("num_attention_heads", "num_kv_heads")
+        require_positive(self, "num_attention_heads", "num_kv_heads", "chunk_size", "chunk_topk", "mamba_chunk_size")
+        require_positive(self, "sliding_window")
+        require_multiple(self, "hidden_size", "num_attention_heads")
+        require_multiple(self, "num_attention_heads", "num_kv_heads")
         for name in ("segment_size", "inference_segment"):
             if getattr(self, name) < -1:
                 raise ModelError(f"{name} must be positive, or −1 for off, not {getattr(self, name)}")
@@ -78,27 +71,13 @@ class HybridConfig:
     @cached_property
     def mamba2(self) -> Mamba2Config:
         """The same model with its Mamba-2 blocks alone."""
-        shared = HybridConfig.__dataclass_fields__.keys() & {field.name for field in dataclasses.fields(Mamba2Config)}
+        shared = CommonConfig.__dataclass_fields__.keys() & Mamba2Config.__dataclass_fields__.keys()
         values = {name: getattr(self, name) for name in shared - {"chunk_size"}}
         return Mamba2Config(**values, chunk_size=self.mamba_chunk_size, num_hidden_layers=self.mamba_blocks)
 
-    def _require_positive(self, *names: str) -> None:
-        for name in names:
-            if not 0 < getattr(self, name) < math.inf:
-                raise ModelError(f"{name} must be positive, not {getattr(self, name)}")
-
-    def _require_multiple(self, name: str, factor: str) -> None:
-        if getattr(self, name) % getattr(self, factor):
-            raise ModelError(f"{name} ({getattr(self, name)}) must be a multiple of {factor} ({getattr(self, factor)})")
-
-    def _require_even_heads(self) -> None:
-        if self.attention_head_dim % 2:
-            size = self.attention_head_dim
-            raise ModelError(f"rotary positions need an even hidden_size / num_attention_heads, not {size}")
-
 
 @dataclass(frozen=True, kw_only=True)
-class RambaConfig(HybridConfig):
+class RambaConfig(CommonConfig):
     num_lower_layers: int = 24  # Mamba blocks below the chunk encoder
     num_upper_layers: int = 24
     num_upper_groups: int = 1  # rounds of selection
@@ -120,10 +99,8 @@ class RambaConfig(HybridConfig):
     flash_inference: bool = False  # approximate: with last_only, only the last token uses HSA
 
     def __post_init__(self) -> None:
-        self._require_positive("num_upper_layers", "num_upper_groups", "num_mamba_per_gca", "retrieval_dim")
-        for name in ("num_lower_layers", "encoder_layers"):
-            if getattr(self, name) < 0:
-                raise ModelError(f"{name} must not be negative, not {getattr(self, name)}")
+        require_positive(self, "num_upper_layers", "num_upper_groups", "num_mamba_per_gca", "retrieval_dim")
+        require_positive(self, "num_lower_layers", "encoder_layers", or_zero=True)
         super().__post_init__()
         if self.num_upper_layers % (self.num_upper_groups * self.num_mamba_per_gca):
             raise ModelError(
@@ -131,12 +108,10 @@ class RambaConfig(HybridConfig):
                 f"num_mamba_per_gca ({self.num_upper_groups} × {self.num_mamba_per_gca})"
             )
         if not self.singlehead_retrieval:
-            self._require_multiple("retrieval_dim", "num_kv_heads")
+            require_multiple(self, "retrieval_dim", "num_kv_heads")
         if self.encoder_layers:
-            self._require_even_heads()
-            if self.num_key_value_heads is not None:
-                self._require_positive("num_key_value_heads")
-                self._require_multiple("num_attention_heads", "num_key_value_heads")
+            require_positive(self, "num_key_value_heads")
+            require_multiple(self, "num_attention_heads", "num_key_value_heads")
         if self.mask_slide_window and self.sliding_window < self.chunk_size:
             raise ModelError(
                 f"with mask_slide_window, sliding_window ({self.sliding_window}) must be at least chunk_size "
@@ -161,7 +136,7 @@ class RambaConfig(HybridConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
-class MambaNSAConfig(HybridConfig):
+class MambaNSAConfig(CommonConfig):
     num_hidden_layers: int = 48  # Mamba blocks
     nsa_layers: tuple[int, ...] = ()  # the blocks, counted from 1, that an NSA layer precedes
     sw_layers: tuple[int, ...] = ()  # those that a sliding-window layer precedes
@@ -170,7 +145,7 @@ class MambaNSAConfig(HybridConfig):
     enable_rope: bool = False  # sliding-window layers use rotary positions instead of ALiBi
 
     def __post_init__(self) -> None:
-        self._require_positive("num_hidden_layers", "rotary_emb_base")
+        require_positive(self, "num_hidden_layers", "rotary_emb_base")
         super().__post_init__()
         for name in ("nsa_layers", "sw_layers"):
             if not all(1 <= number <= self.num_hidden_layers for number in getattr(self, name)):
@@ -178,8 +153,8 @@ class MambaNSAConfig(HybridConfig):
                     f"{name} must hold block numbers from 1 to num_hidden_layers ({self.num_hidden_layers}), "
                     f"not {list(getattr(self, name))}"
                 )
-        if self.nsa_layers or (self.sw_layers and self.enable_rope):
-            self._require_even_heads()
+        if self.nsa_layers and self.attention_head_dim % 2:
+            raise ModelError(f"rotary positions need heads of even width, not {self.attention_head_dim}")
 
     @property
     def mamba_blocks(self) -> int:

@@ -1,131 +1,152 @@
-"""The three layers of hierarchical sparse attention: encode chunks, select some, attend inside each."""
+"""The three layers of hierarchical sparse attention: encode chunks, select some, attend inside each.
+
+The first two add nothing to the stream. What they return becomes the `found` of the context above them.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
-from ...kernels.hsa import chunk_weights, hsa, select_chunks
-from ..attention import attend, merge_heads, split_heads
-from ..layers import Linear, RMSNorm
-from ..rotary import Rotation, rotation
-from ..swiglu import SwiGLU
+from ...kernels.hsa import chunk_weights, hsa, select_chunks, visible_chunks
+from ..layers import MLP, Attention, AttentionConfig, Block, Context, Linear, Mixer, RMSNorm, Stack
+from ..layers.mixer import matrix_flops
+from .base import ChunkMemory, empty_memory
+from .chunks import plan_chunks
 from .config import RambaConfig
+from .store import ChunkStore, Fetched
 
 EPS = 1e-6
+
+
+class Found(NamedTuple):
+    store: ChunkStore
+    positions: Tensor  # (batch, length): of each token in its document
+    first: Tensor  # (batch, length): the first chunk of that document
+    chunks: Fetched = Fetched()  # the rest is one round of selection
+    indices: Any = None  # (batch, length, groups, k)
+    weights: Any = None
 
 
 def _norm_if(wanted: bool, width: int) -> nn.Module:
     return RMSNorm(width, EPS) if wanted else nn.Identity()
 
 
-class ChunkingLayer(nn.Module):
+def _encoder(c: RambaConfig) -> Stack:
+    """A bidirectional transformer. It leaks nothing, because no token may use its own chunk."""
+    width, heads = c.hidden_size, (c.num_attention_heads, c.encoder_kv_heads, c.attention_head_dim)
+    attention = AttentionConfig(width, *heads, causal=False, qk_norm="rms", bias=True)
+    blocks = (
+        Block(RMSNorm(width, EPS), Attention(attention), RMSNorm(width, EPS), MLP(width, 64 * max(1, width // 24)))
+        for _ in range(c.encoder_layers)
+    )
+    return Stack(blocks, RMSNorm(width, EPS))
+
+
+class Chunking(Mixer):
     """Each chunk alone -> its landmark, keys and values. One set serves every HSA layer."""
 
     def __init__(self, config: RambaConfig) -> None:
         super().__init__()
-        width, self.groups = config.hidden_size, config.num_kv_heads
+        self.config, width = config, config.hidden_size
         self.cls_emb = nn.Parameter(torch.empty(1, 1, width)) if config.has_cls else None
         self.enc_prenorm = _norm_if(config.enc_prenorm, width)
-        self.encoder = Encoder(config) if config.encoder_layers else nn.Identity()
+        self.encoder = _encoder(config) if config.encoder_layers else None
         self.norm = _norm_if(not config.encoder_layers, width)
-        self.proj_k = Linear(width, self.groups * config.attention_head_dim, bias=False)
-        self.proj_v = Linear(width, self.groups * config.attention_head_dim, bias=False)
+        self.proj_k = Linear(width, config.num_kv_heads * config.attention_head_dim, bias=False)
+        self.proj_v = Linear(width, config.num_kv_heads * config.attention_head_dim, bias=False)
         self.lmk_ln = Linear(width, config.retrieval_dim, bias=False)
         self.k_rmsnorm = _norm_if(config.enable_qk_norm, config.attention_head_dim)
 
-    def forward(self, chunks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, x: Tensor, state: ChunkMemory, context: Any) -> tuple[Found, ChunkMemory]:
+        plan, store = plan_chunks(state.cursor, x.shape[1], self.config.chunk_size, context), state.store
+        history, tail = plan.extend(state.tail, x)
+        if context.fresh or x.shape[1] > 1 or len(plan.slots.rows):  # most decoding steps finish no chunk
+            store = store.extend(self._encode(plan.finished(history)), plan.slots, context.offload)
+        return Found(store, plan.positions, plan.first), ChunkMemory(plan.cursor, tail, store)
+
+    def _encode(self, chunks: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """(chunks, size, width) -> landmarks (chunks, r), keys and values (chunks, size, groups, head size)."""
         count, size, _ = chunks.shape
         if self.cls_emb is not None:
             chunks = torch.cat((chunks, self.cls_emb.to(chunks.dtype).expand(count, -1, -1)), 1)
-        encoded = self.norm(self.encoder(self.enc_prenorm(chunks)))
+        chunks = self.enc_prenorm(chunks)
+        encoded = self.norm(chunks) if self.encoder is None else self.encoder(chunks, None, Context(fresh=True))[0]
         summary = encoded.mean(1) if self.cls_emb is None else encoded[:, size]
-        tokens = encoded if self.cls_emb is None else encoded[:, :size]
-        keys, values = (project(tokens).unflatten(-1, (self.groups, -1)) for project in (self.proj_k, self.proj_v))
+        tokens, heads = encoded if self.cls_emb is None else encoded[:, :size], (self.config.num_kv_heads, -1)
+        keys, values = (project(tokens).unflatten(-1, heads) for project in (self.proj_k, self.proj_v))
         return self.lmk_ln(summary), self.k_rmsnorm(keys), values
 
+    def zero_state(self, batch: int, device: torch.device) -> ChunkMemory:
+        return empty_memory(self.config, (self.config.hidden_size,), (self.config.retrieval_dim,), batch, device)
 
-class SelectionLayer(nn.Module):
-    def __init__(self, config: RambaConfig) -> None:
+    def flops_per_token(self, length: int) -> float:
+        return matrix_flops(self) + 12 * self.config.hidden_size * self.config.encoder_layers * self.config.chunk_size
+
+
+class Selection(Mixer):
+    """Each token's best earlier chunks and their weights. Its state is what a decoding step fetched from offload."""
+
+    def __init__(self, config: RambaConfig, index: int, depth: int) -> None:
         super().__init__()
-        self.top_k, self.softmax, self.groups = config.chunk_topk, config.enable_softmax, config.selection_heads
+        self.config, self._index, self._depth = config, index, depth
         self.pre_norm = RMSNorm(config.hidden_size, EPS)
         self.ln = Linear(config.hidden_size, config.retrieval_dim, bias=False)
-        self.lmk_q_norm = _norm_if(config.enable_lmk_norm, config.retrieval_dim // self.groups)
-        self.lmk_k_norm = _norm_if(config.enable_lmk_norm, config.retrieval_dim // self.groups)
+        self.lmk_q_norm = _norm_if(config.enable_lmk_norm, config.retrieval_dim // config.selection_heads)
+        self.lmk_k_norm = _norm_if(config.enable_lmk_norm, config.retrieval_dim // config.selection_heads)
         self.pos_decay = nn.Parameter(torch.empty(1)) if config.enable_softmax and config.enable_pos_decay else None
 
-    def forward(
-        self, stream: Tensor, landmarks: Tensor, first: Tensor, stop: Tensor, noise_seeds: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """Each token's best chunks from `first` up to `stop`, and their weights: both (batch, length, groups, k)."""
-        query = self.lmk_q_norm(self.ln(self.pre_norm(stream)).unflatten(-1, (self.groups, -1)))
-        landmarks = self.lmk_k_norm(landmarks.unflatten(-1, (self.groups, -1))).to(query.dtype)
-        selection = select_chunks(query, landmarks, self.top_k, stop, first=first, noise_seeds=noise_seeds)
+    def forward(self, x: Tensor, state: Fetched, context: Any) -> tuple[Found, Fetched]:
+        c, found, heads = self.config, context.found, (self.config.selection_heads, -1)
+        tokens, positions, first = (_after(part, context.skipped) for part in (x, found.positions, found.first))
+        stop = first + visible_chunks(positions, c.chunk_size, c.sliding_window if c.mask_slide_window else None)
+        query = self.lmk_q_norm(self.ln(self.pre_norm(tokens)).unflatten(-1, heads))
+        landmarks = self.lmk_k_norm(found.store.landmarks.unflatten(-1, heads)).to(query.dtype)
+        noisy = c.enable_gumbel_noise and self.training
+        seeds = self._seeds(first * c.chunk_size + positions, context.noise_seeds) if noisy else None
+        selection = select_chunks(query, landmarks, c.chunk_topk, stop, first=first, noise_seeds=seeds)
         decay = None if self.pos_decay is None else self.pos_decay[0]
-        return selection.indices, chunk_weights(selection, softmax=self.softmax, slot_decay=decay)
+        weights = chunk_weights(selection, softmax=c.enable_softmax, slot_decay=decay)
+        chunks, indices = found.store.fetch(selection.indices, context.offload, state)
+        kept = chunks if x.shape[1] == 1 and chunks.chunks is not None else Fetched()
+        return found._replace(chunks=chunks, indices=indices, weights=weights), kept
+
+    def _seeds(self, place: Tensor, rows: Tensor | None) -> Tensor:
+        """One for each row, token, layer and head."""
+        rows = (torch.randint(2**31, (len(place),)) if rows is None else rows).to(place.device)
+        heads = torch.arange(self.config.selection_heads, device=place.device)
+        return (rows[:, None, None] + (place * self._depth + self._index)[..., None] * len(heads) + heads) % 2**31
+
+    def zero_state(self, batch: int, device: torch.device) -> Fetched:
+        return Fetched()
+
+    def flops_per_token(self, length: int) -> float:
+        return matrix_flops(self) + 3 * self.config.retrieval_dim * length / self.config.chunk_size  # half the chunks
 
 
-class HSALayer(nn.Module):
+class HSA(Mixer):
     def __init__(self, config: RambaConfig) -> None:
         super().__init__()
-        self.heads, self.softmax1 = config.num_attention_heads, config.enable_softmax1
-        self.pre_norm = RMSNorm(config.hidden_size, EPS)
+        self.config = config
         self.q_proj = Linear(config.hidden_size, config.hidden_size, bias=False)
         self.o_proj = Linear(config.hidden_size, config.hidden_size, bias=False)
         self.q_norm = _norm_if(config.enable_qk_norm, config.attention_head_dim)
 
-    def forward(self, stream: Tensor, keys: Tensor, values: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-        """What to add to the stream."""
-        q = self.q_norm(self.q_proj(self.pre_norm(stream)).unflatten(-1, (self.heads, -1)))
-        mixed = hsa(q.to(values.dtype), keys.to(values.dtype), values, indices, weights, softmax1=self.softmax1)
-        update: Tensor = self.o_proj(mixed.flatten(2))
-        return update
+    def forward(self, x: Tensor, state: None, context: Any) -> tuple[Tensor, None]:
+        c, found, (_, keys, values) = self.config, context.found, context.found.chunks
+        q = self.q_norm(self.q_proj(_after(x, context.skipped)).unflatten(-1, (c.num_attention_heads, -1)))
+        q, keys = q.to(values.dtype), keys.to(values.dtype)
+        y = self.o_proj(hsa(q, keys, values, found.indices, found.weights, softmax1=c.enable_softmax1).flatten(2))
+        return pad(y, (0, 0, context.skipped, 0)) if context.skipped else y, None
+
+    def zero_state(self, batch: int, device: torch.device) -> None:
+        return None
+
+    def flops_per_token(self, length: int) -> float:
+        c = self.config
+        return matrix_flops(self) + 12 * c.hidden_size * min(c.chunk_topk * c.chunk_size, length / 2)
 
 
-class Encoder(nn.Module):
-    """A bidirectional transformer. It leaks nothing, because no token may use its own chunk."""
-
-    def __init__(self, config: RambaConfig) -> None:
-        super().__init__()
-        self.head_dim = config.attention_head_dim
-        self.layers = nn.ModuleList(EncoderLayer(config) for _ in range(config.encoder_layers))
-        self.norm = RMSNorm(config.hidden_size, EPS)
-
-    def forward(self, x: Tensor) -> Tensor:
-        turn = rotation(torch.arange(x.shape[1], device=x.device), self.head_dim)
-        for layer in self.layers:
-            x = layer(x, turn)
-        encoded: Tensor = self.norm(x)
-        return encoded
-
-
-class EncoderLayer(nn.Module):
-    def __init__(self, config: RambaConfig) -> None:
-        super().__init__()
-        self.self_attn = EncoderAttention(config)
-        self.mlp = SwiGLU(config.hidden_size, 64 * max(1, config.hidden_size // 24))
-        self.input_layernorm = RMSNorm(config.hidden_size, EPS)
-        self.post_attention_layernorm = RMSNorm(config.hidden_size, EPS)
-
-    def forward(self, x: Tensor, turn: Rotation) -> Tensor:
-        attended = x + self.self_attn(self.input_layernorm(x), turn)
-        output: Tensor = attended + self.mlp(self.post_attention_layernorm(attended))
-        return output
-
-
-class EncoderAttention(nn.Module):
-    def __init__(self, config: RambaConfig) -> None:
-        super().__init__()
-        width, self.head_dim = config.hidden_size, config.attention_head_dim
-        self.q_proj = Linear(width, width, bias=True)
-        self.k_proj = Linear(width, config.encoder_kv_heads * self.head_dim, bias=True)
-        self.v_proj = Linear(width, config.encoder_kv_heads * self.head_dim, bias=True)
-        self.o_proj = Linear(width, width, bias=False)
-        self.q_norm = RMSNorm(self.head_dim, EPS)
-        self.k_norm = RMSNorm(self.head_dim, EPS)
-
-    def forward(self, x: Tensor, turn: Rotation) -> Tensor:
-        q, k, v = (split_heads(project(x), self.head_dim) for project in (self.q_proj, self.k_proj, self.v_proj))
-        q, k = turn.apply(self.q_norm(q)).to(v.dtype), turn.apply(self.k_norm(k)).to(v.dtype)
-        output: Tensor = self.o_proj(merge_heads(attend(q, k, v, causal=False)))
-        return output
+def _after(tokens: Tensor, skipped: int) -> Tensor:
+    return tokens[:, skipped:] if skipped else tokens  # even a whole slice would cost a copy in backward

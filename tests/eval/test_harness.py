@@ -59,7 +59,7 @@ def answers(adapter, tasks):
 def assert_equal_to_transformers(source, tasks, **options):
     from lm_eval.models.huggingface import HFLM
 
-    from longzoo.utils.harness_model import HarnessModel
+    from longzoo.eval.scoring.harness_model import HarnessModel
 
     theirs = HFLM(source, dtype="float32", device="cpu", batch_size=1, **options)
     scores, responses = answers(HarnessModel(*open_model(source, device="cpu"), batch_size=3, **options), tasks)
@@ -111,9 +111,9 @@ def test_every_causal_model_runs_a_task_file(tasks, kind):
 
 
 def test_a_continuation_may_straddle_slices(monkeypatch):
-    from longzoo.utils.harness_model import HarnessModel
+    from longzoo.eval.scoring.harness_model import HarnessModel
 
-    monkeypatch.setattr("longzoo.utils.scoring.MAX_LOGITS", 3 * 264)
+    monkeypatch.setattr("longzoo.eval.scoring.rows.MAX_LOGITS", 3 * 264)
     model = tiny("mamba")
     ((likelihood, _),) = HarnessModel(model, tokenizer_of(model))._loglikelihood_tokens([(None, [1] * 5, [*range(9)])])
     assert likelihood == pytest.approx(-losses(model, [1] * 5 + [*range(9)])[4:].sum(), rel=1e-5)

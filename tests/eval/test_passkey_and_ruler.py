@@ -8,12 +8,12 @@ from oracle import Oracle
 from run_checks import refusal
 
 from longzoo.eval import passkey, ruler
+from longzoo.eval.tasks.answers import mark_answers
+from longzoo.eval.tasks.haystack import Example
+from longzoo.eval.tasks.needles import RULER_TASKS
+from longzoo.eval.tasks.prose import FILLER, QUESTION, write_prompt
 from longzoo.models.generation import generate
 from longzoo.utils.data import DataSettings, load_corpus
-from longzoo.utils.needles.answers import mark_answers
-from longzoo.utils.needles.haystack import Example
-from longzoo.utils.needles.prose import FILLER, QUESTION, write_prompt
-from longzoo.utils.needles.tasks import RULER_TASKS
 from longzoo.utils.tokenizer import ByteTokenizer, load_tokenizer
 
 BYTES = ByteTokenizer()

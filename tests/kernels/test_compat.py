@@ -162,6 +162,28 @@ def test_mamba_chunk_scan_combined_against_mamba_ssm(mamba_ssm):
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
 
 
+def test_against_the_functions_that_transformers_calls_in_place_of_mamba_ssm():
+    from transformers.models.mamba import modeling_mamba as one
+    from transformers.models.mamba2 import modeling_mamba2 as two
+
+    scan, step, chunk = scan_inputs("varying", "varying"), step_inputs((6,)), chunk_inputs(2)
+    arguments = [*(scan[name] for name in ("u", "delta", "A", "B", "C", "D", "z", "delta_bias")), True, True]
+    torch.testing.assert_close(compat.selective_scan_fn(*arguments), one.mamba_selective_scan(*arguments))
+
+    arguments, ours = [step.pop(name) for name in ("x", "dt")], torch.randn(3, 6, 5)
+    theirs = ours.clone()
+    ys = (
+        compat.selective_state_update(ours, *arguments, **step),
+        one.mamba_selective_state_update(theirs, *arguments, **step),
+    )
+    torch.testing.assert_close((ys[0], ours), (ys[1], theirs))
+
+    x, _ = chunk.pop("x"), chunk.pop("z")
+    chunk |= dict(chunk_size=8, dt_softplus=True, return_final_states=True, initial_states=torch.randn(2, 4, 3, 5))
+    results = compat.mamba_chunk_scan_combined(x, **chunk), two.mamba2_chunk_scan(x, **chunk)
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
+
+
 def convolved(x, weight, bias):
     return F.silu(F.conv1d(F.pad(x, (3, 0)), weight[:, None], bias, groups=5))
 

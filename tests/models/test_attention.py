@@ -5,10 +5,11 @@ import random
 import pytest
 import torch
 
-from longzoo.models import attention
-from longzoo.models.attention import alibi_slopes, attend
-from longzoo.models.cache import append, extend_cache, extend_timeline, keep_recent
-from longzoo.models.rotary import rotation
+from longzoo.models.layers import Attention, AttentionConfig, Context
+from longzoo.models.layers import attend as attention
+from longzoo.models.layers.attend import alibi_slopes, attend
+from longzoo.models.layers.cache import append, extend_timeline
+from longzoo.models.layers.rope import Rope
 
 
 def by_definition(q, k, v, reset, mask, causal, window, slopes):
@@ -64,21 +65,24 @@ def test_values_and_gradients_follow_the_definition(causal, small_blocks):
 
 
 @torch.no_grad()
-def test_pieces_through_a_trimmed_cache_equal_one_pass(small_blocks):
+def test_the_layer_in_pieces_follows_the_definition(small_blocks):
     for seed in range(60):
-        q, k, v, reset, mask, window, slopes = random_case(seed)
-        cache, timeline, pieces = None, None, []
-        for index in torch.arange(q.shape[2]).tensor_split([3, 3, 4, 20, 21]):
-            flags = {name: x[:, index] for name, x in (("reset", reset), ("mask", mask)) if x is not None}
-            timeline = extend_timeline(timeline, q[:, 0, index], **flags)
-            cache = extend_cache(cache, k[:, :, index], v[:, :, index])
-            pieces.append(attend(q[:, :, index], *cache, timeline, window=window, slopes=slopes))
-            if window is not None:
-                cache, timeline = keep_recent(cache, timeline, window)
-                assert cache.keys.shape[2] <= window
-        real = filled(mask, True, q)
-        expected = by_definition(q, k, v, filled(reset, False, q), real, True, window, slopes)
-        torch.testing.assert_close(torch.cat(pieces, 2) * real[:, None, :, None], expected)
+        q, k, _, reset, mask, reach, slopes = random_case(seed)
+        window, positions = None if reach is None else reach + 1, "none" if slopes is None else "alibi"
+        layer = Attention(AttentionConfig(32, 4, k.shape[1], 8, positions, window=window, gate=True))
+        x, real = torch.randn(2, q.shape[2], 32), filled(mask, True, q)
+        state, pieces = layer.zero_state(2, "cpu"), []
+        for index in filter(len, torch.arange(q.shape[2]).tensor_split([3, 4, 20, 21])):
+            flags = (None if flag is None else flag[:, index] for flag in (reset, mask))
+            y, state = layer(x[:, index], state, Context(*flags, fresh=not pieces and seed % 2 == 0))
+            pieces.append(y)
+            assert window is None or state.keys.shape[2] == window - 1
+        q, k, v = (
+            part(x).unflatten(-1, (-1, 8)).transpose(1, 2) for part in (layer.q_proj, layer.k_proj, layer.v_proj)
+        )
+        heads = by_definition(q, k, v, filled(reset, False, q), real, True, reach, slopes)
+        expected = layer.o_proj(heads.transpose(1, 2).flatten(2) * layer.g_proj(x).sigmoid())
+        torch.testing.assert_close(torch.cat(pieces, 1) * real[..., None], expected)
 
 
 def test_backward_keeps_no_bias():
@@ -139,5 +143,5 @@ def test_rotation_is_multiplication_by_a_unit_complex_number(adjacent, start, pr
     first, second = (slice(0, 8, 2), slice(1, 8, 2)) if adjacent else (slice(0, 4), slice(4, 8))
     angles = positions[:, None] * 500.0 ** -(torch.arange(4).double() / 4)
     expected = torch.complex(x[..., first], x[..., second]) * torch.exp(1j * angles)
-    turned = rotation(positions, 8, 500.0, adjacent=adjacent, precise=precise).apply(x)
+    turned = Rope(500.0, adjacent=adjacent, precise=precise).at(positions, 8).apply(x)
     torch.testing.assert_close(torch.complex(turned[..., first], turned[..., second]), expected.cfloat())

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from longzoo import load_model
 from longzoo.kernels.step import cpu as step
 from longzoo.models.errors import ModelError
+from longzoo.models.layers import Context
 from longzoo.models.loading import plan_model
 from longzoo.models.mamba import Mamba, MambaConfig
 
@@ -97,6 +98,19 @@ def test_loads_a_model_that_transformers_made(tmp_path):
     assert_near(load_model(tmp_path)(tokens()).logits, theirs(tokens()).logits)
 
 
+def test_delta_ratio_follows_the_equations():
+    """LongMamba multiplies the step size after the softplus, and nothing else."""
+    mixer, x = make(delta_ratio=0.5).backbone.layers[0].mixer, torch.randn(2, 9, 21)
+    u, z = mixer.in_proj(x).chunk(2, -1)
+    u = F.silu(F.conv1d(F.pad(u.mT, (3, 0)), mixer.conv1d.weight, mixer.conv1d.bias, groups=42)).mT
+    low_rank, B, C = mixer.x_proj(u).split([2, 16, 16], -1)
+    step, h, ys = 0.5 * F.softplus(mixer.dt_proj(low_rank))[..., None], 0, []
+    for t in range(9):
+        h = (-step[:, t] * mixer.A_log.exp()).exp() * h + step[:, t] * u[:, t, :, None] * B[:, t, None]
+        ys.append((h * C[:, t, None]).sum(-1) + mixer.D * u[:, t])
+    assert_near(mixer(x, None, Context(fresh=True))[0], mixer.out_proj(torch.stack(ys, 1) * F.silu(z)))
+
+
 def test_transformers_refuses_the_layer_norm_variant(tmp_path):
     from transformers import AutoModelForCausalLM
 
@@ -109,7 +123,9 @@ def test_layer_norm_variant_follows_the_equations():
     model, ids = make(rms_norm=False), tokens()
     stream = model.backbone.embeddings(ids)
     for block in model.blocks():
-        stream = stream + block.mixer(F.layer_norm(stream, (21,), *block.norm.parameters()), None, None, None)[0]
+        stream = (
+            stream + block.mixer(F.layer_norm(stream, (21,), *block.norm.parameters()), None, Context(fresh=True))[0]
+        )
     hidden = F.layer_norm(stream, (21,), *model.backbone.norm_f.parameters())
     assert_near(model(ids).logits, hidden @ model.backbone.embeddings.weight.T)
 
@@ -275,9 +291,9 @@ def test_bad_inputs():
     model = make()
     with pytest.raises(ModelError, match="token id 64 is outside"):
         model(torch.tensor([[64]]))
-    with pytest.raises(ModelError, match="a batch of 2 needs"):
+    with pytest.raises(ModelError, match="holds 3 rows, but the input has 2"):
         model(tokens(), model.zero_state(3))
     with pytest.raises(ModelError, match="each of 2 layers"):
         model(tokens(), model.zero_state(2)[:1])
-    with pytest.raises(ModelError, match="cannot be combined with targets"):
-        model(tokens(), targets=tokens(), last_only=True)
+    with pytest.raises(ModelError, match=r"layer 0 \(MambaMixer\) has shapes .*do not fit"):
+        model(tokens(), make(d_state=4).zero_state(2))

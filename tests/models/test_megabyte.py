@@ -43,11 +43,11 @@ def by_definition(model, x):
         slopes = 2 ** (-8 * torch.arange(1, heads + 1) / heads) * (c.variant == "alibi")
         bias = (-slopes[:, None, None] * distance).masked_fill(distance < 0, -torch.inf)
         for layer in layers:
-            u = layer.attention_norm(h)
-            q, (k, v) = layer.to_q(u).unflatten(-1, (heads, -1)), layer.to_kv(u).chunk(2, -1)
+            u = layer.norm(h)
+            q, (k, v) = layer.mixer.q_proj(u).unflatten(-1, (heads, -1)), layer.mixer.kv_proj(u).chunk(2, -1)
             weights = (torch.einsum("bihd,bjd->bhij", q, k) / k.shape[-1] ** 0.5 + bias).softmax(-1)
-            h = h + layer.to_out(torch.einsum("bhij,bjd->bihd", weights, v).flatten(2))
-            h = h + layer.down(F.gelu(layer.up(layer.mlp_norm(h))))
+            h = h + layer.mixer.o_proj(torch.einsum("bhij,bjd->bihd", weights, v).flatten(2))
+            h = h + layer.mlp.down_proj(F.gelu(layer.mlp.up_proj(layer.mlp_norm(h))))
         return h
 
     patch_ago, byte_ago = (F.pad(x, (lag, -lag), value=c.pad_id) for lag in (c.P, 1))
@@ -72,6 +72,31 @@ def test_logits_match_the_original(shared, variant):
     ids = expected["input_ids"][:, :-1]
     close(model(ids).logits, expected["logits"][:, 1:])
     close(model(ids, with_first=True).logits, expected["logits"])
+
+
+def test_the_originals_names_load(model, tmp_path):
+    paper = model.config.variant == "paper"
+    tables = {"g_embedder": "embedding", "g_pos_embedder": "position_embedding", "l_embedder": "local_embedding"}
+    names = tables if paper else {"to_embed": "embedding", "to_l_embed": "embedding_to_local"}
+    names |= {"gl_linear.1": "global_to_local", "to_logits": "head"}
+    parts = {"0.norm": "norm", "0.to_q": "mixer.q_proj", "0.to_kv": "mixer.kv_proj", "0.to_out": "mixer.o_proj"}
+    parts |= {"1.0": "mlp_norm", "1.1": "mlp.up_proj", "1.4": "mlp.down_proj"}
+    for stack in ("global", "local"):
+        for layer in (0, 1):
+            names |= {
+                f"{stack[0]}_transformer.layers.{layer}.{a}": f"{stack}_stack.layers.{layer}.{b}"
+                for a, b in parts.items()
+            }
+    weights = {
+        f"inner_model.{theirs}.{kind}": weight
+        for theirs, ours in names.items()
+        for kind, weight in model.get_submodule(ours).state_dict().items()
+    }
+    torch.save(weights, tmp_path / "pytorch_model.bin")
+    config = {key: value for key, value in vars(model.config).items() if key != "variant"}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"l_nheads": 1}))
+    x = torch.randint(256, (2, 16))
+    close(load_model(tmp_path)(x[:, :-1], with_first=True).logits, by_definition(model, x))
 
 
 def test_heads_are_read_from_the_originals_weights(shared, tmp_path):

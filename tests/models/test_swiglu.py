@@ -4,14 +4,14 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from longzoo.models.swiglu import SwiGLU
+from longzoo.models.layers import MLP
 
 
 @pytest.mark.parametrize("hooked", [False, True])
 @pytest.mark.parametrize("autocast", [False, True])
 def test_values_and_gradients_follow_the_formula(hooked, autocast):
     torch.manual_seed(0)
-    layer, x, calls = SwiGLU(12, 20), torch.randn(2, 5, 12, requires_grad=True), []
+    layer, x, calls = MLP(12, 20), torch.randn(2, 5, 12, requires_grad=True), []
     if hooked:
         layer.down_proj.register_forward_hook(lambda *_: calls.append(1))
     gate, up, down = layer.parameters()

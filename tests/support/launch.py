@@ -7,9 +7,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from longzoo.utils.training.tracking import read_metrics
+import torch
 
-__all__ = ["ROOT", "Job", "read_metrics", "run_script", "updates"]
+from longzoo.train.trainer.resolve import resolve
+from longzoo.utils.cli import read_flags
+from longzoo.utils.metrics import read_metrics
+from longzoo.utils.ranks import Ranks
+
+__all__ = ["ROOT", "Job", "make_recipe", "read_metrics", "run_script", "settings_of", "updates", "with_data"]
 
 ROOT = Path(__file__).parents[2]
 
@@ -76,3 +81,19 @@ def run_script(script, *flags, check=True, **options):
 def updates(folder, *keys):
     """The values of `keys` in each update's line of a run's metrics."""
     return [tuple(line[key] for key in keys) for line in read_metrics(Path(folder)) if "loss" in line]
+
+
+def make_recipe(recipe_class, argv, ranks=1):
+    """A script's recipe as `train` would make it for rank 0, with no data loaded."""
+    return recipe_class(settings_of(recipe_class, argv, ranks), Ranks(), torch.device("cpu"))
+
+
+def settings_of(recipe_class, argv, ranks=1):
+    given = read_flags(recipe_class.settings_class, argv, recipe_class.aliases)
+    return resolve(recipe_class, given, Ranks(world_size=ranks, launched=True))[0]
+
+
+def with_data(recipe):
+    recipe.load_data()
+    recipe.prepare_parts()
+    return recipe

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from longzoo.models.base import IGNORE
 from longzoo.train.mamba_infinite import MambaInfinite, Settings
-from longzoo.utils.training import train
+from longzoo.train.trainer import train
 
 TINY = ["--d-model", 16, "--n-layer", 2, "--d-state", 4, "--seq-length", 12, "--global-batch-size", 4]
 TINY += ["--warmup-steps", 1, "--learning-rate", 0.01, "--eval-windows", 3, "--holdout", 0.03, "--threads", 1]
@@ -41,8 +41,8 @@ class Probe(MambaInfinite):
         if self.settings.signal_at[:2] == (step, self.ranks.rank):
             os.kill(os.getpid(), self.settings.signal_at[2])
         if self.settings.stall_in_save == step:
-            rename = Path.rename
-            Path.rename = lambda path, to: time.sleep(300) if path.name == ".partial" else rename(path, to)
+            replace = Path.replace
+            Path.replace = lambda path, to: time.sleep(300) if ".partial-step" in path.name else replace(path, to)
         if not self.settings.ragged:
             return batch
         targets = batch.targets.clone()

@@ -88,8 +88,9 @@ def record_runs():
     write_text("text.jsonl", 40)
     for name, config in CONFIGS.items():
         Path(name).write_text(json.dumps(config))
-    main("prepare-data --data text.jsonl --output-dir store".split())
-    main("prepare-data --data text.jsonl --output-dir chunks --n-chunks 2 --seq-length 16 --valid-rows 4".split())
+    prepare = ["prepare-data", "--data", "text.jsonl", "--output-dir"]
+    main([*prepare, "store"])
+    main([*prepare, "chunks", "--n-chunks", "2", "--seq-length", "16", "--valid-rows", "4"])
     for name in RUNS:
         main(command(name, f"finished/{name}"))
         with after_update(STOP_AT, lambda: signal.raise_signal(signal.SIGUSR1)), contextlib.suppress(SystemExit):

@@ -8,16 +8,20 @@ from longzoo.utils.tokenizer import ByteTokenizer, own_tokenizer
 _MAMBA2 = {"hidden_size": 32, "num_heads": 4, "head_dim": 16, "state_size": 8, "vocab_size": 257}
 _HYBRID = _MAMBA2 | {"num_attention_heads": 2, "chunk_size": 8, "chunk_topk": 2, "sliding_window": 8}
 _RAMBA = {"num_lower_layers": 1, "num_upper_layers": 1, "num_mamba_per_gca": 1, "retrieval_dim": 16}
+_MIXED = {"d_model": 32, "mlp_width": 48, "mixers": {"window": {"size": 8, "head_dim": 8}}}
 _KINDS = {
     "mamba": ("mamba-130m", {"d_model": 32, "n_layer": 2, "vocab_size": 257}),
     "mamba2": ("mamba2-130m", _MAMBA2 | {"num_hidden_layers": 2}),
     "ramba": ("ramba-370m", _HYBRID | _RAMBA),
     "mamba-nsa": ("mamba-nsa-370m", _HYBRID | {"num_hidden_layers": 2, "nsa_layers": [2], "sw_layers": [1]}),
+    "hybrid": ("hybrid-tiny", _MIXED | {"layers": ["mamba", "attention", "mamba2", "window"]}),
+    "hybrid-window": ("hybrid-tiny", _MIXED | {"layers": ["mamba2", "window"], "n_layer": 3, "tie_embeddings": False}),
     "llama": ("llama-tiny", {}),
     "megabyte": ("megabyte-tiny", {}),
     "megabyte-paper": ("megabyte-tiny", {"variant": "paper", "T_MAX": 128}),
     "d3pm": ("d3pm-demo", {"dim": 32, "n_layers": 1, "seq_length": 32}),
 }
+KINDS = list(_KINDS)
 CAUSAL = [kind for kind in _KINDS if kind != "d3pm"]
 
 

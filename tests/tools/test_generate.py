@@ -8,7 +8,7 @@ from zoo import CAUSAL, saved, tiny
 
 from longzoo import generate
 from longzoo.tools.generate import main
-from longzoo.utils.diffusion_pages import denoising_page, is_valid_utf8, samples_page
+from longzoo.train.papers.d3pm.pages import denoising_page, is_valid_utf8, samples_page
 from longzoo.utils.tokenizer import ByteTokenizer
 
 HOSTILE = "</pre><script>alert(1)</script>\x1b[2J\x07"

@@ -5,17 +5,16 @@ import time
 import pytest
 import torch
 from corpora import PROSE, train_tokenizer, write_chunks, write_jsonl
-from launch import Job, read_metrics, run_script, updates
+from launch import Job, make_recipe, read_metrics, run_script, updates, with_data
 from run_checks import assert_alike, assert_identical, refusal
+from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from longzoo import load_model
+from longzoo.eval.chunks import files as chunk_files
 from longzoo.tools import prepare_data
 from longzoo.train.amber import Amber, main
-from longzoo.utils.cli import CommandLine
-from longzoo.utils.data import chunk_files
 from longzoo.utils.errors import UserError
-from longzoo.utils.training.ranks import Ranks
-from longzoo.utils.training.resolve import apply_preset, fit_to_ranks
 
 TINY = ("--preset", "demo", "--model", "llama-tiny", "--seq-length", 16, "--warmup-steps", 1)
 
@@ -25,14 +24,12 @@ def flags(data, folder, *more, batch=4):
 
 
 def recipe_for(argv, ranks=1):
-    line = CommandLine(Amber.settings_class, argv, Amber.aliases)
-    return Amber(fit_to_ranks(Amber, apply_preset(Amber, line), line.given, ranks), Ranks(), torch.device("cpu"))
+    return make_recipe(Amber, argv, ranks)
 
 
 def rows_by_step(argv):
     """The real rows of every update."""
-    recipe = recipe_for(argv)
-    recipe.load_data()
+    recipe = with_data(recipe_for(argv))
     batches = [recipe.batch(step + 1, range(recipe.settings.rows_per_step)) for step in range(recipe.available_steps())]
     return [batch.input_ids[batch.targets[:, 0] >= 0].tolist() for batch in batches]
 
@@ -186,10 +183,10 @@ def test_only_the_next_chunk_is_converted_and_by_another_process(tmp_path, monke
     recipe = recipe_for(flags(data, tmp_path / "run", "--cache-dir", cache, "--no-keep-converted"))
 
     def converted():
-        assert recipe.chunks._converter._helper.wait(300) == 0
+        assert recipe._parts.rows.chunks._converter._helper.wait(300) == 0
         return sorted(json.loads(path.read_text())["documents"] for path in cache.rglob("store.json"))
 
-    recipe.load_data()
+    with_data(recipe)
     assert converted() == [4, 5]
     recipe.batch(2, range(4))
     assert converted() == [5, 6]
@@ -202,7 +199,7 @@ def test_only_the_next_chunk_is_converted_and_by_another_process(tmp_path, monke
         ("--train-examples-per-chunk 5", "train_0.jsonl has 4 rows, not 5"),
         ("--drop-remainder", "chunk 1 has 3 rows, fewer than the 4"),
         ("--end-learning-rate 1", "--end-learning-rate must be between"),
-        ("--model mamba-130m", "this script trains llama"),
+        ("--model d3pm-demo", "needs a causal model"),
         ("--n_nodes 2", "need a launcher"),
     ],
 )
@@ -229,22 +226,30 @@ def test_training_goes_on_from_a_saved_model(tmp_path):
     assert not recipe_for([*argv, "--from-scratch"]).plan.pretrained
 
 
-def test_continued_training_of_a_published_llama_lowers_held_out_loss(tmp_path, shared):
-    source, books = "HuggingFaceTB/SmolLM2-135M", shared / "data" / "books"
+@pytest.mark.parametrize("source", ["llama-tiny", "HuggingFaceTB/SmolLM2-135M"])
+def test_continued_training_equals_stock_transformers_under_torchs_adamw(tmp_path, source):
+    if "/" not in source:
+        load_model(source).save_pretrained(source := tmp_path / "start")
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source)
+        stock = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     except OSError as error:
         pytest.skip(f"{source} cannot be fetched from the hub: {error}")
-    run, train = tmp_path / "run", tmp_path / "train.txt"
-    train.write_text("".join(book.read_text()[100_000:105_000] for book in sorted((books / "train").iterdir())))
-    texts = [book.read_text() for book in sorted((books / "valid").iterdir())]
-    rows = [tokenizer.encode(text[at : at + 400])[:33] for text in texts for at in range(50_000, 650_000, 100_000)]
-    valid = write_jsonl(tmp_path / "valid.jsonl", [{"token_ids": row} for row in rows])
-    brief = "--max-steps 3 --warmup-steps 0 --learning-rate 3e-5 --seq-length 32 --global-batch-size 6 --strategy ddp"
-    places = ["--model", source, "--data", train, "--valid-data", valid, "--output-dir", run]
-    main([*map(str, places), *brief.split(), "--no-activation-checkpointing"])
-    after, logged = stock_loss(run, rows), read_metrics(run)[-1]["eval_loss"]
+    data, run = write_chunks(tmp_path, [9], sources="a"), tmp_path / "run"
+    schedule = ("--warmup-steps", 0, "--lr-schedule", "constant", "--learning-rate", 1e-4)
+    argv = flags(data, run, "--model", source, *schedule, batch=3)
+    main(argv)
+
+    optimizer, expected = torch.optim.AdamW(stock.parameters(), 1e-4, (0.9, 0.95), weight_decay=0.1), []
+    rows = {tuple(row[:-1]): row for row in rows_of(data / "train" / "train_0.jsonl")}
+    for inputs in rows_by_step(argv):
+        ids = torch.tensor([rows[tuple(row)] for row in inputs])
+        (loss := stock(ids, labels=ids).loss).backward()
+        expected.append(
+            pytest.approx((loss.item(), nn.utils.clip_grad_norm_(stock.parameters(), 1.0).item()), rel=1e-3)
+        )
+        optimizer.step()
+        optimizer.zero_grad()
+    assert updates(run, "loss", "grad_norm") == expected and len(expected) == 3
+    held = torch.tensor(rows_of(data / "valid" / "a.jsonl"))
+    assert stock_loss(run, held.tolist()) == pytest.approx(stock(held, labels=held).loss.item(), rel=1e-4)
     shutil.rmtree(run)  # two gigabytes
-    assert logged == pytest.approx(after, rel=1e-4)
-    before = stock_loss(source, rows)
-    assert after < before - 0.01

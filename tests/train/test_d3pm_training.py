@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from launch import ROOT, free_port, read_metrics, run_script, updates
+from launch import ROOT, free_port, read_metrics, run_script, updates, with_data
 from run_checks import assert_alike, assert_identical, refusal
 from safetensors.torch import load_file
 
 from longzoo import load_model
 from longzoo.tools import bench_train, convert, reproduce
 from longzoo.train.d3pm import DiffusionRecipe, Settings, main
-from longzoo.utils.training.ranks import Ranks
+from longzoo.utils.ranks import Ranks
 
 TEXTS = [f"document {n}: " + "é<script>" * (n % 5) for n in range(30)]
 SAMPLES = "samples/step-00000004.html"
@@ -39,9 +39,9 @@ def small(data, folder, steps=4):
 
 def recipe(data, **changes):
     values = {"model": "d3pm-demo", "data": (str(data),), "holdout": 0, "seq_length": 16, "global_batch_size": 1}
-    made = DiffusionRecipe(Settings(**values | changes, output_dir=data.parent), Ranks(), torch.device("cpu"))
-    made.load_data()
-    return made
+    return with_data(
+        DiffusionRecipe(Settings(**values | changes, output_dir=data.parent), Ranks(), torch.device("cpu"))
+    )
 
 
 def test_an_epoch_holds_every_byte_once_and_the_next_has_another_order(data):
@@ -114,7 +114,7 @@ def test_the_paper_preset_has_the_originals_defaults(capsys):
 @pytest.mark.parametrize("chain", ["uniform", "absorbing"])
 def test_training_lowers_the_bound_and_logs_samples(data, tmp_path, chain, monkeypatch):
     sent = []
-    monkeypatch.setattr("longzoo.utils.training.tracking.Tracker.log_html", lambda _, *page: sent.append(page))
+    monkeypatch.setattr("longzoo.train.trainer.tracking.Tracker.log_html", lambda _, *page: sent.append(page))
     changes = ["--chain", chain, "--learning-rate", 0.02, "--eval-tokens", 1024, "--sample-every", 25]
     changes += ["--global-batch-size", 32]
     main([*small(data, tmp_path, 50), *changes])

@@ -7,20 +7,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from launch import ROOT, read_metrics, run_script, updates
+from launch import ROOT, make_recipe, read_metrics, run_script, updates, with_data
 from probe_recipe import TINY, run, write_corpus
 from run_checks import assert_alike, assert_identical, refusal
 
 from longzoo import load_model
-from longzoo.models.ssm import LayerState
-from longzoo.train.mamba_infinite import main
-from longzoo.utils.carried.lanes import Lanes
-from longzoo.utils.carried.starting_model import ModelSettings, plan_starting_model
-from longzoo.utils.carried.states import draw_noise, fit_noise, resets_before
-from longzoo.utils.data import DataSettings, load_corpus
-from longzoo.utils.tokenizer import load_tokenizer
-from longzoo.utils.training.ranks import Ranks
-from longzoo.utils.training.recipe import scheduled_rate
+from longzoo.models.mamba import SSMState
+from longzoo.models.state import map_tensors
+from longzoo.train.mamba_infinite import MambaInfinite, main
+from longzoo.train.trainer.initial_state import draw_noise, fit_noise, resets_before
+from longzoo.train.trainer.recipe import scheduled_rate
+from longzoo.utils.ranks import Ranks
 
 
 @pytest.fixture(scope="module")
@@ -35,8 +32,9 @@ def stream(corpus):
 
 
 def test_lanes_skip_no_token_and_continue_themselves(corpus):
-    lanes = Lanes(load_corpus(DataSettings(data=(str(corpus),)), load_tokenizer("bytes")), 3, 50)
-    batches = [lanes.read(update, range(3), document_resets=True) for update in range(lanes.updates)]
+    flags = ["--data", corpus, "--holdout", 0, "--global-batch-size", 3, "--seq-length", 50, "--epochs", 1]
+    recipe = with_data(make_recipe(MambaInfinite, [*flags, "--document-resets", "--output-dir", corpus.parent]))
+    batches = [recipe.batch(update + 1, range(3)) for update in range(recipe.available_steps())]
     inputs, targets, resets = (
         torch.cat([getattr(batch, name) for batch in batches], 1).flatten()
         for name in ("input_ids", "targets", "reset")
@@ -98,9 +96,11 @@ def test_a_passed_state_comes_from_another_lane(corpus, tmp_path):
 def test_noise_has_the_moments_of_the_final_states():
     torch.manual_seed(0)
     mean, deviation = torch.tensor([-2.0, 0.0, 5.0])[:, None], torch.tensor([0.5, 1.0, 3.0])[:, None]
-    finals = (LayerState(torch.ones(64, 3, 2), mean + deviation * torch.randn(64, 3, 200)),)
+    finals = (SSMState(torch.ones(64, 3, 2), mean + deviation * torch.randn(64, 3, 200)),)
     moments = fit_noise(torch.zeros(1, 2, 3), finals, Ranks(), momentum=0.0)
-    [drawn] = draw_noise(moments, finals, range(64), np.random.default_rng)
+    [drawn] = draw_noise(
+        moments, map_tensors(torch.zeros_like, finals), [np.random.default_rng(row) for row in range(64)]
+    )
     torch.testing.assert_close(drawn.ssm.mean((0, 2)), finals[0].ssm.mean((0, 2)), atol=0.1, rtol=0)
     torch.testing.assert_close(drawn.ssm.std((0, 2)), finals[0].ssm.std((0, 2)), atol=0, rtol=0.05)
     assert not drawn.conv.any()
@@ -136,7 +136,7 @@ def test_the_originals_command_line(tmp_path):
     datasets = pytest.importorskip("datasets")
     torch.manual_seed(0)
     datasets.Dataset.from_dict({"input_ids": torch.randint(257, (60, 16)).tolist()}).save_to_disk(tmp_path / "rows")
-    start = plan_starting_model(ModelSettings(d_model=16, n_layer=2)).build()
+    start = load_model("mamba-tiny", d_model=16, n_layer=2)
     config, weights = start.to_state_spaces()
     (tmp_path / "start").mkdir()
     (tmp_path / "start/config.json").write_text(json.dumps(config))
@@ -157,8 +157,29 @@ def test_the_originals_command_line(tmp_path):
     )
 
 
-def test_another_kind_of_model_is_refused(capsys):
-    assert "is a llama model" in refusal(capsys, main, ["--model", "llama-tiny"])
+def test_a_model_whose_state_grows_is_refused(capsys):
+    assert "needs a state of fixed size" in refusal(capsys, main, ["--model", "llama-tiny", "--dry-run"])
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        ("mamba-130m", {"d_model": 48, "n_layer": 3, "d_state": 16}),
+        ("mamba2-130m", {"hidden_size": 48, "num_hidden_layers": 3, "state_size": 128, "num_heads": 3}),
+        ("hybrid-tiny --set layers=mamba", {"d_model": 48, "n_layer": 3, "layers": ("mamba",)}),
+    ],
+)
+def test_size_flags_change_the_model_beside_them(model, expected, tmp_path):
+    argv = f"--model {model} --d-model 48 --n-layer 3 --dry-run --output-dir {tmp_path}".split()
+    config = make_recipe(MambaInfinite, argv).plan.model.config
+    assert {key: getattr(config, key) for key in expected} == expected
+
+
+def test_size_flags_that_do_not_fit_trained_weights_are_refused(tmp_path, capsys):
+    load_model("mamba-tiny", d_model=16).save_pretrained(tmp_path)
+    assert "but the config calls for" in refusal(
+        capsys, main, ["--model", tmp_path, "--d-model", 32, "--preset", "demo"]
+    )
 
 
 def test_the_demo_under_torchrun(tmp_path):

@@ -1,3 +1,4 @@
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -26,6 +27,8 @@ class Flags:
         (["--offload", "--kind", "b"], Flags(offload=True, kind="b")),
         (["--offload", "False"], Flags(offload=False)),
         (["--offload=true", "--no_offload"], Flags(offload=False)),
+        (["--no-offload", "--offload"], Flags(offload=True)),
+        (["--prompt", "first", "--prompt", "last"], Flags(prompt="last")),
         (["--prompt", "- a list"], Flags(prompt="- a list")),
         (["--prompt=--help"], Flags(prompt="--help")),
     ],
@@ -37,17 +40,30 @@ def test_spellings(argv, expected):
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
-        (["--max-step", "1"], "unknown flag --max-step; did you mean --max-steps"),
-        (["--max-steps"], "--max-steps needs a value"),
+        (["--max-step", "1"], "options: --max-step.*Perhaps you meant: --max-steps"),
+        (["--max-steps"], "Missing value for argument '--max-steps'"),
         (["--max-steps", "1.5"], "--max-steps"),
         (["--kind", "c"], "invalid choice 'c' for argument '--kind'"),
-        (["--offload=maybe"], "--offload takes true or false"),
+        (["--offload=maybe"], "--offload: it takes true or false"),
+        (["--data"], "--data needs a value"),
+        (["--import", "absent.py"], "--import absent.py: there is no such file"),
     ],
 )
 def test_mistakes_take_one_line(argv, message):
     with pytest.raises(UserError, match=message) as error:
         parse(Flags, argv)
     assert "\n" not in str(error.value)
+
+
+def test_an_imported_file_runs_once_and_its_fault_is_named_by_line(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("sys.path", sys.path[:])
+    (tmp_path / "beside_it.py").write_text("WORD = 'ran'")
+    (good := tmp_path / "json.py").write_text("from beside_it import WORD\nprint(WORD)")
+    (bad := tmp_path / "bad.py").write_text("x = 1\nx.y")
+    assert parse(Flags, ["--import", good, good]) == Flags()
+    assert capsys.readouterr().out == "ran\n" and hasattr(sys.modules["json"], "dumps")
+    with pytest.raises(UserError, match=r"bad\.py, line 2: AttributeError"):
+        parse(Flags, ["--import", bad])
 
 
 def test_text_stays_text():

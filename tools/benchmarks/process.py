@@ -22,6 +22,8 @@ sys.exit(os.waitstatus_to_exitcode(status))
 """
 _CALLER = """
 import importlib, json, sys
+from longzoo.utils.cli import keep_freed_memory
+keep_freed_memory()
 module, name, arguments = sys.argv[1:]
 print("\\n" + json.dumps(getattr(importlib.import_module(module), name)(*json.loads(arguments))))
 """

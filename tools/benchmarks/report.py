@@ -1,13 +1,13 @@
 """Results as Markdown tables, JSON and plots."""
 
 import dataclasses
-import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ...files import finite, write_file, write_json
 from ...utils.plots import line_plot
 from ...utils.text import printable
 from .contest import Row
@@ -92,11 +92,10 @@ def write_results(folder: Path, about: Mapping[str, Any], outcomes: Sequence[Out
         "limits": machine.rates,
         "results": [dataclasses.asdict(outcome) for outcome in outcomes],
     }
-    standard = json.loads(json.dumps(record), parse_constant=lambda _: None)  # JSON has no infinity
-    (folder / "results.json").write_text(json.dumps(standard, indent=1) + "\n")
+    write_json(folder / "results.json", finite(record))
     heading = f"# Benchmarks\n\n`{about['command']}`\n\n{format_setting(about)}\n"
     page = "\n".join([heading, *map(format_outcome, outcomes), format_limits(machine)])
-    (folder / "results.md").write_text(page, encoding="utf-8")
+    write_file(folder / "results.md", page)
 
 
 def write_plot(folder: Path, outcomes: Sequence[Outcome]) -> None:

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ...eval.scoring.bound import Pieces, score_bound
 from ...utils.data import DataSettings, load_corpora
-from ...utils.diffusion import Pieces, score_bound
 from ...utils.inference import open_model
-from ...utils.training.ranks import Ranks
+from ...utils.ranks import Ranks
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
 STEPS = (1000, 256, 20)

@@ -23,8 +23,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ...files import write_json
 from ...utils.errors import UserError
 from ...utils.inference import choose_device
+from ...utils.metrics import read_metrics
 from ...utils.plots import line_plot
 from ..benchmarks.machine import describe_hardware
 from .findings import Cost, Figure, Findings, Table
@@ -61,8 +63,7 @@ class Run:
 
     def curve(self, metric: str) -> tuple[list[int], list[float]]:
         """The steps at which training logged `metric`, and its values."""
-        lines = map(json.loads, (self.folder / "metrics.jsonl").read_text().splitlines())
-        points = [(line["step"], line[metric]) for line in lines if line.get(metric) is not None]
+        points = [(line["step"], line[metric]) for line in read_metrics(self.folder) if line.get(metric) is not None]
         return [step for step, _ in points], [value for _, value in points]
 
 
@@ -148,14 +149,14 @@ class Lab:
             "time_complete": not killed,
             "hardware": describe_hardware(choose_device(None)),
         }
-        self._write_record(stage, record)
+        write_json(self._record_path(stage), record)
         start = _cpu_seconds()
         record["status"] = "stopped"
         try:
             record |= {"result": json.loads(json.dumps(call())), "status": "finished"}
         finally:
             record["cpu_seconds"] = spent + _cpu_seconds() - start
-            self._write_record(stage, record)
+            write_json(self._record_path(stage), record)
         return record
 
     def _identify(self, value: object) -> object:
@@ -183,13 +184,6 @@ class Lab:
         if not isinstance(record, dict) or record.get("format_version") != FORMAT_VERSION:
             raise UserError(f"{path} is damaged or from another version of longzoo; delete it to run that stage again")
         return record
-
-    def _write_record(self, stage: str, record: Mapping[str, Any]) -> None:
-        path = self._record_path(stage)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial = path.with_name(f"{path.name}.partial")
-        partial.write_text(json.dumps(record, indent=1) + "\n")
-        partial.replace(path)
 
 
 def _as_arguments(flags: Mapping[str, object]) -> list[object]:

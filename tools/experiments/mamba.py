@@ -1,10 +1,10 @@
 """Mamba's loss far beyond its training window, before and after a short tuning from each kind of initial state."""
 
+from ...eval.scoring.held_out import spread
+from ...eval.scoring.rows import Row, position_buckets, score_rows
 from ...models.loading import load_model
 from ...utils.errors import UserError
-from ...utils.scoring import Row, position_buckets, score_rows
 from ...utils.tokenizer import ByteTokenizer
-from ...utils.training.validation import spread
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
 # name: (model type, state size, window, rows). Collapse is expected where the state is large beside the window.

@@ -1,10 +1,10 @@
 """MEGABYTE beside a byte-level Transformer at equal FLOPs, both scored at 1, 2 and 8 times the training length."""
 
+from ...eval.scoring.held_out import spread
+from ...eval.scoring.rows import Row, score_rows
 from ...models.loading import load_model, plan_model
 from ...utils.errors import UserError
-from ...utils.scoring import Row, score_rows
 from ...utils.tokenizer import ByteTokenizer
-from ...utils.training.validation import spread
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
 MULTIPLES = (1, 2, 8)

@@ -15,6 +15,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
+from ...files import publishing
 from ..errors import UserError
 from ..text import printable
 from ..tokenizer import Tokenizer
@@ -23,7 +24,7 @@ from .readers import Job, read_source, size_of
 from .records import Encoder
 from .settings import DataSettings
 from .sources import BUILT_IN, File, Finder, Source, Split, cache_root
-from .store import MANIFEST, VERSION, Block, Store, is_store, open_store, publishing, write_blocks
+from .store import MANIFEST, VERSION, Block, Store, is_store, open_store, write_blocks
 from .text import Progress
 from .workers import run_in_order
 
@@ -71,7 +72,7 @@ def write_store(
         ours = {MANIFEST, "tokens.bin", "offsets.bin"} if is_store(folder) else set()
         if folder.exists() and (not folder.is_dir() or {path.name for path in folder.iterdir()} - ours):
             raise UserError(f"{folder} exists and holds more than a token store; choose another --output-dir")
-        with publishing(folder) as partial:
+        with publishing(folder, folder=True) as partial:
             _convert(sources, partial, name, settings, encoder)
     return Corpus([open_store(folder)], tokenizer.eos_id if tokenizer else None, str(folder))
 
@@ -187,7 +188,7 @@ def _cached(sources: Sequence[File | Split], name: str, settings: DataSettings, 
         newest = max((stamp[-1] for stamp in stamps), default=0) / 1e9
         time.sleep(min(_CLOCK_TICK, max(0, newest + _CLOCK_TICK - time.time())))  # so that any later edit shows
         shutil.rmtree(slot, ignore_errors=True)
-        with publishing(folder) as partial:
+        with publishing(folder, folder=True) as partial:
             _convert(sources, partial, name, settings, encoder)
             if stamps_of(sources) != stamps:
                 raise UserError(f"{name} changed while it was being read; run again once it is written")

@@ -1,12 +1,9 @@
 """The token store: a folder with `tokens.bin`, `offsets.bin` and `store.json`. docs/data.md gives the format."""
 
-import contextlib
 import hashlib
 import json
 import mmap
-import os
-import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -112,30 +109,3 @@ def write_blocks(folder: Path, blocks: Iterable[Block], tokenizer: dict[str, str
         "fingerprint": hashlib.sha256(dtype.encode() + token_hash.digest() + offset_hash.digest()).hexdigest()[:32],
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
-
-
-@contextlib.contextmanager
-def publishing(folder: Path) -> Iterator[Path]:
-    """A hidden folder to fill, which replaces `folder` once it is whole and on disk. The caller holds a lock."""
-    partial, old = (folder.with_name(f".{folder.name}.{suffix}") for suffix in ("partial", "old"))
-    try:
-        for leftover in (partial, old):
-            shutil.rmtree(leftover, ignore_errors=True)
-        partial.mkdir(parents=True)
-        yield partial
-        for path in (*partial.rglob("*"), partial):
-            descriptor = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(descriptor)
-            finally:
-                os.close(descriptor)
-        if folder.exists():
-            folder.rename(old)
-        partial.rename(folder)
-        shutil.rmtree(old, ignore_errors=True)
-    except OSError as error:
-        raise UserError(
-            f"cannot write {folder}: {error.strerror or error}; free space or choose another folder"
-        ) from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)

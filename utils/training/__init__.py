@@ -1,8 +1,5 @@
-"""The one training loop. A script subclasses `TrainSettings` and `Recipe`, then calls `train`."""
+"""The trainer at its released import path. This is the one import that points down the layout."""
 
-from .engines import Engine
-from .launch import train
-from .recipe import Batch, Loss, Recipe
-from .settings import TrainSettings
+from ...train.trainer import Batch, Engine, Loss, Recipe, TrainSettings, train
 
 __all__ = ["Batch", "Engine", "Loss", "Recipe", "TrainSettings", "train"]

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from longzoo import load_model
@@ -23,6 +24,51 @@ def test_logits_match_the_original(shared, name):
     expected = load_file(shared / "reference/d3pm/expected.safetensors")
     logits = load_model(shared / "reference/d3pm" / name)(expected["input_ids"], t=expected["t"]).logits
     assert (logits - expected["logits"]).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("gating", [False, True])
+def test_random_weights_under_the_originals_names_follow_the_equations(tmp_path, gating):
+    torch.manual_seed(0)
+    w, d, heads, ids, t = (
+        {"embedder.weight": torch.randn(11, 64)},
+        64,
+        16,
+        torch.randint(11, (2, 7)),
+        torch.tensor([3, 900]),
+    )
+
+    def linear(name, x, outputs, bias=True):
+        w[f"{name}.weight"] = torch.randn(outputs, x.shape[-1]) / x.shape[-1] ** 0.5
+        return x @ w[f"{name}.weight"].T + (w.setdefault(f"{name}.bias", torch.randn(outputs) / 4) if bias else 0)
+
+    def norm(name, x):
+        w[f"{name}.weight"], w[f"{name}.bias"] = 1 + torch.randn(d) / 4, torch.randn(d) / 4
+        return F.layer_norm(x, (d,), w[f"{name}.weight"], w[f"{name}.bias"])
+
+    def turned(x):
+        angles = torch.arange(7)[:, None, None] * 10_000 ** -(torch.arange(2) / 2)
+        return torch.view_as_real(torch.view_as_complex(x.view(2, 7, heads, 2, 2)) * torch.exp(1j * angles)).flatten(3)
+
+    angles = t[:, None, None] * 10_000 ** -(torch.arange(128) / 128)
+    time = linear("t_embedder.mlp.0", torch.cat((angles.cos(), angles.sin()), -1), d)
+    time, h = F.silu(linear("t_embedder.mlp.2", F.silu(time), d)), w["embedder.weight"][ids]
+    for at in ("layers.0", "layers.1"):
+        a1, b1, g1, a2, b2, g2 = linear(f"{at}.adaLN_modulation.1", time, 6 * d).chunk(6, -1)
+        u = norm(f"{at}.attention_norm", h) * (1 + b1) + a1
+        q, k, v = (linear(f"{at}.attention.w{part}", u, d, False) for part in "qkv")
+        q, k = turned(norm(f"{at}.attention.q_norm", q)), turned(norm(f"{at}.attention.k_norm", k))
+        shares = (torch.einsum("bihd,bjhd->bhij", q, k) / 2).softmax(-1)
+        mixed = torch.einsum("bhij,bjhd->bihd", shares, v.view(2, 7, heads, 4)).flatten(2)
+        h = h + g1 * linear(f"{at}.attention.wo", mixed, d, False)
+        u = norm(f"{at}.ffn_norm", h) * (1 + b2) + a2
+        inner = F.silu(linear(f"{at}.feed_forward.w1", u, 256, False)) * linear(f"{at}.feed_forward.w3", u, 256, False)
+        h = h + g2 * linear(f"{at}.feed_forward.w2", inner, d, False)
+    a, b = linear("final_layer.adaLN_modulation.1", time, 2 * d).chunk(2, -1)
+    z = linear("final_layer.linear", F.layer_norm(h, (d,), eps=1e-6) * (1 + b) + a, 11 * (1 + gating))
+    expected = z[..., :11] + F.one_hot(ids, 11) * ((1 + z[..., 11:]).abs() if gating else 1)
+
+    torch.save({f"x0_model.{name}": weight for name, weight in w.items()}, tmp_path / "pytorch_model.bin")
+    torch.testing.assert_close(load_model(tmp_path)(ids, t=t).logits, expected, rtol=0, atol=1e-4)
 
 
 @pytest.mark.parametrize(("preset", "count"), [("d3pm-87m", 87_383_296), ("d3pm-31m", 31_109_376)])

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from longzoo import load_model
 from longzoo.models.errors import ModelError
-from longzoo.models.ramba import sparse
+from longzoo.models.ramba import nsa
 
 OPTIONS = [
     ("ramba", {}),
@@ -23,12 +23,16 @@ OPTIONS = [
 
 
 def in_float64(model):
-    return {name: weight.detach().double().requires_grad_() for name, weight in model.named_parameters()}
+    return {
+        model.stored_name(name): weight.detach().double().requires_grad_() for name, weight in model.named_parameters()
+    }
 
 
 def assert_same_gradients(model, weights):
     for name, weight in model.named_parameters():
-        torch.testing.assert_close(weight.grad, weights[name].grad.float(), atol=2e-5, rtol=1e-3, msg=name)
+        torch.testing.assert_close(
+            weight.grad, weights[model.stored_name(name)].grad.float(), atol=2e-5, rtol=1e-3, msg=name
+        )
 
 
 @pytest.mark.parametrize("name", ["ramba", "mamba-nsa"])
@@ -42,7 +46,7 @@ def test_logits_match_the_original(shared, name):
 
 @pytest.mark.parametrize(("family", "options"), OPTIONS)
 def test_logits_and_gradients_follow_the_equations(family, options, monkeypatch):
-    monkeypatch.setattr(sparse, "BLOCK_ELEMENTS", 1500)  # several blocks of queries
+    monkeypatch.setattr(nsa, "BLOCK_ELEMENTS", 1500)  # several blocks of queries
     model, (ids, targets) = tiny(family, **options), random_ids(2, 23)
     weights = in_float64(model)
     expected = equations.logits(family, model.config, weights, ids)

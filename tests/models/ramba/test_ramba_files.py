@@ -6,7 +6,9 @@ from hybrids import NSA, RAMBA, random_ids, tiny
 
 from longzoo import load_model
 from longzoo.models.errors import ModelError
+from longzoo.models.layers.mixer import mixer_of
 from longzoo.models.loading import plan_model
+from longzoo.models.mamba2 import Mamba2Mixer
 
 
 def plan_config(folder, values):
@@ -20,21 +22,24 @@ def plan_config(folder, values):
 )
 def test_presets_have_the_published_sizes(preset, mamba, retrieval):
     model = plan_model(preset).model
-    added = [layer for layer in model.backbone.layers if not hasattr(layer, "mixer")]
+    added = [layer for layer in model.backbone.layers if not isinstance(mixer_of(layer), Mamba2Mixer)]
     assert sum(weight.numel() for layer in added for weight in layer.parameters()) == retrieval
     assert sum(weight.numel() for weight in model.parameters()) == mamba + retrieval
 
 
 def test_the_370m_layers_are_in_the_published_order():
-    kinds = [type(layer).__name__ for layer in plan_model("ramba-370m").model.backbone.layers]
-    others = {index: kind for index, kind in enumerate(kinds) if kind != "Block"}
-    assert others == {24: "ChunkingLayer", 25: "SelectionLayer", 26: "HSALayer", 35: "HSALayer", 44: "HSALayer"}
+    kinds = [type(mixer).__name__ for mixer in plan_model("ramba-370m").model.backbone.mixers()]
+    others = {index: kind for index, kind in enumerate(kinds) if kind != "PiecewiseMamba2"}
+    assert others == {24: "Chunking", 25: "Selection", 26: "HSA", 35: "HSA", 44: "HSA"}
     assert len(kinds) == 53
 
 
 def test_first_weights_and_weight_decay():
     model = load_model("ramba-tiny", encoder_layers=1, initializer_range=0.5, num_lower_layers=1, enable_qk_norm=True)
-    weights = {name.removeprefix("backbone.layers."): weight.detach() for name, weight in model.named_parameters()}
+    weights = {
+        model.stored_name(name).removeprefix("backbone.layers."): weight.detach()
+        for name, weight in model.named_parameters()
+    }
     for name in ("1.lmk_ln", "1.proj_k", "1.proj_v", "2.ln", "3.q_proj", "3.o_proj", "backbone.embeddings"):
         assert weights[f"{name}.weight"].std() == pytest.approx(0.5, rel=0.1)
     assert 0.12 < weights["1.encoder.layers.0.self_attn.q_proj.weight"].abs().max() <= 1 / 8
@@ -65,11 +70,11 @@ def test_the_originals_configs_are_told_apart_by_their_keys(tmp_path):
         (RAMBA | {"chunk_top_k": 2}, "unknown config key 'chunk_top_k'; did you mean 'chunk_topk'"),
         (RAMBA | {"chunk_size": 0}, "chunk_size must be positive"),
         (RAMBA | {"chunk_size": "4"}, "'chunk_size' must be int"),
-        (RAMBA | {"num_kv_heads": 3}, r"num_attention_heads \(4\) must be a multiple of num_kv_heads"),
+        (RAMBA | {"num_kv_heads": 3}, r"num_kv_heads \(3\) must divide num_attention_heads \(4\)"),
         (RAMBA | {"retrieval_dim": 9}, r"retrieval_dim \(9\)"),
         (RAMBA | {"num_upper_layers": 3}, "num_upper_groups × num_mamba_per_gca"),
         (RAMBA | {"num_heads": 5}, "num_heads × head_dim"),
-        (RAMBA | {"num_attention_heads": 8}, "rotary positions need an even"),
+        (RAMBA | {"num_attention_heads": 8}, "rotary positions need heads of even width"),
         (RAMBA | {"mask_slide_window": True, "sliding_window": 3}, "would see the future"),
         (RAMBA | {"stick_breaking": False, "enable_softmax": False}, "both false"),
         (RAMBA | {"hidden_act": "gelu"}, "hidden_act"),

@@ -111,24 +111,24 @@ def test_appending_seldom_moves_the_store_and_decoding_fetches_little(place):
     state, homes = model(ids[:, :1600]).state, set()
     for start in range(1600, 1800, 4):
         state = model(ids[:, start : start + 4], state).state
-        homes.add(state.layers[1].store.keys.chunks.data_ptr())
+        homes.add(state[1].store.keys.data_ptr())
     assert len(homes) == 1
     if place:
         state = model(ids[:, :1], state).state
-        assert state.layers[2].keys.shape[1] == model.config.chunk_topk
+        assert state[2].keys.shape[1] == model.config.chunk_topk
 
 
 def test_the_same_chunks_are_not_fetched_twice():
     model, ids = tiny("ramba", offloading_to_cpu=True), random_ids(1, 12)
     one = in_calls(model, ids[:, :10], [9])[1]  # two chunks are visible, so both are always selected
-    assert model(ids[:, 10:11], one).state.layers[2].keys is one.layers[2].keys
+    assert model(ids[:, 10:11], one).state[2].keys is one[2].keys
 
 
 @pytest.mark.skipif(not MAPS.exists(), reason="needs /proc")
 def test_the_offload_file_holds_the_keys_and_leaves_nothing_behind(tmp_path):
     state = tiny("ramba", offload_dir=str(tmp_path / "spill"))(random_ids(1, 40)).state
     spans = [line.split()[0].split("-") for line in MAPS.read_text().splitlines() if str(tmp_path / "spill") in line]
-    address = state.layers[1].store.keys.chunks.data_ptr()
+    address = state[1].store.keys.data_ptr()
     assert any(int(low, 16) <= address < int(high, 16) for low, high in spans)
     assert not list((tmp_path / "spill").iterdir())
 
@@ -151,7 +151,7 @@ def test_bfloat16_runs_through_prefill_and_decoding(family):
 
 def test_a_foreign_state_is_refused():
     model, ids = tiny("ramba"), random_ids(2, 8)
-    with pytest.raises(ModelError, match="holds 2 rows, but input_ids has 1"):
+    with pytest.raises(ModelError, match="holds 2 rows, but the input has 1"):
         model(ids[:1], model(ids).state)
-    with pytest.raises(ModelError, match="earlier output of this model"):
+    with pytest.raises(ModelError, match="an earlier output's state"):
         model(ids, tiny("mamba_nsa")(ids).state)

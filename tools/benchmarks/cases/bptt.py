@@ -4,15 +4,15 @@ import time
 
 import torch
 
-from ....utils.bptt import backward_windows
-from ....utils.carried.starting_model import ModelSettings, plan_starting_model
+from ....models.bptt import backward_windows
+from ....models.loading import load_model
 from .. import Figures, Setup, benchmark, call_in_process
 
 
 def exact_update(length: int, window: int, device: str) -> float:
     """One update of the demo model on one row. Returns its time per token over that of truncated training."""
     torch.manual_seed(0)
-    model = plan_starting_model(ModelSettings()).build().to(device)
+    model = load_model("mamba-tiny").to(device)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     ids = torch.randint(256, (1, length + 1), device=device)
 

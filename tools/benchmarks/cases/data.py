@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ....utils.data import DataSettings, load_corpus
 from ....utils.data.store import open_store
+from ....utils.metrics import read_metrics
 from ....utils.tokenizer import ByteTokenizer
-from ....utils.training.tracking import read_metrics
 from .. import Figures, Setup, benchmark, run_process
 
 _MB = 10**6

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ....utils.plots import save_figure
 from ...benchmarks.report import number
 from ..lab import Experiment, Findings, Lab, Run, Table
 from .contenders import CONTENDERS, WINDOW
@@ -179,7 +180,7 @@ def _plot(path: Path, results: Results) -> Path:
         axes.grid(alpha=0.25)
         axes.spines[["top", "right"]].set_visible(False)
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False)
-    figure.savefig(path)
+    save_figure(figure, path)
     return path
 
 

@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ....eval.scoring.rows import Ids, Row, score_rows
 from ....models.base import LanguageModel
 from ....models.d3pm import D3PM
 from ....models.d3pm.sampling import estimate_bound
 from ....models.loading import load_model
 from ....utils.inference import choose_device
-from ....utils.scoring import Ids, Row, score_rows
 from ....utils.tokenizer import ByteTokenizer
 from ...benchmarks import Case, Entrant, Setup, training_step
 from ...benchmarks.causal import DECODED, decoding_case, training_case

@@ -1,0 +1,1 @@
+"""Scoring a model on text, for the scripts and for validation in training."""

@@ -1,0 +1,76 @@
+"""A diffusion model's data, and its bound on a corpus."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...models.d3pm.sampling import estimate_bound
+from ...utils.data import Corpus
+from ...utils.ranks import Ranks
+from ...utils.tokenizer import Tokenizer
+from .held_out import spread
+from .rows import Score, Tally
+
+
+class Pieces:
+    """Every document cut into rows of `length` tokens. Its last row is shorter, and no row spans two documents."""
+
+    def __init__(self, corpus: Corpus, length: int) -> None:
+        self.corpus, self.length = corpus, length
+        count = corpus.document_count
+        sizes = np.fromiter((stop - start for start, stop in map(corpus.document_span, range(count))), np.int64, count)
+        self._first_rows = np.concatenate([[0], np.cumsum(-(-sizes // length))])
+        self.short = int(np.count_nonzero(sizes % length))
+
+    def __len__(self) -> int:
+        return int(self._first_rows[-1])
+
+    def read(self, indices: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Ids (rows, length), padded on the right, and the mask of the real ones."""
+        ids = torch.zeros(len(indices), self.length, dtype=torch.int64)
+        mask = torch.zeros_like(ids, dtype=torch.bool)
+        for row, index in enumerate(indices):
+            document = int(self._first_rows.searchsorted(index, "right")) - 1
+            start, stop = self.corpus.document_span(document)
+            start += (index - int(self._first_rows[document])) * self.length
+            size = min(self.length, stop - start)
+            ids[row, :size], mask[row, :size] = torch.from_numpy(self.corpus.read(start, size)[0]), True
+        return ids, mask
+
+
+def score_bound(
+    model: Any,
+    pieces: Pieces,
+    tokenizer: Tokenizer,
+    ranks: Ranks,
+    *,
+    rows: int | None = None,
+    steps: int | None = None,
+    draws: int = 4,
+    seed: int = 0,
+    batch_size: int = 8,
+) -> Score:
+    """The upper bound on all pieces, or on `rows` of them at even distances. Its error covers both text and noise.
+
+    A piece's noise depends on the seed and its index alone. All ranks make the same calls of the model.
+    """
+    device = next(model.parameters()).device
+    chosen, sizes, tally = spread(len(pieces), rows), torch.from_numpy(tokenizer.token_bytes), Tally()
+    for batch in ranks.deal(len(chosen), batch_size):
+        indices = [chosen[item or 0] for item in batch]
+        clean, mask = pieces.read(indices)
+        padding = None if mask.all() else mask.to(device)
+
+        def logits(noisy: Tensor, t: Tensor, padding: Tensor | None = padding) -> Tensor:
+            result: Tensor = model(noisy, t=t, mask=padding).logits
+            return result
+
+        lengths, generators = mask.sum(1), [np.random.default_rng([seed, index]) for index in indices]
+        nats = estimate_bound(model.process, logits, clean.to(device), lengths.tolist(), generators, steps, draws).cpu()
+        totals = torch.stack([nats, lengths.double(), nats, (sizes[clean] * mask).sum(1).double()], -1)
+        tally.add(totals[[row for row, item in enumerate(batch) if item is not None], None])
+    tally.sums = ranks.sum(tally.sums)
+    return tally.score()

@@ -1,0 +1,46 @@
+"""Held-out loss during training, shared among the ranks."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ...models.base import LanguageModel
+from ...utils.data import Corpus
+from ...utils.errors import UserError
+from ...utils.ranks import Ranks
+from ...utils.tokenizer import Tokenizer
+from .rows import Row, Score, Tally, score_rows
+
+
+def spread(count: int, most: int | None) -> list[int]:
+    """All of 0..count-1, or `most` of them at even distances."""
+    taken = count if most is None else max(1, min(count, most))
+    return [index * count // taken for index in range(taken)]
+
+
+def tile(corpus: Corpus, row_length: int, most_tokens: int | None = None, resets: bool = False) -> list[Row]:
+    """Rows of equal length that predict every token but the first exactly once, or an even sample of those rows."""
+    targets = len(corpus) - 1
+    if targets < 1:
+        raise UserError("the validation data has fewer than two tokens; give more with --valid-data")
+    length = min(row_length, targets, most_tokens or targets)
+    rows = []
+    for index in spread(-(-targets // length), most_tokens and most_tokens // length):
+        start = min(index * length, targets - length)  # the last row reaches back and scores only what is new
+        rows.append(Row(corpus, start, start + length + 1, scored_from=1 + index * length - start, resets=resets))
+    return rows
+
+
+def tally_rows(
+    model: LanguageModel, rows: Sequence[Row], tokenizer: Tokenizer, ranks: Ranks, batch_size: int, window: int
+) -> Tally:
+    """Score rows of equal length, `window` tokens at a time. All ranks share the work and make the same calls."""
+    filler = replace(rows[0], scored_from=len(rows[0]))
+    own = [filler if index is None else rows[index] for batch in ranks.deal(len(rows), batch_size) for index in batch]
+    tally = score_rows(model, own, tokenizer.token_bytes, batch_size=batch_size, slice_length=window)
+    tally.sums = ranks.sum(tally.sums)
+    return tally
+
+
+def score_metrics(score: Score) -> dict[str, float]:
+    bits = {"eval_bits_per_byte": score.bits_per_byte} if score.bytes else {}
+    return {"eval_loss": score.loss, "eval_tokens": score.tokens, **bits}

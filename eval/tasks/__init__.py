@@ -1,0 +1,1 @@
+"""Retrieval tasks: needles hidden in a haystack of text."""

@@ -1,0 +1,103 @@
+"""What eval/passkey.py and eval/ruler.py share: flags, batches of trials, and the report."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ...files import write_json
+from ...models.base import LanguageModel
+from ...utils.cli import require_at_least
+from ...utils.data import DataSettings
+from ...utils.errors import UserError
+from ...utils.inference import open_model
+from ...utils.plots import save_figure
+from ...utils.text import printable
+from ...utils.tokenizer import Tokenizer
+
+FORMAT_VERSION = 1
+LONGEST = 2**28  # tokens in a row
+BATCH_TOKENS = 2**14  # in one forward pass, unless --batch-size says otherwise
+T = TypeVar("T")
+
+
+@dataclass(kw_only=True)
+class TrialSettings(DataSettings):
+    model: str
+    """A model folder or a hub id."""
+    lengths: tuple[int, ...] = (1024, 4096, 16384)
+    """Row lengths in tokens."""
+    trials: int = 5
+    """Fresh trials in each cell."""
+    seed: int = 0
+    """Decides the keys and the text."""
+    batch_size: int | None = None
+    """Trials at a time. Default: as many as make 16,384 tokens."""
+    slice_length: int = 4096
+    """Tokens of a row that the model reads in one call."""
+    device: str | None = None
+    """Default: cuda if there is a GPU."""
+    delta_ratio: float | None = None
+    """Mamba: scale the step size."""
+    offloading_to_cpu: bool = False
+    """RAMba: keep keys and values in host memory."""
+    offload_dir: Path | None = None
+    """RAMba: keep them in a temporary file in this folder."""
+    flash_inference: bool = False
+    """RAMba: skip retrieval on the prompt but for its last token, an approximation."""
+
+    def check(self) -> None:
+        require_at_least(self, 1, "trials", "batch_size", "slice_length")
+        require_at_least(self, 0, "seed")
+        for length in self.lengths:
+            if not 1 <= length <= LONGEST:
+                raise UserError(f"--lengths must be from 1 to {LONGEST:,} tokens, not {length:,}")
+
+    def open_model(self) -> tuple[LanguageModel, Tokenizer]:
+        names = ("offloading_to_cpu", "flash_inference")
+        overrides: dict[str, Any] = {name: True for name in names if getattr(self, name)}
+        if self.offload_dir is not None:
+            overrides["offload_dir"] = str(self.offload_dir)
+        if self.delta_ratio is not None:
+            overrides["delta_ratio"] = self.delta_ratio
+        return open_model(self.model, self.tokenizer, self.device, **overrides)
+
+
+def batches(items: Iterable[T], length: int, batch_size: int | None) -> Iterator[list[T]]:
+    """Rows of `length` tokens, a few at a time, so that long ones are never all in memory."""
+    rest = iter(items)
+    while batch := list(itertools.islice(rest, batch_size or max(1, BATCH_TOKENS // length))):
+        yield batch
+
+
+def write_results(file: Path, settings: TrialSettings, details: Mapping[str, Any], cells: Sequence[Any]) -> None:
+    record = {"format_version": FORMAT_VERSION, "model": settings.model, "seed": settings.seed, **details}
+    record |= {"flash_inference": settings.flash_inference, "cells": [cell.to_json() for cell in cells]}
+    write_json(file, record)
+
+
+def print_row(label: str, entries: Iterable[str], width: int) -> None:
+    print(printable(f"{label:>11}" + "".join(f"{entry:>{width}}" for entry in entries)), flush=True)
+
+
+def draw_heat_map(file: Path, shares: Mapping[tuple[int, float], float], title: str) -> None:
+    """`shares` maps each (length, depth) of a grid to its share of hits."""
+    from matplotlib.figure import Figure
+
+    lengths, depths = (sorted({place[axis] for place in shares}) for axis in (0, 1))
+    grid = [[100 * shares[int(length), depth] for length in lengths] for depth in depths]
+    figure = Figure(figsize=(min(24, 4 + 0.45 * len(lengths)), 4.6), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    image = axes.imshow(grid, cmap="RdYlGn", vmin=0, vmax=100, aspect="auto")
+    axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths], rotation=45, ha="right")
+    axes.set_yticks(range(len(depths)), [f"{100 * depth:.3g} %" for depth in depths])
+    axes.set(xlabel="length (tokens)", ylabel="depth of the key")
+    axes.set_title(printable(title), parse_math=False)
+    if len(lengths) <= 40 and len(depths) <= 21:  # the numbers serve those who cannot tell red from green
+        for row, column in itertools.product(range(len(depths)), range(len(lengths))):
+            share = grid[row][column]
+            colour = "black" if 15 < share < 85 else "white"
+            axes.text(column, row, f"{share:.0f}", ha="center", va="center", fontsize=8, color=colour)
+    figure.colorbar(image, label="whole key recalled (%)")
+    save_figure(figure, file)

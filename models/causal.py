@@ -1,0 +1,113 @@
+"""The causal language model: embeddings, one stack and a head."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .base import IGNORE, LanguageModel, Output, apply_head, check_inputs, check_shapes
+from .errors import ModelError
+from .layers import Context, Linear, Stack
+from .state import fits, tensors
+
+BYTES: dict[str, Any] = dict(vocab_size=257, bos_token_id=None, eos_token_id=256, pad_token_id=None)
+
+
+class CausalModel(LanguageModel):
+    """A subclass chooses the stack and the initialisation. The state has an entry per layer."""
+
+    def __init__(self, config: Any, backbone: Stack, *, tied: bool) -> None:
+        super().__init__(config)
+        self.backbone = backbone
+        self.vocab_size, self.width = self.get_input_embeddings().weight.shape
+        self.reserved_ids = range(config.vocab_size, self.vocab_size)  # rows that pad the vocabulary
+        self.fixed_state = all(mixer.fixed_state for mixer in backbone.mixers())
+        self.lm_head = Linear(self.width, self.vocab_size, bias=False, device="meta" if tied else None)
+        if tied:
+            self.lm_head.weight = self.get_input_embeddings().weight
+        self.init_weights()
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        state: Any = None,
+        *,
+        inputs_embeds: Tensor | None = None,
+        targets: Tensor | None = None,
+        reset: Tensor | None = None,
+        mask: Tensor | None = None,
+        last_only: bool = False,
+        **options: Any,
+    ) -> Output:
+        """All of (batch, length). `reset` marks the first tokens of documents and `mask` the real tokens.
+
+        `last_only` keeps the last position's logits. With `targets` there are none, and the loss covers all positions.
+        """
+        hidden = embed(self.get_input_embeddings(), self.vocab_size, self.width, input_ids, inputs_embeds)
+        check_shapes(hidden.shape[:2], targets=targets, reset=reset, mask=mask)
+        reset, mask = (None if flags is None else flags.bool() for flags in (reset, mask))
+        if mask is not None:
+            reset = None if reset is None else reset & mask
+            targets = None if targets is None else targets.masked_fill(~mask, IGNORE)
+        last_only = last_only and targets is None
+        hidden, state = self.read(hidden, state, Context(reset, mask, fresh=state is None), last_only, **options)
+        return apply_head(self.lm_head, hidden[:, -1:] if last_only else hidden, state, targets)
+
+    def read(self, hidden: Tensor, state: Any, context: Context, last_only: bool) -> tuple[Tensor, Any]:
+        """From embeddings to what the head reads, and the next state."""
+        if state is not None:
+            self.check_state(state, len(hidden))
+        if hidden.shape[1] == 0:  # which a mixer need not provide for
+            return hidden, self.zero_state(len(hidden), hidden.device) if state is None else state
+        return self.backbone(hidden, state, context, keep_state=self.caches_in_training or not self.training)  # type: ignore[no-any-return]
+
+    def get_input_embeddings(self) -> nn.Embedding:
+        assert self.backbone.embeddings is not None
+        return self.backbone.embeddings
+
+    def zero_state(self, batch: int, device: torch.device | str | None = None) -> tuple[Any, ...]:
+        return self.backbone.zero_state(batch, torch.device(device or next(self.parameters()).device))
+
+    def check_state(self, state: Any, batch: int) -> None:
+        if torch.compiler.is_compiling():
+            return
+        mixers = self.backbone.mixers()
+        if not isinstance(state, tuple | list) or len(state) != len(mixers):
+            raise ModelError(f"state must be an earlier output's state, with an entry for each of {len(mixers)} layers")
+        for index, (own, mixer) in enumerate(zip(state, mixers, strict=True)):
+            if not fits(own, mixer.blank_state, batch, mixer.fixed_state):
+                if len(rows := {x.shape[:1] for x in tensors(state)} - {(batch,)}) == 1 and index == 0:
+                    raise ModelError(f"the state holds {rows.pop().numel()} rows, but the input has {batch}")
+                found, zero = ([tuple(x.shape) for x in tensors(s)] for s in (own, self.zero_state(batch)[index]))
+                raise ModelError(
+                    f"the state of layer {index} ({type(mixer).__name__}) has shapes {found}, "
+                    f"which do not fit its zero state, {zero}"
+                )
+
+    def blocks(self) -> Sequence[nn.Module]:
+        return list(self.backbone.layers)
+
+    def flops_per_token(self, length: int) -> float:
+        return self.backbone.flops_per_token(length) + 6.0 * self.width * self.vocab_size
+
+
+def embed(
+    look_up: Callable[[Tensor], Tensor], vocab_size: int, width: int, ids: Tensor | None, embeds: Tensor | None
+) -> Tensor:
+    """The input, (batch, length, width), from whichever of the two forms it came in."""
+    if ids is not None and embeds is None:
+        check_inputs(ids, vocab_size)
+        return look_up(ids)
+    if embeds is None or ids is not None:
+        raise ModelError("give either input_ids or inputs_embeds")
+    if embeds.dim() != 3 or embeds.shape[2] != width or not embeds.is_floating_point():
+        raise ModelError(
+            f"inputs_embeds must be (batch, length, {width}) floats, not {embeds.dtype} {tuple(embeds.shape)}"
+        )
+    return embeds
+
+
+def blank_embeddings(vocab_size: int, width: int, padding_id: int | None = None) -> nn.Embedding:
+    """For `init_weight` to fill."""
+    return nn.Embedding(vocab_size, width, padding_id, _weight=torch.empty(vocab_size, width))

@@ -1,0 +1,1 @@
+"""Our folders and state files, and other programs' configs and weight names."""

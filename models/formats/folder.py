@@ -1,0 +1,138 @@
+"""Reading and writing model folders: config.json, the weights and the tokenizer's files."""
+
+import json
+import os
+import pickle
+import zipfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ...files import publishing, write_file, write_json
+from ..errors import ModelError
+
+FORMAT_VERSION = 1
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+TOKENIZER_FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "tokenizer.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+    "vocab.txt",
+    "merges.txt",
+    "chat_template.jinja",
+)
+
+Shapes = Mapping[str, tuple[int, ...]]
+
+
+class ModelFolder:
+    """A folder, a config file or a weights file, opened lazily: a tensor is read when it is asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        folder = path if path.is_dir() else path.parent
+        names_config = path.is_file() and path.suffix.lower() == ".json"
+        config_file = path if names_config else folder / "config.json"
+        self.config: dict[str, Any] = read_json(config_file) if config_file.is_file() else {}
+        stamp = self.config.pop("longzoo", None) or {"format": FORMAT_VERSION}
+        if not isinstance(stamp, dict) or not isinstance(stamp.get("format"), int | float):
+            raise ModelError(f"{config_file}: the 'longzoo' key must hold the format's version, not {stamp!r}")
+        if stamp["format"] > FORMAT_VERSION:
+            raise ModelError(f"{path} has model format {stamp['format']}, from a newer longzoo; upgrade to open it")
+        self.family: str | None = stamp.get("family")
+        self.tokenizer_files = {n: (folder / n).read_bytes() for n in TOKENIZER_FILES if (folder / n).is_file()}
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._readers: dict[str, Callable[[], Tensor]] = {}
+        if not names_config:
+            for file in _weight_files(path):
+                self._open(file)
+
+    def tensor(self, key: str) -> Tensor:
+        return self._readers[key]()
+
+    def _open(self, file: Path) -> None:
+        try:
+            if file.suffix.lower() == ".safetensors":
+                handle = safe_open(file, "pt")
+                for key in handle.keys():  # noqa: SIM118 (not a dict)
+                    self.shapes[key] = tuple(handle.get_slice(key).get_shape())
+                    self._readers[key] = partial(handle.get_tensor, key)
+                return
+            tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
+        except pickle.UnpicklingError as error:
+            raise ModelError(f"{file} is damaged or holds objects other than tensors, so it is not opened") from error
+        except (SafetensorError, OSError, RuntimeError, EOFError, LookupError) as error:
+            raise ModelError(f"{file} is missing, cut short or damaged ({error}); fetch or save it again") from error
+        if not isinstance(tensors, Mapping) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
+            raise ModelError(f"{file} is not a state dict, which maps names to tensors")
+        for key, tensor in tensors.items():
+            self.shapes[key] = tuple(tensor.shape)
+            self._readers[key] = tensor.detach
+
+
+def _weight_files(path: Path) -> list[Path]:
+    if path.is_file():
+        return [path]
+    for name in WEIGHT_FILES:
+        if (path / name).is_file():
+            if not name.endswith(".json"):
+                return [path / name]
+            return [path / shard for shard in sorted(set(read_json(path / name).get("weight_map", {}).values()))]
+    return []
+
+
+def read_json(file: Path) -> dict[str, Any]:
+    """A JSON object in UTF-8 or UTF-16, with or without a BOM."""
+    try:
+        # transformers 5 writes infinity as {"__float__": "Infinity"}.
+        value = json.loads(
+            file.read_bytes(), object_hook=lambda item: float(item["__float__"]) if "__float__" in item else item
+        )
+    except ValueError as error:
+        raise ModelError(f"{file} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise ModelError(f"{file} must hold a JSON object, not a {type(value).__name__}")
+    return value
+
+
+def write_description(path: Path, family: str, config: Mapping[str, Any], tokenizer_files: Mapping[str, bytes]) -> None:
+    """Write all of a model folder but its weights; config.json, which marks a folder as whole, comes last."""
+    if tokenizer_files:
+        for name in set(TOKENIZER_FILES) - set(tokenizer_files):  # parts of the tokenizer being replaced
+            (path / name).unlink(missing_ok=True)
+    for name, content in tokenizer_files.items():
+        write_file(path / name, content)
+    write_json(path / "config.json", {**config, "longzoo": {"format": FORMAT_VERSION, "family": family}})
+
+
+def write_folder(
+    folder: str | os.PathLike[str],
+    family: str,
+    config: Mapping[str, Any],
+    weights: Mapping[str, Tensor],
+    tokenizer_files: Mapping[str, bytes],
+) -> None:
+    path = Path(folder)
+    tensors = {key: weight.detach().cpu().contiguous() for key, weight in weights.items()}
+    try:
+        with publishing(path / "model.safetensors") as draft:
+            save_file(tensors, draft, metadata={"format": "pt"})
+        write_description(path, family, config, tokenizer_files)
+        # safetensors creates private files; whoever may read the config may read the weights.
+        (path / "model.safetensors").chmod((path / "config.json").stat().st_mode)
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"could not save the model in {path}: {error}") from error

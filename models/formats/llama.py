@@ -1,0 +1,85 @@
+"""Llama in transformers' format, which is ours too."""
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Mapping
+from operator import attrgetter
+from typing import Any, ClassVar
+
+from ..base import LanguageModel
+from ..config import build_config
+from ..errors import ModelError
+from ..layers.rope import Rope, RopeScaling
+from .folder import Shapes
+
+BLOCK_NAMES = {
+    r"(\d)\.norm\.": r"\1.input_layernorm.",
+    r"\.mixer\.": ".self_attn.",
+    "mlp_norm": "post_attention_layernorm",
+    "norm_f": "norm",
+}
+
+
+class LlamaFormat(LanguageModel):
+    renames: ClassVar = {r"^backbone\.": "", "^embeddings": "embed_tokens", **BLOCK_NAMES}
+    embed_tokens, layers, norm = (
+        property(attrgetter(f"backbone.{name}")) for name in ("embeddings", "layers", "norm_f")
+    )
+
+    @classmethod
+    def recognises(cls, raw: Mapping[str, Any], shapes: Shapes) -> bool:
+        return raw.get("model_type") == "llama"
+
+    @classmethod
+    def import_config(cls, raw: Mapping[str, Any], shapes: Shapes) -> Any:
+        if raw.get("hidden_act", "silu") not in ("silu", "swish"):
+            raise ModelError(f"hidden_act {raw['hidden_act']!r} is not supported; a Llama uses silu")
+        if raw.get("attention_dropout"):
+            warnings.warn("attention_dropout is ignored: this Llama trains without dropout", stacklevel=2)
+        return build_config(cls.config_class, {**raw, **_import_rope(raw)}, _IGNORED_KEYS)
+
+    def export_config(self) -> dict[str, Any]:
+        config = self.config
+        return {
+            "architectures": ["LlamaForCausalLM"],
+            "model_type": "llama",
+            "hidden_act": "silu",
+            **dataclasses.asdict(config),
+            "num_key_value_heads": config.kv_heads,
+            "head_dim": config.head_width,
+            "rope_scaling": config.rope_scaling and config.rope_scaling.to_json(),  # transformers 4 and 5 read this
+        }
+
+    def import_name(self, key: str) -> str | None:
+        return None if key.endswith("rotary_emb.inv_freq") else key.removeprefix("model.")
+
+    def export_name(self, name: str) -> str:
+        return name if name.startswith("lm_head.") else f"model.{self.stored_name(name)}"
+
+
+# Keys of published Llamas that are read above, or that transformers does not read either.
+_IGNORED_KEYS = frozenset(
+    {"hidden_act", "attention_dropout", "rope_parameters", "pretraining_tp", "max_sequence_length", "is_llama_config"}
+    | {"rope_interleaved", "sliding_window", "unsloth_fixed", "unsloth_version"}
+)
+
+
+def _import_rope(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """`rope_theta` and `rope_scaling`, from themselves or from the `rope_parameters` of transformers 5."""
+    given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
+    if not isinstance(given, Mapping):
+        raise ModelError(f"the RoPE settings must be a JSON object, not {given!r}")
+    scaling = {key: value for key, value in given.items() if value is not None and key != "finetuned"}
+    theta = scaling.pop("rope_theta", raw.get("rope_theta", Rope.theta))
+    if scaling.pop("partial_rotary_factor", 1) != 1:
+        raise ModelError("partial_rotary_factor is not supported; a Llama turns every channel")
+    if scaling.setdefault("rope_type", scaling.pop("type", "default")) == "default":
+        return {"rope_theta": theta, "rope_scaling": None}
+    RopeScaling(str(scaling["rope_type"]), 1.0)  # an unknown type is refused by name, before its keys are
+    gains = scaling.pop("mscale", 0), scaling.pop("mscale_all_dim", 0)
+    result = build_config(RopeScaling, scaling)
+    if all(gains) and result.attention_factor is None:
+        above, below = (1 + 0.1 * gain * math.log(result.factor) for gain in gains)
+        result = dataclasses.replace(result, attention_factor=above / below)
+    return {"rope_theta": theta, "rope_scaling": result}

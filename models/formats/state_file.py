@@ -1,0 +1,63 @@
+"""A state as safetensors, with enough of its model to tell that model from another."""
+
+import dataclasses
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from ...files import write_file
+from ..errors import ModelError
+from ..state import from_named, named_tensors
+
+FORMAT_VERSION = 1
+
+
+def write_state(file: Path, state: Any, model: Any) -> None:
+    if file.exists() and not _read_stamp(file):
+        raise ModelError(f"{file} exists and is not a saved state; choose another name")
+    named = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in named_tensors(state)}
+    stamp = json.dumps({"format": FORMAT_VERSION, "model": _describe(model)})
+    write_file(file, save({**named, "weights": _sample(model.parameters())}, metadata={"longzoo_state": stamp}))
+
+
+def read_state(file: Path, model: Any) -> Any:
+    """The state, on the model's device."""
+    if not (stamp := _read_stamp(file)):
+        raise ModelError(f"{file} is missing, damaged or not a state that `save_state` wrote")
+    if stamp["format"] > FORMAT_VERSION:
+        raise ModelError(f"{file} has state format {stamp['format']}, from a newer longzoo; upgrade to open it")
+    for key, value in _describe(model).items():
+        if (theirs := stamp["model"].get(key, value)) != value:
+            raise ModelError(f"{file} is another model's state: its {key} is {theirs!r}, not {value!r}")
+    with safe_open(file, "pt") as handle:
+        named = {name: handle.get_tensor(name) for name in handle.keys()}  # noqa: SIM118 (not a dict)
+    theirs, ours = named.pop("weights"), _sample(model.parameters())
+    if theirs.shape != ours.shape or not torch.allclose(theirs, ours, rtol=2**-7, atol=1e-7):  # allows bfloat16
+        raise ModelError(f"{file} is another model's state: the config is the same, but the weights differ")
+    device = next(model.parameters()).device
+    return from_named({name: tensor.to(device) for name, tensor in named.items()}, model.zero_state(1))
+
+
+def _read_stamp(file: Path) -> Any:
+    try:
+        with safe_open(file, "pt") as handle:
+            return json.loads((handle.metadata() or {})["longzoo_state"])
+    except (OSError, SafetensorError, KeyError, ValueError):
+        return None
+
+
+def _describe(model: Any) -> dict[str, Any]:
+    """A config marks with `compare=False` the fields that say how to run a model, not what it is."""
+    skipped = {field.name for field in dataclasses.fields(model.config) if not field.compare}
+    config = {key: value for key, value in model.export_config().items() if key not in skipped}
+    return dict(json.loads(json.dumps({"family": model.family, **config})))
+
+
+def _sample(weights: Iterable[Tensor]) -> Tensor:
+    return torch.cat([x.detach().flatten()[:: max(1, x.numel() // 16)].float().cpu() for x in weights])

@@ -1,0 +1,152 @@
+"""A model built from the names of mixers, and the mixers that come with longzoo."""
+
+import inspect
+import itertools
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from .base import named_weights
+from .causal import CausalModel, blank_embeddings
+from .config import build_config, convert, require_positive
+from .errors import ModelError
+from .layers import MLP, Attention, AttentionConfig, Block, Mixer, RMSNorm, Stack, register_mixer
+from .layers.rope import Rope
+from .mamba import MambaConfig, MambaMixer, init_mamba_weight
+from .mamba2 import Mamba2Config, Mamba2Mixer, init_mamba2_weight
+from .registry import MIXERS
+
+
+@dataclass(frozen=True)
+class HybridConfig:
+    layers: tuple[str, ...] = ("mamba2", "window")  # repeated to fill n_layer
+    n_layer: int = 4
+    d_model: int = 128
+    mlp_width: int = 256  # of the SwiGLU after each mixer; 0 for none
+    mixers: Mapping[str, Any] = field(default_factory=dict)  # a mixer's name -> its keyword arguments
+    vocab_size: int = 257
+    norm_epsilon: float = 1e-5
+    tie_embeddings: bool = True
+    bos_token_id: int | None = None
+    eos_token_id: int | tuple[int, ...] | None = 256
+
+    def __post_init__(self) -> None:
+        require_positive(self, "n_layer", "d_model", "vocab_size")
+        require_positive(self, "mlp_width", "norm_epsilon", or_zero=True)
+        if not self.layers:
+            raise ModelError("layers must name at least one mixer")
+        try:  # a copy, and in the form that a saved config gives back
+            mixers = json.loads(json.dumps({name: {**options} for name, options in self.mixers.items()}))
+        except TypeError as error:
+            raise ModelError(f"mixers must map each name to keyword arguments that JSON can hold: {error}") from None
+        object.__setattr__(self, "mixers", mixers)
+
+
+class Hybrid(CausalModel):
+    family = "hybrid"
+    config_class = HybridConfig
+    config: HybridConfig
+    presets: ClassVar[Mapping[str, HybridConfig]] = {"hybrid-tiny": HybridConfig()}
+
+    def __init__(self, config: HybridConfig) -> None:
+        c, known = config, MIXERS.all()
+        for name in sorted({*c.layers, *c.mixers} - known.keys()):
+            raise ModelError(
+                f"there is no mixer {name!r} among {', '.join(known)}; "
+                "import the file that registers it, with --import FILE on a command line"
+            )
+        self._names = list(itertools.islice(itertools.cycle(c.layers), c.n_layer))
+        self._undealt: dict[str, Tensor] = {}
+        blocks = [_block(c, name) for name in self._names]
+        stack = Stack(blocks, RMSNorm(c.d_model, c.norm_epsilon), blank_embeddings(c.vocab_size, c.d_model), True)
+        super().__init__(config, stack, tied=c.tie_embeddings)
+
+    def init_weight(self, name: str, weight: Tensor) -> None:
+        """A block's weights are what its constructors leave, so one is built aside and dealt out."""
+        match name.split("."):
+            case ["backbone", "layers", index, *_]:
+                if name not in self._undealt:
+                    with torch.device("cpu"):
+                        block = _block(self.config, self._names[int(index)])
+                    self._undealt |= {f"backbone.layers.{index}.{key}": x.detach() for key, x in named_weights(block)}
+                weight.copy_(self._undealt.pop(name))
+            case ["backbone", "norm_f", _]:
+                weight.fill_(1)
+            case _:
+                weight.normal_(std=0.02)
+
+    def decays(self, name: str) -> bool:
+        return self.get_parameter(name).dim() > 1 and not name.endswith(".A_log")
+
+    def export_config(self) -> dict[str, Any]:
+        return {"model_type": "longzoo_hybrid", **super().export_config()}
+
+
+def _block(c: HybridConfig, name: str) -> Block:
+    build, options = MIXERS.all()[name], c.mixers.get(name, {})
+    try:
+        inspect.signature(build).bind(c.d_model, **options)
+    except TypeError as error:
+        raise ModelError(f"the mixer {name!r} cannot be built from d_model and {options}: {error}") from None
+    mixer = build(c.d_model, **options)
+    if not isinstance(mixer, Mixer):
+        raise ModelError(f"the mixer {name!r} must be a subclass of longzoo.models.layers.Mixer")
+    for module in mixer.modules():
+        for key in (key for key, value in vars(module).items() if isinstance(value, Tensor)):
+            raise ModelError(f"the mixer {name!r} keeps the tensor {key} as an attribute; use register_buffer for it")
+    mlp = (RMSNorm(c.d_model, c.norm_epsilon), MLP(c.d_model, c.mlp_width)) if c.mlp_width else ()
+    return Block(RMSNorm(c.d_model, c.norm_epsilon), mixer, *mlp)
+
+
+@register_mixer("mamba")
+def mamba(d_model: int, d_state: int = 16, d_conv: int = 4, expand: float = 2, delta_ratio: float = 1.0) -> Mixer:
+    sizes = dict(d_model=d_model, n_layer=1, d_state=d_state, d_conv=d_conv, expand=expand, delta_ratio=delta_ratio)
+    return _initialised(MambaMixer(build_config(MambaConfig, sizes)), init_mamba_weight)
+
+
+@register_mixer("mamba2")
+def mamba2(
+    d_model: int, d_state: int = 32, d_conv: int = 4, expand: float = 2, head_dim: int = 32, groups: int = 1,
+    delta_ratio: float = 1.0,
+) -> Mixer:  # fmt: skip
+    heads = _heads(int(convert("expand", expand, float) * d_model), head_dim)
+    sizes = dict(hidden_size=d_model, state_size=d_state, conv_kernel=d_conv, expand=expand, num_heads=heads)
+    sizes |= dict(head_dim=head_dim, n_groups=groups, delta_ratio=delta_ratio)
+    return _initialised(Mamba2Mixer(build_config(Mamba2Config, sizes)), init_mamba2_weight)
+
+
+@register_mixer("attention")
+def attention(d_model: int, head_dim: int = 32, rope_theta: float = 10_000.0, **options: Any) -> Mixer:
+    """`options` are fields of `AttentionConfig`."""
+    heads = options.get("heads") or _heads(d_model, head_dim)
+    rope = Rope(convert("rope_theta", rope_theta, float), precise=True)
+    sizes = dict(d_model=d_model, heads=heads, kv_heads=heads, head_dim=head_dim, rope=rope)
+    if not options.get("causal", True):
+        raise ModelError("a hybrid's attention must be causal")
+    return Attention(build_config(AttentionConfig, sizes | options))
+
+
+@register_mixer("window")
+def window(d_model: int, size: int = 128, **options: Any) -> Mixer:
+    """Attention over the last `size` tokens, the present one included."""
+    if convert("size", size, int) < 1:
+        raise ModelError(f"a window's size must be positive, not {size}")
+    return attention(d_model, **options | {"window": size})
+
+
+def _heads(width: int, head_dim: int) -> int:
+    if convert("head_dim", head_dim, int) < 1 or width % head_dim:
+        raise ModelError(f"heads of {head_dim} channels do not fill a width of {width}; change d_model or head_dim")
+    return width // head_dim
+
+
+@torch.no_grad()
+def _initialised(mixer: MambaMixer | Mamba2Mixer, init: Callable[[Any, str, Tensor], None]) -> Mixer:
+    for name, weight in mixer.named_parameters():
+        if not weight.is_meta:
+            init(mixer.config, name, weight)
+    return mixer

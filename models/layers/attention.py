@@ -1,0 +1,112 @@
+"""The one attention layer: grouped heads, RoPE or ALiBi or neither, a window, QK norm and an output gate."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from ..config import require_positive
+from ..errors import ModelError
+from .attend import alibi_slopes, attend, merge_heads, split_heads
+from .cache import KVCache, Timeline, WindowCache, append, empty_timeline, extend_timeline, keep_recent
+from .linear import Linear
+from .mixer import Context, Mixer, matrix_flops
+from .norms import LayerNorm, RMSNorm
+from .rope import Rope, Rotation
+
+
+@dataclass(frozen=True)
+class AttentionConfig:
+    d_model: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    positions: Literal["rope", "alibi", "none"] = "rope"
+    rope: Rope = Rope()  # noqa: RUF009 (frozen)
+    window: int | None = None  # the tokens that a query sees, its own included
+    causal: bool = True
+    qk_norm: Literal["rms", "layer"] | None = None  # RMSNorm of each head, or LayerNorm of all heads at once
+    gate: bool = False  # multiply the heads' outputs by sigmoid(g_proj x)
+    bias: bool = False
+    out_bias: bool = False
+    projections: tuple[str, ...] = ("q", "k", "v")  # ("q", "kv") and ("qkv",) join them in fewer matrices
+
+    def __post_init__(self) -> None:
+        require_positive(self, "heads", "kv_heads", "head_dim", "window")
+        if self.heads % self.kv_heads:
+            raise ModelError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
+        if self.positions == "rope" and self.head_dim % 2:
+            raise ModelError(f"rotary positions need heads of even width, not {self.head_dim}")
+
+
+class Attention(Mixer):
+    """Its state is a `KVCache`, which grows, or with a window a `WindowCache`, which does not."""
+
+    def __init__(self, config: AttentionConfig) -> None:
+        super().__init__()
+        c = self.config = config
+        widths = {"q": c.heads * c.head_dim, "k": c.kv_heads * c.head_dim, "v": c.kv_heads * c.head_dim}
+        self._splits = {f"{parts}_proj": [widths[part] for part in parts] for parts in c.projections}
+        for name, split in self._splits.items():
+            self.add_module(name, Linear(c.d_model, sum(split), bias=c.bias))
+        self.g_proj = Linear(c.d_model, widths["q"], bias=c.bias) if c.gate else None
+        self.o_proj = Linear(widths["q"], c.d_model, bias=c.out_bias)
+        if c.qk_norm is not None:
+            norms = (LayerNorm(widths[part]) if c.qk_norm == "layer" else RMSNorm(c.head_dim, 1e-6) for part in "qk")
+            self.q_norm, self.k_norm = norms
+
+    def forward(self, x: Tensor, state: Any, context: Context) -> tuple[Tensor, KVCache | WindowCache]:
+        c = self.config
+        q, k, v = self._project(x)  # (batch, heads, length, head_dim)
+        timeline, turn, slopes = context.once(c, lambda: self._place(x, state, context))
+        if c.window is None:
+            k = turn.apply(k) if turn else k
+            if not context.fresh:
+                k, v = append(state.keys, k, 2), append(state.values, v, 2)
+            state = KVCache(k, v, timeline)
+        else:
+            if not context.fresh:
+                k, v = torch.cat((state.keys.to(k.dtype), k), 2), torch.cat((state.values.to(v.dtype), v), 2)
+            state = keep_recent(k, v, timeline, c.window - 1, padded=context.mask is not None)
+            k = turn.apply(k) if turn else k
+        q, reach = turn.apply(q) if turn else q, c.window and c.window - 1
+        y = merge_heads(attend(q, k, v, timeline, causal=c.causal, window=reach, slopes=slopes))
+        return self.o_proj(y if self.g_proj is None else y * self.g_proj(x).sigmoid()), state
+
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        c, parts = self.config, list[Tensor]()
+        for name, split in self._splits.items():
+            projected = getattr(self, name)(x)
+            parts += projected.split(split, -1) if len(split) > 1 else [projected]
+        q, k, v = parts
+        if c.qk_norm == "layer":
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k, v = (split_heads(part, c.head_dim) for part in (q, k, v))
+        return (self.q_norm(q), self.k_norm(k), v) if c.qk_norm == "rms" else (q, k, v)
+
+    def _place(self, x: Tensor, state: Any, context: Context) -> tuple[Timeline, Rotation | None, Tensor | None]:
+        """Where the keys stand, the rotation of those that are not rotated yet, and ALiBi's slopes."""
+        c = self.config
+        timeline = extend_timeline(None if context.fresh else state.timeline, x, reset=context.reset, mask=context.mask)
+        if c.positions != "rope":
+            return timeline, None, alibi_slopes(c.heads, x.device) if c.positions == "alibi" else None
+        positions = timeline.positions[:1] if timeline.documents is None else timeline.positions
+        rotated = 0 if c.window else positions.shape[1] - x.shape[1]
+        return timeline, c.rope.at(positions[:, rotated:], c.head_dim), None
+
+    def zero_state(self, batch: int, device: torch.device) -> KVCache | WindowCache:
+        c = self.config
+        keys, values = (torch.zeros(batch, c.kv_heads, (c.window or 1) - 1, c.head_dim, device=device) for _ in "kv")
+        if c.window is None:
+            return KVCache(keys, values, empty_timeline(batch, device))
+        return WindowCache(keys, values, torch.zeros(batch, 1, dtype=torch.int64, device=device))
+
+    @property
+    def fixed_state(self) -> bool:
+        return self.config.window is not None
+
+    def flops_per_token(self, length: int) -> float:
+        c = self.config
+        keys = min(c.window or length, length / 2 if c.causal else length)  # that a query sees, on average
+        return matrix_flops(self) + 12 * c.heads * c.head_dim * keys

@@ -1,0 +1,124 @@
+"""What attention remembers between calls. All of it is plain tensors, batch first, that no later call changes."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from torch.utils.weak import WeakIdKeyDictionary
+
+PADDING = -1  # the document that padding belongs to
+
+# A result of `append` -> the longer buffer that it is the start of. The first append to that result takes the entry
+# and may fill the spare room, which no existing tensor can see. Any other append to it finds none and copies.
+_ROOM = WeakIdKeyDictionary()
+
+
+def append(past: Tensor, new: Tensor, dim: int) -> Tensor:
+    """`torch.cat((past, new), dim)` in amortised O(new) time when no gradient is needed. Neither input changes."""
+    if past.shape[dim] == 0:
+        return new
+    if torch.compiler.is_compiling() or (torch.is_grad_enabled() and (past.requires_grad or new.requires_grad)):
+        return torch.cat((past, new), dim)
+    dim %= past.dim()
+    if new.shape[:dim] != past.shape[:dim] or new.shape[dim + 1 :] != past.shape[dim + 1 :]:
+        raise ValueError(f"cannot append {tuple(new.shape)} to {tuple(past.shape)} along dimension {dim}")
+    used, added = past.shape[dim], new.shape[dim]
+    dtype = torch.promote_types(past.dtype, new.dtype)
+    buffer: Tensor | None = _ROOM.pop(past, None)
+    if (
+        buffer is None
+        or buffer.shape[dim] < used + added
+        or buffer.dtype != dtype
+        or (buffer.is_inference() and not torch.is_inference_mode_enabled())
+    ):
+        shape = list(past.shape)
+        shape[dim] = (used + added) * 3 // 2 + 16
+        buffer = past.new_empty(shape, dtype=dtype)
+        buffer.narrow(dim, 0, used).copy_(past)
+    # Through .data, because autograd would otherwise think that the shorter views it has saved were overwritten.
+    buffer.data.narrow(dim, used, added).copy_(new)
+    joined = buffer.narrow(dim, 0, used + added)
+    _ROOM[joined] = buffer
+    return joined
+
+
+class Timeline(NamedTuple):
+    """Where each cached token stands."""
+
+    positions: Tensor  # (batch, tokens): the real tokens before this one in its document
+    documents: Tensor | None  # (batch, tokens): a number or PADDING; None while each row is one unpadded document
+    next_position: Tensor  # (batch, 1)
+    open_document: Tensor  # (batch, 1)
+
+
+def empty_timeline(batch: int, device: torch.device) -> Timeline:
+    zero = torch.zeros(batch, 1, dtype=torch.int64, device=device)
+    return Timeline(zero[:, :0], None, zero, zero)
+
+
+def extend_timeline(
+    past: Timeline | None, tokens: Tensor, *, reset: Tensor | None = None, mask: Tensor | None = None
+) -> Timeline:
+    """Add `tokens` (batch, length, ...). `reset` marks the starts of documents and `mask` the real tokens."""
+    batch, length = tokens.shape[:2]
+    past = past or empty_timeline(batch, tokens.device)
+    if length == 0:
+        return past
+    if reset is None and mask is None and past.documents is None:
+        positions = past.next_position + torch.arange(length, device=tokens.device)
+        return Timeline(append(past.positions, positions, 1), None, past.next_position + length, past.open_document)
+
+    real = torch.ones(batch, length, dtype=torch.bool, device=tokens.device) if mask is None else mask.bool()
+    starts = torch.zeros_like(real) if reset is None else reset.bool() & real
+    before = past.next_position + real.cumsum(1) - real.long()
+    positions = before - (before * starts).cummax(1).values
+    documents = past.open_document + starts.cumsum(1)
+    earlier = torch.zeros_like(past.positions) if past.documents is None else past.documents
+    return Timeline(
+        append(past.positions, positions, 1),
+        append(earlier, documents.masked_fill(~real, PADDING), 1),
+        positions[:, -1:] + real[:, -1:],
+        documents[:, -1:],
+    )
+
+
+class KVCache(NamedTuple):
+    """Every token so far."""
+
+    keys: Tensor  # (batch, kv_heads, tokens, head_dim), already rotated
+    values: Tensor
+    timeline: Timeline
+
+
+class WindowCache(NamedTuple):
+    """The open document's latest tokens, at the right. It holds no position, so a stream may be of any length."""
+
+    keys: Tensor  # (batch, kv_heads, window − 1, head_dim), not rotated
+    values: Tensor
+    filled: Tensor  # (batch, 1): the slots in use. The others hold zeros
+
+    @property
+    def timeline(self) -> Timeline:
+        """The empty slots pass for an earlier document."""
+        slots, one = self.keys.shape[2], torch.ones_like(self.filled)
+        positions = torch.arange(slots, device=one.device).expand(len(one), -1)
+        return Timeline(positions, (positions >= slots - self.filled).long(), one * slots, one)
+
+
+def keep_recent(keys: Tensor, values: Tensor, timeline: Timeline, slots: int, padded: bool) -> WindowCache:
+    """The last `slots` real tokens. `padded` says whether the timeline may hold padding."""
+    first, documents = max(0, keys.shape[2] - slots), timeline.documents
+    if padded and documents is not None:  # a stable sort moves the padding to the front
+        order = (documents != PADDING).byte().argsort(dim=1, stable=True)[:, first:]
+        keys, values = (x.take_along_dim(order[:, None, :, None], 2) for x in (keys, values))
+        documents, first = documents.gather(1, order), 0
+    keys, values = keys[:, :, first:], values[:, :, first:]
+    filled = timeline.next_position.clamp(max=slots)
+    if documents is not None:
+        is_open = documents[:, first:] == timeline.open_document
+        keys, values = (x.where(is_open[:, None, :, None], 0) for x in (keys, values))
+        filled = is_open.sum(1, keepdim=True)
+    # Padding also copies, so that the state does not keep the whole call's keys alive.
+    keys, values = (pad(x, (0, 0, slots - x.shape[2], 0)) for x in (keys, values))
+    return WindowCache(keys, values, filled)

@@ -1,0 +1,17 @@
+"""The short convolution in front of a recurrence."""
+
+from torch import Tensor, nn
+
+from ...kernels.conv import causal_conv1d
+from .mixer import Context
+
+
+class CausalConv1d(nn.Conv1d):
+    """SiLU of a depthwise convolution of (batch, length, channels). Its state is (batch, channels, width − 1)."""
+
+    def __init__(self, channels: int, width: int, bias: bool = True) -> None:
+        super().__init__(channels, channels, width, groups=channels, bias=bias)
+
+    def forward(self, x: Tensor, state: Tensor | None, context: Context) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+        taps, reset, mask = self.weight.squeeze(1), context.reset, context.mask
+        return causal_conv1d(x, taps, self.bias, activation="silu", initial_state=state, reset=reset, mask=mask)

@@ -1,0 +1,79 @@
+"""The interface of every layer that mixes tokens."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import ModelError
+from ..registry import MIXERS
+from ..state import tensors
+
+T = TypeVar("T")
+Builder = TypeVar("Builder", bound=Callable[..., "Mixer"])
+
+
+@dataclass(frozen=True)
+class Context:
+    """What all the layers of one call know about its tokens."""
+
+    reset: Tensor | None = None  # (batch, length) bool: a document starts here, from the zero state. Never on padding
+    mask: Tensor | None = None  # (batch, length) bool: false on padding, which must leave the state as it is
+    fresh: bool = False  # every layer has its zero state, and may skip reading it
+    _shared: dict[Hashable, Any] = field(default_factory=dict)
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """`make()`, computed by the first layer that asks. For bookkeeping that needs no gradient."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]  # type: ignore[no-any-return]
+
+
+class Mixer(nn.Module):
+    """A subclass writes `__init__(d_model, ...)`, `zero_state` and `forward`. `models.contract` checks it."""
+
+    def zero_state(self, batch: int, device: torch.device) -> Any:
+        """The state before any token: a tensor, or nested tuples of tensors, rows first."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor, state: Any, context: Context) -> tuple[Any, Any]:
+        """(batch, length, d_model) -> the same shape, and the next state. `state` must not be changed."""
+        raise NotImplementedError
+
+    @cached_property
+    def blank_state(self) -> Any:
+        """One row's zero state, for its structure and shapes."""
+        return self.zero_state(1, torch.device("meta"))
+
+    @property
+    def fixed_state(self) -> bool:
+        """Whether the state keeps its size. One that starts with an empty axis is taken to grow along it."""
+        return all(tensor.numel() for tensor in tensors(self.blank_state))
+
+    def flops_per_token(self, length: int) -> float:
+        """Forward and backward, for rows of `length` tokens. By default those of the matrices alone."""
+        return matrix_flops(self)
+
+
+def matrix_flops(module: nn.Module) -> float:
+    return 6.0 * sum(weight.numel() for weight in module.parameters() if weight.dim() > 1)
+
+
+def mixer_of(layer: nn.Module) -> Mixer:
+    """A layer's mixer, whatever has been wrapped around either."""
+    return next(module for module in layer.modules() if isinstance(module, Mixer))
+
+
+def register_mixer(name: str) -> Callable[[Builder], Builder]:
+    """Let hybrids use, as `name`, a `Mixer` class or a function that builds one from `d_model` and options."""
+    if not isinstance(name, str):
+        raise ModelError('register_mixer needs the mixer\'s name: write @register_mixer("name")')
+
+    def register(builder: Builder) -> Builder:
+        MIXERS.add(name, builder)
+        return builder
+
+    return register

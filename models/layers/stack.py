@@ -1,0 +1,66 @@
+"""The residual stack. Its stream is `hidden + residual`: each addition is left to the next norm, which fuses it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .mixer import Context, Mixer, matrix_flops, mixer_of
+
+
+class Block(nn.Module):
+    """x += mixer(norm(x)), and then, if there is an MLP, x += mlp(mlp_norm(x))."""
+
+    def __init__(
+        self, norm: nn.Module, mixer: Mixer, mlp_norm: nn.Module | None = None, mlp: nn.Module | None = None
+    ) -> None:
+        super().__init__()
+        self.norm, self.mixer, self.mlp_norm, self.mlp = norm, mixer, mlp_norm, mlp
+
+    def forward(self, hidden: Tensor, residual: Tensor, state: Any, context: Context) -> tuple[Tensor, Tensor, Any]:
+        hidden, residual = self.norm(hidden, residual)
+        hidden, state = self.mixer(hidden, state, context)
+        if self.mlp_norm is not None and self.mlp is not None:
+            hidden, residual = self.mlp_norm(hidden, residual)
+            hidden = self.mlp(hidden)
+        return hidden, residual, state
+
+
+class Stack(nn.Module):
+    """Blocks and a final norm. Its state has an entry per layer. It holds the embeddings for the model to look up."""
+
+    def __init__(
+        self,
+        layers: Iterable[nn.Module],
+        norm_f: nn.Module | None = None,
+        embeddings: nn.Embedding | None = None,
+        residual_in_fp32: bool = False,
+    ) -> None:
+        super().__init__()
+        self.embeddings, self.layers, self.norm_f = embeddings, nn.ModuleList(layers), norm_f
+        self.residual_in_fp32 = residual_in_fp32
+
+    def forward(self, hidden: Tensor, state: Any, context: Context, keep_state: bool = True) -> tuple[Tensor, Any]:
+        """`hidden` is (batch, length, width). A state that is not kept is freed layer by layer, and None returned."""
+        dtype = torch.promote_types(hidden.dtype, torch.float32) if self.residual_in_fp32 else hidden.dtype
+        residual = hidden.new_zeros(hidden.shape[-1], dtype=dtype).expand_as(hidden)
+        after = []
+        for layer, own in zip(self.layers, state or self.zero_state(len(hidden), hidden.device), strict=True):
+            hidden, residual, own, context = self.run_layer(layer, hidden, residual, own, context)
+            if keep_state:
+                after.append(own)
+        return hidden + residual if self.norm_f is None else self.norm_f(hidden, residual)[0], tuple(after) or None
+
+    def run_layer(self, layer: nn.Module, hidden: Tensor, residual: Tensor, state: Any, context: Any) -> Any:
+        """A subclass may have layers that leave the stream alone and add to the context of those above."""
+        return *layer(hidden, residual, state, context), context
+
+    def mixers(self) -> list[Mixer]:
+        return [mixer_of(layer) for layer in self.layers]
+
+    def zero_state(self, batch: int, device: torch.device) -> tuple[Any, ...]:
+        return tuple(mixer.zero_state(batch, device) for mixer in self.mixers())
+
+    def flops_per_token(self, length: int) -> float:
+        return matrix_flops(self.layers) + sum(m.flops_per_token(length) - matrix_flops(m) for m in self.mixers())

@@ -1,0 +1,40 @@
+"""The names of families and of mixers."""
+
+import importlib
+import pkgutil
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from .errors import ModelError
+
+
+class Registry:
+    """A name belongs to the first to take it. Only its own new definition, as in a notebook, replaces it."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind, self._items = kind, dict[str, Any]()
+
+    def add(self, name: str, item: Any) -> None:
+        earlier = (self._items if _is_ours(item) else self.all()).get(name, item)
+        if (earlier.__name__, _is_ours(earlier)) != (item.__name__, _is_ours(item)):
+            owner = f"{earlier.__module__}.{earlier.__name__}"
+            raise ModelError(f"the {self._kind} {name!r} is already {owner}; give {item.__name__} a name of its own")
+        self._items[name] = item
+
+    def all(self) -> dict[str, Any]:
+        _import_models()
+        return dict(self._items)
+
+
+def _is_ours(item: Any) -> bool:
+    return bool(item.__module__.startswith(f"{__package__}."))
+
+
+@cache
+def _import_models() -> None:
+    for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+        importlib.import_module(f".{module.name}", __package__)
+
+
+FAMILIES, MIXERS = Registry("family"), Registry("mixer")

@@ -1,0 +1,1 @@
+"""What one paper's script alone needs."""

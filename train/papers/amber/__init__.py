@@ -1,0 +1,1 @@
+"""Amber's chunks: dealing them, reading them and the timetable of updates."""

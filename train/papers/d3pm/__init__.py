@@ -1,0 +1,1 @@
+"""D3PM's noisy rows, its objective and its samples."""

@@ -1,0 +1,1 @@
+"""MEGABYTE's blocks of bytes."""

@@ -1,0 +1,1 @@
+"""RAMba's settings, model types and rows."""

@@ -1,0 +1,82 @@
+"""What the original's --model-type, --config-path and --checkpoint-path name."""
+
+import dataclasses
+from pathlib import Path
+
+from ....models.errors import ModelError
+from ....models.formats.folder import ModelFolder
+from ....models.loading import Source, families, find_source
+from ....models.ramba import MambaNSA, MambaNSAConfig, Ramba
+from ....models.ramba.config import CommonConfig
+from ....utils.errors import UserError
+from ...trainer.starting_model import find_start
+from .settings import RambaSettings
+
+FAMILIES = {"ramba": "ramba", "mamba_nsa": "mamba_nsa", "mamba2": "mamba2", "llama2-yarn": "llama"}
+LEFT_OUT = {
+    **dict.fromkeys(("ramba2_peft", "ramba_peft", "mamba_peft"), "the original's LoRA types are not part of longzoo"),
+    "swa_hsa": "the original's later sliding-window model is not part of longzoo",
+    "inf_attn": "the original never shipped it",
+}
+
+
+def find_type(s: RambaSettings) -> Source:
+    kind, checkpoint = s.model_type, s.checkpoint_path
+    if kind is not None and kind not in FAMILIES:
+        reason = LEFT_OUT.get(kind, "no such type is known")
+        raise UserError(f"--model-type {kind} is not supported: {reason}. Choose from {', '.join(FAMILIES)}")
+    family = FAMILIES[kind] if kind else None
+    if s.config_path is not None:
+        source = _from_config(s.config_path, family)
+        if checkpoint is not None and not s.dry_run:  # which may plan a second stage before the first has run
+            source = _with_weights(source, checkpoint)._replace(weights=not s.from_scratch)
+    elif s.model or checkpoint:
+        source = find_start(dataclasses.replace(s, model=s.model or checkpoint))
+    else:
+        return _default(family or "ramba", s.preset == "demo")
+    if family not in (None, source.model_class.family):
+        raise UserError(f"{source.name} is a {source.model_class.family} model, but --model-type is {kind}")
+    return source
+
+
+def _from_config(name: str, family: str | None) -> Source:
+    """The original's files all say mamba2, so --model-type decides what such a file means."""
+    path = Path(name).expanduser()
+    if not path.exists() and path.suffix.lower() == ".json":
+        raise UserError(f"--config-path {name} does not exist")
+    folder = ModelFolder(path) if path.exists() else None
+    if family is None or folder is None or folder.family or not folder.config:
+        return find_source(name, weights=False)
+    model_class, raw = families()[family], folder.config
+    if family == "mamba2":
+        raw = {
+            key: raw[key]
+            for key in raw.keys() - (Ramba.all_keys - model_class.config_class.__dataclass_fields__.keys())
+        }
+    try:
+        return Source(name, model_class, model_class.import_config(raw, {}), folder, weights=False)
+    except ModelError as error:
+        raise ModelError(f"{name}: {error}") from error
+
+
+def _with_weights(source: Source, checkpoint: str) -> Source:
+    path = Path(checkpoint).expanduser()
+    folder = ModelFolder(path) if path.exists() else None
+    if folder is None or not folder.shapes:
+        raise UserError(f"--checkpoint-path {checkpoint} holds no model.safetensors or pytorch_model.bin")
+    folder.tokenizer_files = folder.tokenizer_files or (source.folder.tokenizer_files if source.folder else {})
+    return source._replace(name=checkpoint, folder=folder)
+
+
+def _default(family: str, demo: bool) -> Source:
+    """RAMba at the preset's size, or a baseline that matches it."""
+    ramba = find_source("ramba-tiny" if demo else "ramba-370m")
+    if family == "llama" and not demo:
+        raise UserError("the paper ships no config for llama2-yarn; give one with --config-path")
+    if family == "mamba2":  # in the demo, one more block stands in for the HSA layers
+        blocks = ramba.config.mamba_blocks + demo
+        return Source(family, families()[family], dataclasses.replace(ramba.config.mamba2, num_hidden_layers=blocks))
+    if family == "mamba_nsa" and demo:
+        shared = {name: getattr(ramba.config, name) for name in CommonConfig.__dataclass_fields__}
+        return Source(family, MambaNSA, MambaNSAConfig(**shared, num_hidden_layers=2, nsa_layers=(2,)))
+    return find_source({"ramba": ramba.name, "llama": "llama-tiny", "mamba_nsa": "mamba-nsa-370m"}[family])

@@ -1,0 +1,69 @@
+"""Rows with needles, memory reset with state passing, and validation on the answers."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from ....models.base import LanguageModel
+from ....models.ramba.base import PiecewiseModel
+from ....utils.errors import UserError
+from ...trainer import Batch, Carry, Loss, NextToken, Recipe, Rows, Validation
+from ...trainer.checkpoints import list_checkpoints
+from .rows import Collator, Prefetcher
+from .settings import RambaSettings
+
+
+class NeedleRows(Rows[RambaSettings]):
+    def prepare(self) -> None:
+        s, recipe = self.settings, self.recipe
+        if s.continue_training and not list_checkpoints(s.folder):
+            raise UserError(f"--continue-training: {s.folder} holds no checkpoint; drop the flag to start a run")
+        self.collator = Collator(s, recipe.tokenizer, recipe.train_data, recipe.valid_data)
+        self.prefetcher = Prefetcher(self.collator.batch, s.num_workers)
+
+    def planned_steps(self) -> int | None:
+        s = self.settings
+        return s.max_steps or (s.total_steps and math.ceil(s.total_steps / s.rows_per_step))
+
+    def batch(self, step: int, rows: range) -> Batch:
+        s = self.settings
+        primes = s.task == "passkey" and step <= s.primer_steps < self.recipe.total_steps
+        return self.collator.primer(step, rows) if primes else self.prefetcher(step, rows)
+
+
+class PassedPieces(Carry[RambaSettings]):
+    def new_carry(self, rows: int) -> Any:
+        model = self.recipe.plan.model
+        if isinstance(model, PiecewiseModel) and model.config.segment_size > 0 and self.settings.pass_init_state:
+            return model.zero_pieces(rows, self.settings.seq_length, self.recipe.device)
+        return None
+
+    def carry_in(self, step: int, rows: range, carry: Any) -> Any:
+        every = self.settings.reset_state_samples
+        return self.new_carry(len(rows)) if every > 0 and (step - 1) % every == 0 else carry
+
+
+class MemoryReset(NextToken[RambaSettings]):
+    def loss(self, model: nn.Module, batch: Batch, carry: Any) -> Loss:
+        plan, ids, targets, seeds = self.recipe.plan.model, batch.input_ids, batch.targets, batch.extra["seeds"]
+        if not isinstance(plan, PiecewiseModel):
+            return super().loss(model, batch, carry)
+        if "segment_size" in batch.extra and plan.config.segment_size > 0:  # primer rows have pieces of their own
+            output = model(ids, targets=targets, segment_size=int(batch.extra["segment_size"][0]), noise_seeds=seeds)
+            return Loss(output.loss_sum, output.count, carry)
+        output = model(ids, carry, targets=targets, noise_seeds=seeds)
+        return Loss(output.loss_sum, output.count, output.state)
+
+
+class Answers(Validation[RambaSettings]):
+    def __init__(self, recipe: Recipe[Any], rows: NeedleRows) -> None:
+        super().__init__(recipe)
+        self._rows = rows
+
+    def evaluate(self, step: int, model: LanguageModel) -> Mapping[str, float]:
+        answers = self._rows.collator.validate(model, self.ranks)
+        if answers and self.settings.text_fraction == 0:  # it never learned text, so its loss there says nothing
+            return {**answers, "eval_loss": answers["eval_answer_loss"]}
+        return {**answers, **super().evaluate(step, model)}

@@ -1,0 +1,71 @@
+"""The flags of train/ramba_passkey.py."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from ...trainer import ModelSettings
+
+
+@dataclass(kw_only=True)
+class RambaSettings(ModelSettings):
+    """Train RAMba, or one of its baselines, to recall a planted key. With no flags: a tiny byte-level model."""
+
+    model_type: str | None = None
+    """ramba, mamba_nsa, mamba2 or llama2-yarn. Default: what the config or checkpoint holds, else ramba."""
+    config_path: str | None = None
+    """The model's JSON, a folder that holds one, or a preset such as ramba-370m. Default: the checkpoint's."""
+    checkpoint_path: str | None = None
+    """A model folder with the starting weights. Default: random weights."""
+    continue_training: bool = False
+    """Insist on resuming: stop if --output-dir holds no checkpoint. A run resumes without this flag too."""
+
+    task: Literal["passkey", "lm", "ruler"] = "passkey"
+    """Passkey rows, plain language modelling, or RULER's tasks."""
+    task_id: Literal[-1, 0, 1, 2, 3] = -1
+    """RULER: single needle, multi-query, variable tracking, frequent words; -1 mixes them. Implies --task ruler."""
+    key_length: int = 10
+    """Tokens in a key."""
+    segment_size: int = 2
+    """The needle lies in the first 1/N of a training row. Unrelated to the config key of this name."""
+    needle_margin: int = 128
+    """The needle also ends at least this many tokens before the end of that part."""
+    needle_piece: int | None = None
+    """The needle crosses no multiple of this many tokens. Memory reset blurs a key that it cuts in two."""
+    answer_jitter: int = 0
+    """Rows end up to this many tokens early, so that the question falls anywhere in a chunk."""
+    text_fraction: float = 1.0
+    """The share of the other tokens that the loss covers. It always covers the answer, which so gains weight."""
+    primer_steps: int = 0
+    """The first updates of a longer passkey run use the shortest rows that work, with keys that grow from 2 tokens."""
+    enabling_ibs: bool = False
+    """Cut the update's B rows into B parts, and make row i from part i of each, so that other texts distract."""
+    reorg_prob: float = 0.5
+    """The share of updates that --enabling-ibs rearranges."""
+    pass_init_state: bool = True
+    """Under memory reset, each piece starts from the SSM state in which its slot ended the previous update."""
+    reset_state_samples: int = 64
+    """Updates between those that start from zero instead; -1 for never."""
+
+    total_steps: int | None = None
+    """Rows to train on, as in the original; --max-steps counts updates instead."""
+    warmup_ratio: float | None = 0.02
+    """The share of updates that warm up, unless --warmup-steps is given."""
+    optim: Literal["adamw_torch", "adamw_torch_fused", "adamw_hf", "adafactor", "sgd"] = "adamw_torch"
+    """The optimiser. The first three are all AdamW."""
+    log_steps: int = 50
+    """Updates between printed lines; 0 for none. metrics.jsonl has every update."""
+    num_workers: int = 2
+    """Threads that prepare the next updates' rows; 0 prepares each when it is needed."""
+
+    free = ModelSettings.free | {"continue_training", "total_steps", "log_steps", "num_workers"}
+
+    def check(self) -> None:
+        super().check()
+        self.require_positive("key_length", "needle_piece", "segment_size", "total_steps")
+        self.require_between(2, math.inf, "seq_length")
+        self.require_between(0, math.inf, "needle_margin", "primer_steps", "log_steps")
+        self.require_between(0, 64, "num_workers")
+        self.require_between(0, self.seq_length - 2, "answer_jitter")
+        self.require_between(-1, math.inf, "reset_state_samples")
+        self.require_between(0, 1, "text_fraction", "reorg_prob", "warmup_ratio")

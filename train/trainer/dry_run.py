@@ -1,0 +1,54 @@
+"""What a run would be and cost, worked out on the meta device."""
+
+import dataclasses
+from typing import Any
+
+from ...utils.cli import flag
+from .recipe import Recipe
+
+_GIB = 2**30
+
+
+def describe_plan(recipe: Recipe[Any]) -> str:
+    settings, model = recipe.settings, recipe.plan.model
+    lines = ["Settings"]
+    for name, value in dataclasses.asdict(settings).items():
+        lines.append(f"  {flag(name)} {' '.join(map(str, value)) if isinstance(value, tuple) else value}")
+    per_step = settings.rows_per_step * recipe.row_length
+    flops = model.flops_per_token(settings.seq_length) * per_step
+    steps = recipe.planned_steps()
+    memory = estimate_memory(recipe)
+    lines += [
+        f"Model: {model.family}, {sum(parameter.numel() for parameter in model.parameters()):,} parameters",
+        f"Ranks: {recipe.ranks.world_size}",
+        f"Updates: {steps:,}" if steps else "Updates: as many as the data allows",
+        f"Tokens: {per_step:,} per update" + (f", {per_step * steps:,} in all" if steps else ""),
+        f"FLOPs: {flops:.3g} per update" + (f", {flops * steps:.3g} in all" if steps else ""),
+        f"Estimated memory per rank: {sum(memory.values()) / _GIB:.2f} GiB",
+        *(f"  {name}: {size / _GIB:.2f} GiB" for name, size in memory.items()),
+    ]
+    return "\n".join(lines)
+
+
+def estimate_memory(recipe: Recipe[Any]) -> dict[str, float]:
+    """Bytes per rank, with AdamW. Activations are taken to be twice the outputs of the blocks' matrices."""
+    settings, model, ranks = recipe.settings, recipe.plan.model, recipe.ranks.world_size
+    stage = {"ddp": 0, "fsdp": 3, "deepspeed": settings.zero_stage}[settings.strategy]
+    whole = 4 * sum(parameter.numel() for parameter in model.parameters())
+    blocks = [list(block.parameters()) for block in model.blocks()]
+    sizes = [4 * sum(parameter.numel() for parameter in block) for block in blocks]
+    matrices = [[parameter.shape for parameter in block if parameter.dim() == 2] for block in blocks]
+    widths = [2 * sum(shape[0] for shape in block) for block in matrices]
+    if settings.activation_checkpointing:  # each block's input, in float32, and one block in full
+        widths = [max(widths), *(2 * max((shape[1] for shape in block[:1]), default=0) for block in matrices)]
+    number = 2 if settings.precision == "bf16-mixed" else 4
+    host = " (host)" if settings.offload else ""
+    memory = {
+        "weights" + (host if stage == 3 else ""): whole / (ranks if stage == 3 else 1),
+        "gradients" + (host if stage >= 2 else ""): whole / (ranks if stage >= 2 else 1),
+        "optimiser state" + host: 2 * whole / (ranks if stage >= 1 else 1),
+        "activations": settings.rows_per_pass * settings.seq_length * number * sum(widths),
+    }
+    if stage == 3:  # what lies outside the blocks and two blocks, each with its gradient
+        memory["gathered weights"] = 2 * (whole - sum(sizes) + 2 * max(sizes))
+    return memory

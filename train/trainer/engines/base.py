@@ -1,0 +1,175 @@
+"""The engine interface, and its plainest form: a whole model on each rank, under DDP."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+from ....models.base import LanguageModel, named_weights
+from ....models.loading import ModelPlan
+from ....utils.ranks import Ranks
+from ..settings import TrainSettings
+
+Weights = Callable[[str], Tensor]  # a parameter's name -> its whole value
+MakeOptimizer = Callable[[Iterable[tuple[str, nn.Parameter]]], torch.optim.Optimizer]
+
+
+class Saved(Protocol):
+    """A checkpoint's tensors: `model/<parameter>` and `optimizer/<parameter>/<key>`."""
+
+    def shapes(self, prefix: str) -> dict[str, torch.Size]: ...
+    def empty(self, key: str) -> Tensor: ...
+    def read(self, key: str) -> Tensor: ...
+    def read_into(self, tensors: Mapping[str, Tensor]) -> None: ...
+
+
+class Engine:
+    """One update is `begin`, then forward through `model` and `backward` in turns, then `step`."""
+
+    model: nn.Module  # what training calls
+    module: LanguageModel  # the model inside it, whose parameters may be shards
+    optimizer: torch.optim.Optimizer
+
+    def __init__(
+        self,
+        plan: ModelPlan,
+        weights: Weights,
+        make_optimizer: MakeOptimizer,
+        settings: TrainSettings,
+        ranks: Ranks,
+        device: torch.device,
+        saved: Saved | None = None,
+    ) -> None:
+        self.settings, self.ranks, self.device = settings, ranks, device
+        self._remaining, self._stored = 0, plan.model.stored_name
+        self._build(plan, weights, make_optimizer, saved)
+
+    def begin(self, passes: int) -> None:
+        """Announce the update's number of backward passes, so that only the last exchanges gradients."""
+        self._remaining = passes
+        self._exchange_gradients(passes == 1)
+
+    def backward(self, loss: Tensor) -> None:
+        """Accumulate the gradient of `loss`. Gradients are averaged over ranks."""
+        self._backward(loss)
+        self._remaining -= 1
+        if self._remaining:
+            self._exchange_gradients(self._remaining == 1)
+
+    def step(self, learning_rate: float) -> float:
+        """Clip and update, and return the gradient's norm. If that is not finite, nothing is updated."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        return self._step()
+
+    def state(self) -> dict[str, Tensor]:
+        """This rank's part of a checkpoint, under names that do not depend on the engine."""
+        tensors = {}
+        for name, weight in self._stored_weights():
+            tensors[f"model/{name}"] = weight.detach()
+            for key, value in self.optimizer.state.get(weight, {}).items():
+                tensors[f"optimizer/{name}/{key}"] = value
+        return tensors
+
+    def export(self, folder: Path) -> None:
+        """Gather the weights, one at a time, and save a model folder. All ranks must call this."""
+        weights = {}
+        for name, weight in named_weights(self.module):
+            whole = self._whole(weight) if isinstance(weight, nn.Parameter) else weight
+            if self.ranks.is_main:
+                weights[name] = whole.cpu()
+        self.ranks.on_main(lambda: self.module.save_weights(folder, weights))
+
+    def close(self) -> None:
+        """Let go of what would outlive the process group."""
+
+    # What engines differ in
+
+    def _build(self, plan: ModelPlan, weights: Weights, make_optimizer: MakeOptimizer, saved: Saved | None) -> None:
+        self.model = self.module = self._prepare(plan.build(lambda name: self._blank_or(name, weights, saved)))
+        if self.ranks.world_size > 1:
+            # Searching for unused parameters also stops DDP from re-ordering its buckets after the first update,
+            # which would make the first sums after a resume round differently.
+            self.model = DistributedDataParallel(
+                _WithSpare(self.module, self.device),
+                find_unused_parameters=True,
+                gradient_as_bucket_view=True,
+                init_sync=False,
+            )
+        self.optimizer = make_optimizer(self.module.named_parameters())
+        if saved:
+            self._restore(saved)
+
+    def _exchange_gradients(self, now: bool) -> None:
+        if isinstance(self.model, DistributedDataParallel):
+            self.model.require_backward_grad_sync = now
+
+    def _backward(self, loss: Tensor) -> None:
+        loss.backward()
+
+    def _step(self) -> float:
+        parameters = [parameter for parameter in self.module.parameters() if parameter.grad is not None]
+        total = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
+        total = self._whole(total)
+        norm = float(total)
+        if math.isfinite(norm):
+            if 0 < self.settings.grad_clip < norm + 1e-6:
+                nn.utils.clip_grads_with_norm_(parameters, self.settings.grad_clip, total)
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm
+
+    def _whole(self, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    # What they share
+
+    def _stored_weights(self) -> list[tuple[str, Tensor]]:
+        return [(self._stored(name), weight) for name, weight in named_weights(self.module)]
+
+    def _blank_or(self, name: str, weights: Weights, saved: Saved | None) -> Tensor:
+        return (saved.empty(f"model/{self._stored(name)}") if saved else weights(name)).to(self.device)
+
+    def _prepare(self, module: LanguageModel) -> LanguageModel:
+        """Wrap `forward` methods instead of modules, so that parameters keep their names."""
+        parts: list[Any] = [module, *module.blocks()]
+        for block in parts[1:]:
+            if self.settings.compile:
+                block.forward = torch.compile(block.forward)
+            if self.settings.activation_checkpointing:
+                block.forward = partial(_recomputed, block.forward)
+        if self.settings.precision == "bf16-mixed":
+            parts[0].forward = torch.autocast(self.device.type, torch.bfloat16)(module.forward)
+        return module.train()
+
+    def _restore(self, saved: Saved) -> None:
+        for name, parameter in self._stored_weights():
+            prefix = f"optimizer/{name}/"
+            for key, shape in saved.shapes(prefix).items():
+                sharded_alike = shape == parameter.shape
+                blank = torch.empty_like(parameter) if sharded_alike else saved.empty(key).to(parameter.device)
+                self.optimizer.state[parameter][key.removeprefix(prefix)] = blank
+        saved.read_into(self.state())
+
+
+class _WithSpare(nn.Module):
+    """A model and a parameter that it never uses. Without one, DDP advises users to turn off its search for such."""
+
+    def __init__(self, module: nn.Module, device: torch.device) -> None:
+        super().__init__()
+        self.module, self.spare = module, nn.Parameter(torch.zeros(1, device=device))
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module(*args, **kwargs)
+
+
+def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    return checkpoint(forward, *args, use_reentrant=False, **kwargs)

@@ -1,0 +1,130 @@
+"""The state that an update starts from, for any model whose state has a fixed size."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...models.state import from_named, map_tensors, named_tensors
+from ...utils.cli import flag
+from ...utils.errors import UserError
+from ...utils.ranks import Ranks
+from .engines import Engine
+from .parts import Carry
+from .recipe import Recipe
+from .settings import ModelSettings
+
+ResetSchedule = Literal["doubling", "never", "interval", "every-window"]
+
+
+@dataclass(kw_only=True)
+class StateSettings(ModelSettings):
+    initial_state: Literal["zero", "carried", "passed", "noise"] = "zero"
+    """What an update starts from: zero, the lane's own state, another lane's, or noise fitted to the final states."""
+    bptt_windows: int = 1
+    """Windows per update. The gradient is exact across them, in the memory of one."""
+    reset_schedule: ResetSchedule = "doubling"
+    """When a carried state is zeroed: before updates 0, 2, 4, 8, ...; never; at an interval; or always."""
+    reset_interval: int = 64
+    """Updates between resets. Giving it selects --reset-schedule interval."""
+    state_dropout: float = 0.1
+    """The chance that a passed state is zeroed."""
+    noise_momentum: float = 0.1
+    """The weight of the past in the noise's running mean and variance."""
+
+    def check(self) -> None:
+        super().check()
+        self.require_positive("bptt_windows", "reset_interval")
+        self.require_between(0, 1, "state_dropout", "noise_momentum")
+
+
+class InitialState(Carry[StateSettings]):
+    def __init__(self, recipe: Recipe[Any]) -> None:
+        super().__init__(recipe)
+        s, model = self.settings, recipe.plan.model
+        for name, plain in (("initial_state", "zero"), ("bptt_windows", 1)):
+            if getattr(s, name) != plain and not model.fixed_state:
+                raise UserError(
+                    f"{flag(name)} {getattr(s, name)} needs a state of fixed size, and this {model.family} model's "
+                    f"grows with the text; use {flag(name)} {plain}, or a model without full attention"
+                )
+        if s.initial_state == "passed" and s.rows_per_step < 2:
+            raise UserError("--initial-state passed needs another row to pass from: raise --global-batch-size")
+
+    def new_carry(self, rows: int) -> Any:
+        model = self.recipe.plan.model  # on the meta device
+        zero = model.zero_state(rows, self.recipe.device) if model.fixed_state else None
+        for name in (name for name, tensor in named_tensors(zero) if tensor.is_meta):
+            raise UserError(f"a mixer's zero_state must make its tensors on `device`, not from its weights: see {name}")
+        return zero
+
+    def carry_in(self, step: int, rows: range, carry: Any) -> Any:
+        s, recipe = self.settings, self.recipe
+        if (
+            s.initial_state == "carried"
+            and recipe.continues(step)
+            and not resets_before(step - 1, s.reset_schedule, s.reset_interval)
+        ):
+            return carry
+        zero = recipe.new_carry(len(rows))
+        if s.initial_state == "passed":
+            dropped = torch.tensor(
+                [recipe.rng(step, row).random() < s.state_dropout for row in rows], device=recipe.device
+            )
+            return map_tensors(lambda x, kept: x.where(dropped.view(-1, *[1] * (x.dim() - 1)), kept), zero, carry)
+        if s.initial_state == "noise" and "moments" in recipe.memory:
+            return draw_noise(recipe.memory["moments"], zero, [recipe.rng(step, row) for row in rows])
+        return zero
+
+    def after_update(self, step: int, engine: Engine, carry: Any) -> Mapping[str, float]:
+        """Per layer, the L2 norm of a row's state, averaged over all rows."""
+        s, memory = self.settings, self.recipe.memory
+        layers = {index: list(found.values()) for index, own in enumerate(carry or ()) if (found := _memories(own))}
+        if not layers:
+            return {}
+        if s.initial_state == "noise":
+            memory["moments"] = fit_noise(memory.get("moments"), carry, self.ranks, s.noise_momentum)
+        own = torch.stack([torch.cat([x.flatten(1) for x in layer], 1).norm(dim=1).mean() for layer in layers.values()])
+        norms = (self.ranks.sum(own) / self.ranks.world_size).tolist()
+        return {f"state_norm_{index}": norm for index, norm in zip(layers, norms, strict=True)}
+
+
+def resets_before(update: int, schedule: ResetSchedule, interval: int) -> bool:
+    """Whether the state is zeroed before this update, counted from 0. Doubling fires at 0, 2, 4, 8, 16, ..."""
+    return {
+        "doubling": update != 1 and update & (update - 1) == 0,
+        "never": update == 0,
+        "interval": update % interval == 0,
+        "every-window": True,
+    }[schedule]
+
+
+def fit_noise(moments: Tensor | None, state: Any, ranks: Ranks, momentum: float) -> Tensor:
+    """Update the running mean and mean square of each channel or head: for one tensor after another, in one vector."""
+    means = [power.mean((0, 2)) for x in _memories(state).values() for power in (x, x.square())]
+    latest = ranks.sum(torch.cat(means)) / ranks.world_size
+    return latest if moments is None else latest.lerp(moments.flatten(), momentum)
+
+
+def draw_noise(moments: Tensor, zero: Any, generators: list[np.random.Generator]) -> Any:
+    """`zero` with Gaussian memories of those moments, each row's from its own generator."""
+    named, memories = dict(named_tensors(zero)), _memories(zero)
+    for (name, x), own in zip(
+        memories.items(), moments.flatten().split([2 * x.shape[1] for x in memories.values()]), strict=True
+    ):
+        mean, square = own.view(2, -1, 1)
+        noise = torch.from_numpy(np.stack([rng.standard_normal(x.shape[1:], dtype=np.float32) for rng in generators]))
+        named[name] = (mean + (square - mean.square()).clamp_min(0).sqrt() * noise).view_as(named[name]).to(named[name])
+    return from_named(named, zero)
+
+
+def _memories(state: Any) -> dict[str, Tensor]:
+    """The real tensors as (rows, channels or heads, rest), but for a field `conv`, which only holds recent inputs."""
+    return {
+        name: x.reshape(len(x), x.shape[1:2].numel(), -1).float()
+        for name, x in named_tensors(state)
+        if x.is_floating_point() and x.numel() and not name.endswith(".conv")
+    }

@@ -1,0 +1,167 @@
+"""A run from its command line to its saved model."""
+
+import contextlib
+import functools
+import inspect
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from ...files import write_json
+from ...kernels.runtime import default_backend
+from ...models.loading import load_model
+from ...utils.cli import read_flags, script
+from ...utils.errors import UserError
+from ...utils.extras import require
+from ...utils.metrics import read_metrics
+from ...utils.ranks import Ranks
+from .checkpoints import newest_checkpoint
+from .dry_run import describe_plan
+from .loop import Loop
+from .recipe import Recipe
+from .resolve import resolve
+from .run_folder import describe_run, lock_folder
+from .tracking import plot_losses
+
+_BACKENDS = {"cpu": "cpu (native kernels)", "triton": "triton", "reference": "reference (plain PyTorch, slow)"}
+
+
+@script
+def train(recipe_class: type[Recipe[Any]], argv: Sequence[str] | None = None) -> None:
+    """Start the run that the command line describes, or resume it."""
+    given = read_flags(recipe_class.settings_class, argv, recipe_class.aliases, recipe_class.presets.get("demo"))
+    settings, ranks = resolve(recipe_class, given, Ranks.detect())
+    if settings.dry_run:
+        recipe = recipe_class(settings, ranks, torch.device("meta"))
+        recipe.say(f"{recipe.name}, preset {settings.preset}\n{describe_plan(recipe)}")
+        return
+    if ranks.world_size > 1 and not ranks.launched:
+        _start_ranks(
+            recipe_class, sys.argv[1:] if argv is None else argv, ranks.world_size // ranks.local_size, ranks.local_size
+        )
+        return
+
+    if settings.wandb:
+        require("wandb")
+    recipe = recipe_class(settings, ranks, ranks.claim_device(settings.device, settings.threads))
+    recipe.say(f"{recipe.name}, preset {settings.preset}, in {settings.folder}")
+    recipe.load_data()
+    settings.freeze()  # not earlier, as a released recipe may fill one in from its model or data
+    recipe.prepare_parts()
+    recipe.plan.model.tokenizer_files = recipe.tokenizer.files()
+    recipe.total_steps, shortfall = _count_steps(recipe)
+    with contextlib.ExitStack() as held:
+        with _stop_signals() as stop_requested, ranks.connect(recipe.device, always=settings.strategy != "ddp"):
+            ranks.on_main(lambda: held.enter_context(lock_folder(settings.folder)))
+            finished = _run(recipe, stop_requested, shortfall)
+        if not finished:
+            raise SystemExit(0)  # a caller must not go on as though training were over
+        if ranks.is_main:
+            _report(recipe, shortfall)
+
+
+def _count_steps(recipe: Recipe[Any]) -> tuple[int, str | None]:
+    """The run's length, and a warning if the data cuts it short."""
+    planned, available = recipe.planned_steps(), recipe.available_steps()
+    settings = recipe.settings
+    if available == 0:
+        raise UserError(
+            f"the training data is too short for one update of {settings.rows_per_step} rows of {recipe.row_length} "
+            "tokens; give more --data, or lower --global-batch-size or --seq-length"
+        )
+    if planned and available and available < planned:
+        return available, f"warning: the data runs out after {available} of the {planned} steps asked for"
+    if steps := planned or available:
+        return steps, None
+    raise UserError("this run has no natural end; give --max-steps")
+
+
+def _run(recipe: Recipe[Any], stop_requested: Callable[[], bool], shortfall: str | None) -> bool:
+    settings, ranks = recipe.settings, recipe.ranks
+    record = ranks.on_main(lambda: describe_run(recipe))
+    checkpoint = newest_checkpoint(settings.folder, ranks, recipe.say)
+    step = checkpoint.progress["step"] if checkpoint else 0
+    if step > recipe.total_steps:
+        raise UserError(f"{settings.folder} has already made {step} steps; --max-steps cannot go below that")
+    loop = Loop(recipe, checkpoint)
+    with contextlib.closing(loop.engine), contextlib.closing(recipe.tracker):
+        ranks.on_main(lambda: write_json(settings.folder / "run.json", record))
+        recipe.say(_introduction(recipe))
+        if shortfall:
+            recipe.say(shortfall)
+        if checkpoint:
+            recipe.say(f"Resuming from step {step}" if step < recipe.total_steps else f"All {step} steps are done")
+        ranks.on_main(lambda: recipe.tracker.start(record, step))
+        finished = loop.run(stop_requested)
+        if finished:
+            loop.engine.export(settings.folder)
+    return finished
+
+
+def _introduction(recipe: Recipe[Any]) -> str:
+    s, model = recipe.settings, recipe.plan.model
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    origin = "pre-trained" if recipe.plan.pretrained else "from scratch"
+    engine = f"deepspeed ZeRO-{s.zero_stage}" if s.strategy == "deepspeed" else s.strategy
+    return (
+        f"Model: {model.family}, {parameters:,} parameters, {origin}\n"
+        f"Backend: {_BACKENDS[default_backend(recipe.device)]}; {s.precision}; {engine}; "
+        f"ranks: {recipe.ranks.world_size}, threads on each: {torch.get_num_threads()}\n"
+        f"Updates: {recipe.total_steps:,} of {s.rows_per_step} rows × {recipe.row_length:,} tokens "
+        f"(micro-batch {s.rows_per_pass}, accumulation {s.accumulation_steps})"
+    )
+
+
+def _report(recipe: Recipe[Any], shortfall: str | None) -> None:
+    folder = recipe.settings.folder
+    plot_losses(folder)
+    with torch.no_grad():
+        recipe.finish(functools.cache(lambda: load_model(folder).to(recipe.device)))
+    bits = [line["eval_bits_per_byte"] for line in read_metrics(folder) if line.get("eval_bits_per_byte")]
+    if bits and recipe.plan.model.causal:
+        recipe.say(f"Held-out bits per byte: {bits[-1]:.3f}")
+    if shortfall:
+        recipe.say(shortfall)
+    recipe.say(f"The model, its metrics and plots are in {folder}")
+
+
+@contextlib.contextmanager
+def _stop_signals() -> Iterator[Callable[[], bool]]:
+    """Turn SIGTERM and SIGUSR1 into a request that the loop answers between updates."""
+    requested = threading.Event()
+    names = ("SIGTERM", "SIGUSR1") if threading.current_thread() is threading.main_thread() else ()
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
+    earlier = [signal.signal(number, lambda *_: requested.set()) for number in numbers]
+    try:
+        yield requested.is_set
+    finally:
+        for number, handler in zip(numbers, earlier, strict=True):
+            # A launcher may repeat the signal that has just been answered.
+            signal.signal(number, signal.SIG_IGN if requested.is_set() else handler)
+
+
+def _start_ranks(recipe_class: type[Recipe[Any]], argv: Sequence[str], nodes: int, per_node: int) -> None:
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    if nodes == 1:
+        meeting = ["--standalone"]
+    elif {"MASTER_ADDR", "NODE_RANK"} <= os.environ.keys():
+        meeting = [f"--nnodes={nodes}", f"--node-rank={os.environ['NODE_RANK']}"]
+        meeting += [f"--master-addr={os.environ['MASTER_ADDR']}", f"--master-port={os.getenv('MASTER_PORT', '29500')}"]
+    else:
+        raise UserError(f"{nodes} machines need a launcher (srun or torchrun), or MASTER_ADDR and NODE_RANK on each")
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "600")  # time for the ranks to save after a signal
+    options = [*meeting, f"--nproc-per-node={per_node}", "--signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1"]
+    try:
+        run.run(run.parse_args([*options, "--", inspect.getfile(recipe_class), *map(str, argv)]))
+    except ChildFailedError:
+        raise SystemExit(2) from None  # the ranks have said why
+    except SignalException as stop:
+        raise SystemExit(128 + stop.sigval) from None

@@ -1,0 +1,160 @@
+"""The training loop."""
+
+import dataclasses
+import math
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...models.bptt import seed_torch
+from ...utils.errors import UserError
+from .carry import CarryStore
+from .checkpoint import Checkpoint, write_checkpoint
+from .checkpoints import list_checkpoints, publish_checkpoint
+from .engines import engine_class
+from .recipe import Recipe
+
+
+@dataclasses.dataclass
+class Progress:
+    """With the settings, `step` is also the data position and the state of all noise."""
+
+    step: int = 0
+    tokens: int = 0
+    bad_steps: int = 0  # in a row
+
+
+class Loop:
+    def __init__(self, recipe: Recipe[Any], checkpoint: Checkpoint | None) -> None:
+        self.recipe, self.settings, self.ranks = recipe, recipe.settings, recipe.ranks
+        share, size = self.settings.rows_per_step // self.ranks.world_size, self.settings.rows_per_pass
+        first = self.ranks.rank * share
+        self.micro_batches = [range(start, start + size) for start in range(first, first + share, size)]
+        self.engine = engine_class(self.settings.strategy)(
+            recipe.plan, self._first_weight, recipe.optimizer, self.settings, self.ranks, recipe.device, checkpoint
+        )
+        self.carry = CarryStore(recipe.new_carry, self.micro_batches)
+        self.progress = Progress(**checkpoint.progress) if checkpoint else Progress()
+        self.flops_per_token = recipe.plan.model.flops_per_token(self.settings.seq_length)
+        if checkpoint:
+            self.carry.restore(checkpoint)
+            for key in checkpoint.shapes("memory/"):
+                recipe.memory[key.removeprefix("memory/")] = checkpoint.read(key)
+
+    def run(self, stop_requested: Callable[[], bool]) -> bool:
+        """Train to the last step, or until any rank asks to stop. Returns whether the last step was reached."""
+        recipe, settings, progress = self.recipe, self.settings, self.progress
+        while progress.step < recipe.total_steps:
+            step = progress.step = progress.step + 1
+            recipe.log(step, self._update(step))
+            if progress.bad_steps:
+                self._report_bad_step()
+            last = step == recipe.total_steps
+            always = last or recipe.milestone(step)
+            if always or _due(step, settings.eval_every):
+                self._evaluate(step)
+            stopping = not last and bool(self.ranks.sum(torch.tensor(int(stop_requested()))))
+            if always or stopping or (_due(step, settings.save_every) and not progress.bad_steps):
+                saved = publish_checkpoint(settings.folder, step, settings.keep_checkpoints, self.ranks, self._save)
+                if stopping:
+                    recipe.say(f"Stopped by a signal after step {step}, saved in {saved}. The same command resumes.")
+                    return False
+        return True
+
+    def _update(self, step: int) -> dict[str, float]:
+        recipe, engine, ranks = self.recipe, self.engine, self.ranks
+        started = time.perf_counter()
+        batches = [recipe.batch(step, rows) for rows in self.micro_batches]
+        loading = time.perf_counter() - started
+        sizes = [[float(recipe.count(batch)), batch.input_ids.numel()] for batch in batches]
+        count, tokens = ranks.sum(torch.tensor(sizes, dtype=torch.float64).sum(0)).tolist()
+        scale = ranks.world_size / (count or 1)  # engines average over ranks
+
+        sums: dict[str, Tensor] = {}
+        engine.begin(len(batches) * recipe.backward_passes())
+        for rows, batch in zip(self.micro_batches, batches, strict=True):
+            self._seed(0, step, rows.start)
+            start = recipe.carry_in(step, rows, self.carry[rows])
+            loss = recipe.backpropagate(engine, batch.to(recipe.device), start, scale)
+            self.carry[rows] = loss.carry
+            for name, value in {"loss": loss.sum, "count": loss.count, **loss.metrics}.items():
+                sums[name] = sums.get(name, 0.0) + value.detach().double()
+        rate = recipe.learning_rate(step)
+        norm = engine.step(rate)
+
+        totals = dict(zip(sums, ranks.sum(torch.stack(list(sums.values()))).tolist(), strict=True))
+        mean_loss = totals.pop("loss") / (totals.pop("count") or 1)
+        skipped = not math.isfinite(norm)
+        self.progress.bad_steps = self.progress.bad_steps + 1 if skipped else 0
+        if skipped:
+            self.carry.clear()  # it may hold NaN, which would spoil every later step
+        self.progress.tokens += round(tokens)
+        speed = tokens / (seconds := time.perf_counter() - started)
+        with self._inference():
+            extra = recipe.after_update(step, engine, self.carry.joined())
+        return {
+            "loss": mean_loss,
+            "lr": rate,
+            "grad_norm": norm,
+            "tokens": self.progress.tokens,
+            "tokens_per_s": speed,
+            "model_flops_per_s": speed * self.flops_per_token,
+            "data_share": loading / seconds,
+            **({"skipped": True} if skipped else {}),
+            **{name: total / (len(batches) * ranks.world_size) for name, total in totals.items()},
+            **extra,
+        }
+
+    def _report_bad_step(self) -> None:
+        step, streak = self.progress.step, self.progress.bad_steps
+        self.recipe.say(f"warning: step {step} has a non-finite gradient and was skipped")
+        if streak >= self.settings.max_bad_steps:
+            saved = list_checkpoints(self.settings.folder)
+            kept = f"The last good checkpoint, {saved[-1]}, is intact" if saved else "No checkpoint was saved yet"
+            raise UserError(
+                f"stopped at step {step} after {streak} non-finite steps in a row (--max-bad-steps).\n"
+                f"{kept}. A lower --learning-rate or --precision fp32 may help."
+            )
+
+    def _evaluate(self, step: int) -> None:
+        with self._inference():
+            metrics = self.recipe.evaluate(step, self.engine.module)
+        if metrics:
+            self.recipe.tracker.log(step, metrics)
+            self.recipe.say(f"step {step}: {summarise(metrics)}")
+
+    def _save(self, folder: Path) -> None:
+        self.ranks.on_main(self.recipe.tracker.sync)
+        memory = {f"memory/{name}": tensor for name, tensor in self.recipe.memory.items()}
+        tensors = self.engine.state() | self.carry.state() | memory
+        write_checkpoint(folder, tensors, self.engine.module, dataclasses.asdict(self.progress), self.ranks)
+
+    def _first_weight(self, name: str) -> Tensor:
+        self._seed(1, zlib.crc32(self.recipe.plan.model.stored_name(name).encode()))
+        return self.recipe.plan.weight(name)
+
+    def _seed(self, *keys: int) -> None:
+        seed_torch(int(self.recipe.rng(2**31, *keys).integers(2**63)), self.recipe.device)
+
+    @contextmanager
+    def _inference(self) -> Iterator[None]:
+        self.engine.module.eval()
+        with torch.no_grad():
+            yield
+        self.engine.module.train()
+
+
+def summarise(metrics: Mapping[str, Any]) -> str:
+    return ", ".join(
+        f"{key} {value:.4f}" if isinstance(value, float) else f"{key} {value}" for key, value in metrics.items()
+    )
+
+
+def _due(step: int, interval: int) -> bool:
+    return interval > 0 and step % interval == 0

@@ -1,0 +1,160 @@
+"""What a training script tells the loop: its settings, its model, its data, its optimiser and its parts."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from ...models.base import LanguageModel
+from ...models.loading import ModelPlan
+from ...utils.data import Corpus, load_corpora
+from ...utils.ranks import Ranks
+from ...utils.text import printable
+from ...utils.tokenizer import Tokenizer, choose_tokenizer
+from .engines import Engine
+from .parts import Carry, Objective, Parts, Rows, S, Validation
+from .settings import ModelSettings
+from .starting_model import default_tokenizer, plan_start
+from .tracking import Tracker
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def _of(part: str, method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], R]:
+    return lambda recipe, *args, **kwargs: getattr(getattr(recipe._parts, part), method.__name__)(*args, **kwargs)
+
+
+class Recipe(Generic[S]):
+    """A script writes `choose_parts`. The loop reaches each part through the hooks at the end of this class."""
+
+    name: ClassVar[str]
+    settings_class: type[S]
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]]  # "demo" and "paper": field -> default
+    aliases: ClassVar[Mapping[str, str]] = {}  # the original's flag -> field
+    model_flags: ClassVar[tuple[str, ...]] = ()  # fields that name a model, and so imply the paper preset
+    batch_follows_ranks: ClassVar[bool] = True  # a micro-batch or accumulation flag replaces a preset's global batch
+    refuses_idle_flags: ClassVar[bool] = False  # else it warns, so that commands which were released keep running
+
+    # Set by `load_data`, which a dry run skips
+    tokenizer: Tokenizer
+    train_data: Corpus
+    valid_data: Corpus
+    # Set before the first update
+    total_steps: int
+
+    def __init__(self, settings: S, ranks: Ranks, device: torch.device) -> None:
+        self.settings, self.ranks, self.device = settings, ranks, device
+        self.memory: dict[str, Tensor] = {}  # the same on all ranks, and kept in checkpoints
+        self.tracker = Tracker(settings)
+        self.plan = self.plan_model()
+        self._parts = self.choose_parts()
+
+    @classmethod
+    def adjust(cls, settings: S, given: Collection[str]) -> S:
+        """The settings with what the flags imply. `given` holds the fields that the command line set."""
+        return settings
+
+    @classmethod
+    def fresh_defaults(cls, settings: S) -> dict[str, Any]:
+        """Defaults that depend on the model, the data or the machine. A resumed run has its own, and is not asked."""
+        return {"tokenizer": default_tokenizer(settings)} if isinstance(settings, ModelSettings) else {}
+
+    @classmethod
+    def idle_flags(cls, settings: S) -> Mapping[str, str]:
+        """Fields that would have no effect in these settings, and what each needs."""
+        return {} if settings.strategy == "deepspeed" else {"zero_stage": "--strategy deepspeed"}
+
+    @classmethod
+    def processes(cls, settings: S) -> tuple[int, int] | None:
+        """(machines, ranks on each) to start when there is no launcher, and to assume in a dry run."""
+        return None
+
+    def plan_model(self) -> ModelPlan:
+        return plan_start(cast(ModelSettings, self.settings))
+
+    def choose_parts(self) -> Parts:
+        return Parts(Rows(self), Objective(self), Carry(self), Validation(self))
+
+    def load_data(self) -> None:
+        """Runs on every rank before the process group exists, so it may take as long as it needs."""
+        s, model = self.settings, self.plan.model
+        self.tokenizer = choose_tokenizer(s.tokenizer, model)
+        self.train_data, self.valid_data = load_corpora(s, self.tokenizer, vocab_size=model.vocab_size)
+        self.say(f"Training on {self.train_data.description}")
+
+    def optimizer(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
+        """Its state must be tensors only, so that checkpoints can hold it."""
+        s, named = self.settings, list(parameters)
+        groups = [
+            {"params": [p for name, p in named if self.plan.model.decays(name) == decays], "weight_decay": decay}
+            for decays, decay in ((True, s.weight_decay), (False, 0.0))
+        ]
+        groups = [group for group in groups if group["params"]]
+        return torch.optim.AdamW(groups, s.learning_rate, (s.beta1, s.beta2), s.adam_eps, fused=True)
+
+    def learning_rate(self, step: int) -> float:
+        s = self.settings
+        return scheduled_rate(step, self.total_steps, s.learning_rate, s.warmup_steps, s.lr_schedule, s.min_lr_ratio)
+
+    def rng(self, *keys: int) -> np.random.Generator:
+        """Random numbers that depend on the seed and on `keys`, such as a step and a row, alone."""
+        return np.random.default_rng([self.settings.seed, len(keys), *keys])
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        """Record an update's metrics."""
+        self.tracker.log(step, metrics)
+
+    def say(self, message: str) -> None:
+        """Print on rank 0, above the progress bar."""
+        if self.ranks.is_main:
+            tqdm.write(printable(message))
+
+    # Hooks. Each is the method of the same name in parts.py, unless a subclass writes its own.
+
+    batch = _of("rows", Rows.batch)
+    continues = _of("rows", Rows.continues)
+    milestone = _of("rows", Rows.milestone)
+    planned_steps = _of("rows", Rows.planned_steps)
+    available_steps = _of("rows", Rows.available_steps)
+    fingerprints = _of("rows", Rows.fingerprints)
+    loss = _of("objective", Objective.loss)
+    count = _of("objective", Objective.count)
+    backward_passes = _of("objective", Objective.backward_passes)
+    backpropagate = _of("objective", Objective.backpropagate)
+    new_carry = _of("carry", Carry.new_carry)
+    carry_in = _of("carry", Carry.carry_in)
+    evaluate = _of("validation", Validation.evaluate)
+    held_out = _of("validation", Validation.held_out)
+
+    @property
+    def row_length(self) -> int:
+        """The tokens that one row feeds the model in an update."""
+        return self.settings.seq_length * self._parts.objective.windows
+
+    def prepare_parts(self) -> None:
+        for part in self._parts.all():
+            part.prepare()
+
+    def after_update(self, step: int, engine: Engine, carry: Any) -> Mapping[str, float]:
+        return {
+            key: value for part in self._parts.all() for key, value in part.after_update(step, engine, carry).items()
+        }
+
+    def finish(self, load: Callable[[], LanguageModel]) -> None:
+        for part in self._parts.all():
+            part.finish(load)
+
+
+def scheduled_rate(step: int, total_steps: int, peak: float, warmup: int, schedule: str, floor: float = 0.0) -> float:
+    """The rate of update `step`. As in the originals, the schedule is read at the number of updates already made."""
+    done = step - 1
+    if done < warmup:
+        return peak * done / warmup
+    progress = min(1.0, (done - warmup) / max(1, total_steps - warmup))
+    share = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule]
+    return peak * (floor + (1 - floor) * share)

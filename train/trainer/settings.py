@@ -1,0 +1,168 @@
+"""The flags that every training script takes."""
+
+import math
+from dataclasses import FrozenInstanceError, dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import torch
+
+from ...utils.cli import flag, require_between
+from ...utils.data import DataSettings
+from ...utils.errors import UserError
+
+
+@dataclass(kw_only=True)
+class TrainSettings(DataSettings):
+    preset: Literal["demo", "paper"] = "demo"
+    """A bundle of defaults that other flags override. If absent: paper when a flag names a model, else demo."""
+    output_dir: Path | None = None
+    """The run folder (default: runs/<script>-<preset>). The same command resumes the run in it."""
+    seed: int = 42
+    """Decides the first weights, the data order and all noise."""
+    seq_length: int = 256
+    """Tokens per row."""
+    max_steps: int | None = None
+    """Optimiser updates (default: as many as the data allows). May be raised when resuming."""
+    global_batch_size: int | None = None
+    """Rows per update over all ranks. A resumed run keeps its own."""
+    micro_batch_size: int | None = None
+    """Rows per rank and forward pass."""
+    accumulation_steps: int | None = None
+    """Micro-batches per update."""
+
+    learning_rate: float = 1e-3
+    """The peak rate."""
+    lr_schedule: Literal["linear", "cosine", "constant"] = "cosine"
+    """What follows the linear warm-up."""
+    warmup_steps: int = 0
+    """Updates of warm-up."""
+    min_lr_ratio: float = 0.0
+    """The final rate as a share of the peak."""
+    beta1: float = 0.9
+    """AdamW's first-moment decay."""
+    beta2: float = 0.95
+    """AdamW's second-moment decay."""
+    adam_eps: float = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: float = 0.0
+    """Decoupled weight decay."""
+    grad_clip: float = 1.0
+    """Limit on the global gradient norm; 0 turns clipping off."""
+    max_bad_steps: int = 5
+    """Stop after this many non-finite steps in a row."""
+
+    strategy: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
+    """How ranks share the work."""
+    zero_stage: Literal[0, 1, 2, 3] = 2
+    """The ZeRO stage of --strategy deepspeed."""
+    precision: Literal["fp32", "bf16-mixed"] | None = None
+    """Default: fp32 on a CPU, bf16-mixed on a GPU. Weights and optimiser state are float32 in both."""
+    activation_checkpointing: bool = False
+    """Recompute each block in backward instead of keeping its activations."""
+    offload: bool = False
+    """Keep optimiser state and sharded weights in host memory (fsdp, ZeRO 1 to 3)."""
+    compile: bool = False
+    """Run each block through torch.compile."""
+    device: Literal["cpu", "cuda"] | None = None
+    """Default: cuda if there is a GPU."""
+    threads: int | None = None
+    """Threads per rank (default: the cores divided among the local ranks)."""
+    local_rank: int = -1
+    """Set by launchers that pass it as a flag."""
+
+    save_every: int = 1000
+    """Updates between checkpoints; 0 saves only at the end and on a signal."""
+    keep_checkpoints: int = 2
+    """Newest checkpoints to keep; 0 keeps all."""
+    eval_every: int = 1000
+    """Updates between validations; 0 validates only at the end."""
+    eval_tokens: int | None = None
+    """Validate on about this many tokens, spread over the held-out data (default: all)."""
+    eval_batch_size: int | None = None
+    """Rows per rank in validation (default: the micro-batch)."""
+    wandb: str | None = None
+    """Also send metrics to this Weights & Biases project."""
+    run_name: str | None = None
+    """The run's name there (default: the folder's)."""
+    dry_run: bool = False
+    """Print the settings, parameters, tokens, FLOPs and memory per rank, without allocating the model."""
+
+    # Fields that may change when a run resumes. The data is compared by content instead of by these names.
+    free: ClassVar[frozenset[str]] = frozenset(
+        {*DataSettings.__dataclass_fields__, "output_dir", "max_steps", "micro_batch_size", "accumulation_steps"}
+        | {"max_bad_steps", "strategy", "zero_stage", "activation_checkpointing", "offload", "compile", "device"}
+        | {"threads", "local_rank", "save_every", "keep_checkpoints", "eval_every", "eval_tokens", "eval_batch_size"}
+        | {"wandb", "run_name", "dry_run"}
+    )
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """By hand, since a frozen dataclass could not have the plain subclasses that scripts write."""
+        if "_frozen" in vars(self):
+            raise FrozenInstanceError(f"cannot set {name}: a run's settings are frozen; derive it in Recipe.adjust")
+        super().__setattr__(name, value)
+
+    def freeze(self) -> None:
+        self._frozen = True
+
+    def check(self) -> None:
+        """Refuse values that make no sense. A subclass adds its own."""
+        self.require_positive("seq_length", "max_steps", "global_batch_size", "micro_batch_size", "accumulation_steps")
+        self.require_positive("max_bad_steps", "threads", "eval_tokens", "eval_batch_size", "adam_eps")
+        self.require_between(0, math.inf, "seed", "learning_rate", "warmup_steps", "weight_decay", "grad_clip")
+        self.require_between(0, math.inf, "save_every", "keep_checkpoints", "eval_every")
+        self.require_between(0, 1, "min_lr_ratio")
+        self.require_between(0, math.nextafter(1, 0), "beta1", "beta2")
+        if self.offload and not self.shards_optimizer:
+            raise UserError("--offload needs --strategy fsdp, or --strategy deepspeed with --zero-stage 1 to 3")
+
+    def require_positive(self, *fields: str) -> None:
+        for field in fields:
+            if (value := getattr(self, field)) is not None and not 0 < value < math.inf:
+                raise UserError(f"{flag(field)} must be above 0, not {value}")
+
+    def require_between(self, low: float, high: float, *fields: str) -> None:
+        require_between(self, low, high, *fields)
+
+    @property
+    def shards_optimizer(self) -> bool:
+        return self.strategy == "fsdp" or (self.strategy == "deepspeed" and self.zero_stage > 0)
+
+    @property
+    def device_kind(self) -> Literal["cpu", "cuda"]:
+        return self.device or ("cuda" if torch.cuda.is_available() else "cpu")
+
+    # These hold once `train` has resolved the settings.
+
+    @property
+    def folder(self) -> Path:
+        assert self.output_dir is not None
+        return self.output_dir
+
+    @property
+    def rows_per_step(self) -> int:
+        assert self.global_batch_size is not None
+        return self.global_batch_size
+
+    @property
+    def rows_per_pass(self) -> int:
+        assert self.micro_batch_size is not None
+        return self.micro_batch_size
+
+    @property
+    def rows_per_eval(self) -> int:
+        return self.eval_batch_size or self.rows_per_pass
+
+
+@dataclass(kw_only=True)
+class ModelSettings(TrainSettings):
+    """With the flags that `starting_model.py` turns into a model."""
+
+    model: str | None = None
+    """A preset, a config.json, or a folder or hub id to go on training from."""
+    from_scratch: bool = False
+    """Take only the config and tokenizer of --model."""
+    set: tuple[str, ...] = ()
+    """Changes to the model's config: n_layer=6 layers=mamba2,window mixers.window.size=64."""
+
+    free = TrainSettings.free | {"model", "set"}  # the model is compared by its config, so that its folder may move

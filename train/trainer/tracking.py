@@ -1,0 +1,127 @@
+"""Where metrics go: metrics.jsonl, the progress bar and, on request, Weights & Biases."""
+
+import contextlib
+import json
+import math
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from ...files import finite, write_file
+from ...utils.extras import require
+from ...utils.metrics import read_metrics
+from ...utils.plots import line_plot
+from ...utils.text import printable
+from .settings import TrainSettings
+
+
+def plot_losses(folder: Path) -> None:
+    metrics, lines = read_metrics(folder), {}
+    for label, key in (("training", "loss"), ("held out", "eval_loss")):
+        if points := [line for line in metrics if line.get(key) is not None]:
+            lines[label] = ([line["step"] for line in points], [line[key] for line in points])
+    line_plot(folder / "loss.png", lines, xlabel="update", ylabel="loss (nats per token)")
+
+
+class Tracker:
+    """Does nothing until it is started, which happens on rank 0 only."""
+
+    def __init__(self, settings: TrainSettings) -> None:
+        self._settings = settings
+        self._file = settings.folder / "metrics.jsonl"
+        self._bar: tqdm[Any] | None = None
+        self._wandb: Any = None
+        self._unwritten = b""
+        self._loss_file: Path | None = None
+
+    def copy_losses_to(self, file: Path) -> None:
+        """Also keep each update's loss, one per line, in `file`."""
+        self._loss_file = file
+
+    def start(self, record: Mapping[str, Any], step: int) -> None:
+        """Forget the steps after `step`, which are about to be repeated."""
+        kept = [line for line in read_metrics(self._settings.folder) if line["step"] <= step]
+        write_file(self._file, b"".join(map(_encode, kept)))
+        if self._loss_file:
+            write_file(self._loss_file, "".join(map(_loss_line, kept)))
+        if self._settings.wandb:
+            with self._optional():
+                self._wandb = require("wandb").init(
+                    project=self._settings.wandb,
+                    name=self._settings.run_name or self._settings.folder.resolve().name,
+                    id=record["id"],
+                    resume="allow",
+                    dir=self._settings.folder,
+                    config={**record["settings"], "model_config": record["model"]},
+                )
+                self._wandb.define_metric("*", step_metric="step")
+        # In a log file every redraw stays, so there the bar is redrawn rarely.
+        interval = 0.2 if sys.stderr.isatty() else 20
+        self._bar = tqdm(
+            total=record["total_steps"], initial=step, unit="step", mininterval=interval, maxinterval=60, smoothing=0.05
+        )
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        if self._bar is None:
+            return
+        line = {"step": step, **metrics}
+        self._unwritten += _encode(line)
+        with contextlib.suppress(OSError):  # tried again with the next line, and reported by the next checkpoint
+            self._write()
+            if self._loss_file:
+                with self._loss_file.open("a") as file:
+                    file.write(_loss_line(line))
+        if "loss" in metrics:
+            shown = {"loss": f"{metrics['loss']:.3f}", "tokens/s": f"{metrics['tokens_per_s']:,.0f}"}
+            self._bar.set_postfix(shown, refresh=False)
+            self._bar.update()
+        if self._wandb:
+            with self._optional():
+                self._wandb.log(line)
+
+    def log_html(self, step: int, name: str, html: str) -> None:
+        """Send a page, whose text the caller has escaped, to Weights & Biases."""
+        if self._wandb:
+            with self._optional():
+                self._wandb.log({"step": step, name: require("wandb").Html(html)})
+
+    def sync(self) -> None:
+        """Put every line so far on the disk, as a checkpoint is about to vouch for them."""
+        if self._bar is not None:
+            self._write(sync=True)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+        if self._wandb:
+            with self._optional():
+                self._wandb.finish()
+        self._bar = self._wandb = None
+
+    def _write(self, sync: bool = False) -> None:
+        with self._file.open("ab", buffering=0) as file:
+            while self._unwritten:
+                self._unwritten = self._unwritten[file.write(self._unwritten) :]
+            if sync:
+                os.fsync(file.fileno())
+
+    @contextlib.contextmanager
+    def _optional(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # whatever the tracker does, training goes on
+            self._wandb = None
+            reason = printable(str(error).strip().partition("\n")[0])
+            tqdm.write(f"warning: Weights & Biases failed ({reason}); metrics go to {self._file} only", file=sys.stderr)
+
+
+def _loss_line(line: Mapping[str, Any]) -> str:
+    return "" if "loss" not in line else f"{math.nan if line['loss'] is None else line['loss']}\n"
+
+
+def _encode(line: Mapping[str, Any]) -> bytes:
+    return json.dumps(finite(dict(line))).encode() + b"\n"

@@ -1,1 +1,0 @@
-"""Retrieval tasks, needles hidden in a haystack of text: their rows, their scoring and RAMba's training settings."""

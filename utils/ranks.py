@@ -1,0 +1,149 @@
+"""The processes of a run: who they are, and what they do together."""
+
+import contextlib
+import os
+import re
+import subprocess
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..files import publishing
+from ..models.errors import ModelError
+from .errors import UserError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """This process's place among the ranks. `Ranks()` is a process on its own."""
+
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    launched: bool = False
+
+    @classmethod
+    def detect(cls) -> Self:
+        """Read the environment that torchrun, the deepspeed launcher or srun has set."""
+        env = os.environ
+        if "RANK" in env and "WORLD_SIZE" in env:
+            local_size = env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1
+            return cls(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)), int(local_size), True)
+        # A batch script has SLURM_PROCID too, but only srun's tasks belong to a step.
+        if "SLURM_PROCID" in env and "SLURM_STEP_NUM_TASKS" in env:
+            world_size = int(env["SLURM_STEP_NUM_TASKS"])
+            layout = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", "1"))  # "4(x2),3"
+            local_size = [int(tasks) for tasks, nodes in layout for _ in range(int(nodes or 1))][
+                int(env.get("SLURM_NODEID", 0))
+            ]
+            return cls(int(env["SLURM_PROCID"]), world_size, int(env["SLURM_LOCALID"]), local_size, world_size > 1)
+        return cls()
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def claim_device(self, kind: str | None = None, threads: int | None = None) -> torch.device:
+        """Take this rank's GPU, if there is one, and its share of the cores."""
+        # torchrun sets OMP_NUM_THREADS=1 for several ranks when the user has not chosen.
+        if threads is None and self.local_size > 1 and os.environ.get("OMP_NUM_THREADS", "1") == "1":
+            machine = os.cpu_count() or 1
+            allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+            bound_to_own_cores = "RANK" not in os.environ and allowed * self.local_size <= machine
+            threads = allowed if bound_to_own_cores else max(1, allowed // self.local_size)
+        if threads:
+            torch.set_num_threads(threads)
+        if (kind or ("cuda" if torch.cuda.is_available() else "cpu")) == "cpu":
+            return torch.device("cpu")
+        gpus = torch.cuda.device_count()
+        if 1 < gpus < self.local_size:
+            raise UserError(f"{self.local_size} ranks were started on a machine with {gpus} GPUs; start one per GPU")
+        device = torch.device("cuda", self.local_rank % gpus)  # srun may show each task its own GPU only
+        torch.cuda.set_device(device)
+        return device
+
+    @contextlib.contextmanager
+    def connect(self, device: torch.device, *, always: bool = False) -> Iterator[None]:
+        """Form the process group; a lone process forms one only if `always`. Prepare data before this."""
+        if dist.is_initialized() or (self.world_size == 1 and not always):
+            yield
+            return
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        if self.world_size == 1:
+            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
+        else:
+            _locate_first_rank()
+            dist.init_process_group(backend, rank=self.rank, world_size=self.world_size)
+        try:
+            yield
+        finally:
+            dist.destroy_process_group()
+
+    def sum(self, values: Tensor) -> Tensor:
+        """The sum over ranks, on the CPU."""
+        total = values.detach().to("cpu", copy=True)
+        if self.world_size > 1:
+            dist.all_reduce(total)
+        return total
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        values: list[Any] = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def each(self, work: Callable[[], T]) -> list[T]:
+        """Gather what `work` returns on every rank. A user's mistake on any rank is raised on all, so none hangs."""
+        try:
+            result, complaint = work(), None
+        except (UserError, ModelError, OSError) as error:
+            if self.world_size == 1:
+                raise
+            result, complaint = None, error
+        outcomes: list[Any] = self.gather((result, complaint))
+        for _, complaint in outcomes:
+            if complaint is not None:
+                raise complaint
+        return [result for result, _ in outcomes]
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Run `work` on rank 0 and give all ranks its result, or its error."""
+        results: list[Any] = self.each(lambda: work() if self.is_main else None)
+        result: T = results[0]
+        return result
+
+    @contextlib.contextmanager
+    def publishing(self, folder: Path) -> Iterator[Path]:
+        """`files.publishing` of a folder that all ranks fill together."""
+        with contextlib.ExitStack() as held:
+            yield self.on_main(lambda: held.enter_context(publishing(folder, folder=True)))
+            self.on_main(held.close)
+
+    def deal(self, count: int, size: int) -> Iterator[list[int | None]]:
+        """This rank's share of items 0..count-1 in batches, padded with None so that all ranks make the same calls."""
+        for first in range(0, count, size * self.world_size):
+            width = min(size, -(-(count - first) // self.world_size))
+            start = first + self.rank * width
+            yield [item if item < count else None for item in range(start, start + width)]
+
+
+def _locate_first_rank() -> None:
+    """srun, unlike torchrun, does not say where the ranks meet."""
+    env = os.environ
+    if "MASTER_ADDR" not in env:
+        try:
+            command = ["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]]
+            env["MASTER_ADDR"] = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[0]
+        except (KeyError, OSError, IndexError, subprocess.CalledProcessError) as error:
+            raise UserError("cannot tell where rank 0 runs: set MASTER_ADDR to its host name") from error
+    if "MASTER_PORT" not in env:
+        env["MASTER_PORT"] = str(20000 + int(env.get("SLURM_JOB_ID", 0)) % 10000)
