@@ -87,6 +87,11 @@ class Slots(NamedTuple):
     of_token: Tensor | None = None  # (batch, length + 1): how many slots have run before the first id, and after each
 
 
+def _take(x: Tensor, index: Tensor) -> Tensor:
+    """Each row's own (batch, n) entries of (batch, length, width)."""
+    return x.gather(1, index[..., None].expand(-1, -1, x.shape[2]))
+
+
 def _transformer(width: int, layers: int, heads: int, alibi: bool, window: int | None = None) -> Stack:
     """Multi-query attention and GELU, with no final norm."""
     positions: Any = "alibi" if alibi else "none"
@@ -156,9 +161,7 @@ class Megabyte(MegabyteFormat):
         if slots.position.shape[1]:
             outputs, state = self._run(slots, padding, state)
             hidden = torch.cat((hidden, outputs), 1)
-        hidden = (
-            hidden[:, -length - 1 :] if slots.of_token is None else hidden.take_along_dim(slots.of_token[..., None], 1)
-        )
+        hidden = hidden[:, -length - 1 :] if slots.of_token is None else _take(hidden, slots.of_token)
         state = state._replace(hidden=hidden[:, -1:].clone())
         if last_only and targets is None:
             hidden = state.hidden
@@ -194,7 +197,7 @@ class Megabyte(MegabyteFormat):
         opens = blank.scatter(1, (of_token[:, 1:] - 1) * starts, 1)[:, 1:]
         count, is_slot = state.slots + place, place < of_token[:, -1:]
         position = (count - (count * opens).cummax(1).values) * is_slot
-        return Slots(inputs.take_along_dim(source[..., None], 1), position, fresh, 0, is_slot, of_token)
+        return Slots(_take(inputs, source), position, fresh, 0, is_slot, of_token)
 
     def _run(self, slots: Slots, padding: Tensor, state: MegabyteState) -> tuple[Tensor, MegabyteState]:
         """The local stack's output for each slot, (batch, slots, D_L)."""
@@ -209,7 +212,7 @@ class Megabyte(MegabyteFormat):
         stream = torch.cat((state.recent.to(inputs.dtype), inputs), 1)
         patches, global_state = self._run_global(stream, padding, slots, opens, state)  # (batch, patches × P, D_G)
         patch_start = opens.cumsum(1) * c.P
-        context = self.global_to_local(patches.take_along_dim((patch_start + offset)[..., None], 1))
+        context = self.global_to_local(_take(patches, patch_start + offset))
         if c.variant == "alibi":
             local_in = context.to(patches.dtype) + self.embedding_to_local(inputs)
         else:
@@ -220,8 +223,8 @@ class Megabyte(MegabyteFormat):
         added = torch.full_like(state.slots, inputs.shape[1]) if real is None else real.sum(1, keepdim=True)
         return outputs, state._replace(
             slots=torch.cat((state.slots, position + 1), 1).gather(1, added),
-            recent=stream.take_along_dim((added + within[:-1])[..., None], 1),
-            patch=patches.take_along_dim((patch_start[:, -1:] + within)[..., None], 1),
+            recent=_take(stream, added + within[:-1]),
+            patch=_take(patches, patch_start[:, -1:] + within),
             global_stack=global_state,
             local_stack=local_state,
         )
@@ -238,7 +241,7 @@ class Megabyte(MegabyteFormat):
         if openers.shape[1] == 0:
             return earlier, state.global_stack
         within, position = torch.arange(c.P, device=opens.device), slots.position.gather(1, openers)
-        read = stream.take_along_dim((openers[..., None] + within).flatten(1)[..., None], 1).unflatten(1, (-1, c.P))
+        read = _take(stream, (openers[..., None] + within).flatten(1)).unflatten(1, (-1, c.P))
         embedded = padding.where(position[..., None, None] == 0, read)[..., : c.D_G]  # (batch, patches, P, D_G)
         if c.variant == "paper":
             embedded = embedded + self.position_embedding(position[..., None] // c.P * c.P + within)
@@ -259,11 +262,12 @@ class Megabyte(MegabyteFormat):
         if (new := length - slots.room) > 0:
             size = min(P, new)
             count, filler = -(-new // size), -new % size
-            real = (torch.arange(count * size, device=hidden.device) < new).view(count, size).repeat(batch, 1)
-            rows = pad(hidden[:, slots.room :], (0, 0, 0, filler)).reshape(batch * count, size, width)
-            rows, state = self.local_stack(rows, None, Context(mask=real if filler else None, fresh=True))
-            state = select(state, range(count - 1, batch * count, count)) if count > 1 else state
-            outputs.append(rows.reshape(batch, count * size, width)[:, :new])
+            rows, real = hidden[:, slots.room :] if slots.room else hidden, None
+            if filler:
+                rows, real = pad(rows, (0, 0, 0, filler)), pad(opens.new_ones(batch, new), (0, filler)).view(-1, size)
+            rows, state = self.local_stack(rows.reshape(-1, size, width), None, Context(mask=real, fresh=True))
+            rows, state = rows.reshape(batch, -1, width), select(state, slice(count - 1, None, count))
+            outputs.append(rows[:, :new] if filler else rows)
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1), state
 
     def zero_state(self, batch: int, device: torch.device | str | None = None) -> MegabyteState:

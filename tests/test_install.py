@@ -14,6 +14,7 @@ DEMOS = {
     "mamba-infinite": "--eval-windows 2 --sample-tokens 4",
     "ramba-passkey": "",
     "amber": "",
+    "lm": "--sample-tokens 4",
     "d3pm": "--sample-steps 2",
     "megabyte": "",
 }
@@ -27,7 +28,7 @@ for command in sys.argv[2:]:
 """
 
 
-def test_an_installed_copy_runs_all_five_demos(tmp_path):
+def test_an_installed_copy_runs_every_demo(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "runs", "build", "*.egg-info"))
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgsign=false"]
@@ -45,6 +46,6 @@ def test_an_installed_copy_runs_all_five_demos(tmp_path):
     commands = [f"train {name} --max-steps 2 --eval-tokens 256 --device cpu {more}" for name, more in DEMOS.items()]
     result = subprocess.run([sys.executable, "-c", PROGRAM, site, *commands], **options)
     assert result.returncode == 0, result.stderr
-    assert result.stdout.count("Backend: cpu (native kernels)") == 5
+    assert result.stdout.count("Backend: cpu (native kernels)") == len(DEMOS)
     families = {load_model(run).family for run in (tmp_path / "runs").iterdir()}
-    assert families == {"mamba", "ramba", "llama", "d3pm", "megabyte"}
+    assert families == {"mamba", "ramba", "llama", "d3pm", "megabyte", "hybrid"}

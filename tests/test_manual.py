@@ -1,5 +1,6 @@
 """The manual's code runs, and its links lead somewhere."""
 
+import json
 import re
 import shlex
 import subprocess
@@ -27,21 +28,26 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-def test_adding_a_model_takes_one_file_and_one_script(tmp_path):
-    _, model, script = blocks("docs/architecture.md", "python")
-    (tmp_path / "bigram_model.py").write_text(model)
-    (tmp_path / "bigram.py").write_text(script)
-    code = "import bigram_model, bigram, longzoo; bigram.main(); print(longzoo.load_model('runs/bigram-demo').config)"
-    command = [sys.executable, "-c", code, "--strategy", "fsdp", "--eval-tokens", "1024"]
-    said = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stdout
-    assert "BigramConfig(vocab_size=257, width=32)" in said
-    losses = updates(tmp_path / "runs/bigram-demo", "loss")
+def test_a_part_of_ones_own_combines_with_the_rest(tmp_path):
+    [script] = blocks("docs/architecture.md", "python")
+    (tmp_path / "shuffled.py").write_text(script)
+    flags = "--model mamba-tiny --set d_model=16 n_layer=1 --seq-length 16 --bptt-windows 2 --initial-state noise "
+    flags += "--max-steps 60 --warmup-steps 2 --learning-rate 0.03 --strategy fsdp --eval-tokens 256 --sample-tokens 0"
+    subprocess.run([sys.executable, "shuffled.py", *flags.split()], cwd=tmp_path, capture_output=True, check=True)
+    losses = updates(tmp_path / "runs/shuffled-demo", "loss")
     assert losses[-1][0] < 0.7 * losses[0][0]
+
+
+def test_the_code_on_mixers(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks("docs/mixers.md", "python")), {})
+    assert list(map(len, json.loads(capsys.readouterr().out))) == [8, 8]
 
 
 # Added to the README's commands, so that each takes seconds.
 SHORTER = {
     "train mamba-infinite": "--max-steps 2 --eval-tokens 256 --eval-windows 2 --sample-tokens 4",
+    "train lm": "--max-steps 2 --eval-tokens 256 --sample-tokens 4",
     "bench-kernels --cases": "--smoke --rivals none",
 }
 

@@ -117,7 +117,7 @@ def read_flags(
         option = tyro.conf.arg(aliases=[*map(flag, others)] or None, help_behavior_hint=shown)
         flags.append(_repeatable(field.name, Annotated[bool, _SWITCH] if switch else hints[field.name], option))
     flags.append(_repeatable("import_", tuple[Path, ...], _IMPORT))
-    given = vars(_run_tyro(settings_class, flags, words)).copy()
+    given = dict(vars(_run_tyro(settings_class, flags, words)))
     for file in sum(given.pop("import_"), ()):
         _import_file(file.expanduser())
 

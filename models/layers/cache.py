@@ -119,6 +119,6 @@ def keep_recent(keys: Tensor, values: Tensor, timeline: Timeline, slots: int, pa
         is_open = documents[:, first:] == timeline.open_document
         keys, values = (x.where(is_open[:, None, :, None], 0) for x in (keys, values))
         filled = is_open.sum(1, keepdim=True)
-    # Padding also copies, so that the state does not keep the whole call's keys alive.
+    # `pad` copies, so the state does not keep the whole call's keys alive.
     keys, values = (pad(x, (0, 0, slots - x.shape[2], 0)) for x in (keys, values))
     return WindowCache(keys, values, filled)

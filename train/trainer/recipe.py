@@ -26,7 +26,7 @@ R = TypeVar("R")
 
 
 def _of(part: str, method: Callable[Concatenate[Any, P], R]) -> Callable[Concatenate[Any, P], R]:
-    return lambda recipe, *args, **kwargs: getattr(getattr(recipe._parts, part), method.__name__)(*args, **kwargs)
+    return lambda recipe, /, *args, **kwargs: getattr(getattr(recipe._parts, part), method.__name__)(*args, **kwargs)
 
 
 class Recipe(Generic[S]):
