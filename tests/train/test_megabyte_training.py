@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from longzoo import load_model
 from longzoo.train.megabyte import main
-from longzoo.train.papers.megabyte.blocks import block_at
+from longzoo.train.papers.megabyte.parts import block_at
 from longzoo.utils.tokenizer import tokenizer_of
 
 # Odd sizes, so that two ranks get unequal shards.
