@@ -1,36 +1,96 @@
-"""The one writer of whole files and folders. It stands above the layout, since every part of it writes."""
+"""The one writer of whole files and folders. It stands above the layout, since every part of it writes.
+
+A command replaces only what the same command wrote and nobody has changed since. It knows those files from a hidden
+ledger in their folder. Outside a command, the caller's word is enough.
+"""
 
 import contextlib
+import glob
+import hashlib
 import json
 import math
 import os
+import re
 import shutil
-from collections.abc import Iterator
+import socket
+import time
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 DRAFT = ".partial-"
+LEDGER = ".longzoo-files"
+_LOG = "log"  # in place of the digest of a file that is appended to
+_REPORT = re.compile(rb'\{\s*"format_version": 1,\s*"(settings|model|text|command)"')
+
+_command: ContextVar[str | None] = ContextVar("command", default=None)
+
+
+@contextlib.contextmanager
+def writing_as(command: str | None) -> Iterator[None]:
+    """Hold what is written to the rule. None lifts it, for a cache."""
+    token = _command.set(command)
+    try:
+        yield
+    finally:
+        _command.reset(token)
+
+
+def claim(*outputs: Path | None, inputs: Iterable[Path | None] = ()) -> None:
+    """Find out before the work, not after it, that a result could not be written. Name all files of one report."""
+    files, sources = [file for file in outputs if file], [file for file in inputs if file and file.exists()]
+    for file in files:
+        if file.exists() and any(map(file.samefile, sources)):
+            raise FileExistsError(f"{file} is an input of this command, so it is not replaced; choose another output")
+        file.parent.mkdir(parents=True, exist_ok=True)
+        if file.is_dir() or not os.access(file.parent, os.W_OK):
+            raise PermissionError(f"cannot write the file {file}: it is a folder, or its folder is read-only")
+    for file in files:
+        if file.is_file() and _REPORT.match(_head(file, 64)):
+            adopt(file, *files)
+    for file in files:
+        _refuse_foreign(file)
+
+
+def adopt(marker: Path, *files: Path) -> None:
+    """Own a copy's or an earlier release's files, which no ledger lists. The caller knows `marker` by its content."""
+    if _command.get() and not _is_listed(marker.parent, marker.name):
+        for file in filter(Path.is_file, (*(set(files) - {marker}), marker)):  # the marker last, in case of a crash
+            _list(file, _digest(file))
+
+
+def open_log(file: Path) -> None:
+    """Own a file that will be appended to, and create it if need be."""
+    _refuse_foreign(file)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    _list(file, _LOG)
+    file.touch()
 
 
 @contextlib.contextmanager
 def publishing(target: Path, *, folder: bool = False) -> Iterator[Path]:
     """A hidden file or folder to fill, which replaces `target` once it is whole and on disk.
 
-    A crash leaves the old one or the new one. Processes that may write the same target must hold a lock.
+    A crash leaves the old one or the new one. A folder keeps those of its files that the new one lacks.
     """
-    draft, old = (target.with_name(prefix + target.name) for prefix in (DRAFT, ".old-"))
+    if not folder:
+        _refuse_foreign(target)
+    draft = target.with_name(f"{DRAFT}{target.name}.{socket.gethostname().partition('.')[0]}.{os.getpid()}")
     try:
-        remove(draft)
+        remove(*filter(_is_abandoned, target.parent.glob(glob.escape(f"{DRAFT}{target.name}.") + "*")))
         (draft if folder else target.parent).mkdir(parents=True, exist_ok=True)
-        yield draft
+        with writing_as(None):
+            yield draft
         for path in (*draft.rglob("*"), draft):
             _flush(path)
+        if not folder and _command.get():
+            _list(target, _digest(draft))
         if folder and target.is_dir():
-            remove(old)
-            target.rename(old)
-        draft.replace(target)
+            _replace_folder(draft, target)
+        else:
+            draft.replace(target)
         _flush(target.parent)
-        remove(old)
     except OSError as error:
         raise OSError(f"cannot write {target}: {error.strerror or error}") from error
     finally:
@@ -43,7 +103,7 @@ def write_file(file: Path, content: bytes | str) -> None:
 
 
 def write_json(file: Path, value: Any) -> None:
-    write_file(file, json.dumps(value, indent=2, default=str) + "\n")
+    write_file(file, json.dumps(finite(value), indent=2, default=str) + "\n")
 
 
 def finite(value: Any) -> Any:
@@ -55,11 +115,80 @@ def finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def spelled(value: Any) -> Any:
+    """`value` with NaN and infinity as transformers writes them, for a file that must read back the same."""
+    return json.loads(json.dumps(value, default=str), parse_constant=lambda name: {"__float__": name})
+
+
+def discard(*files: Path) -> None:
+    """Delete files, under the same rule as replacing them."""
+    for file in files:
+        _refuse_foreign(file)
+        file.unlink(missing_ok=True)
+
+
 def remove(*paths: Path) -> None:
+    """Delete drafts and caches, whatever they hold."""
     for path in paths:
         shutil.rmtree(path, ignore_errors=True)
         with contextlib.suppress(OSError):
             path.unlink()
+
+
+def _refuse_foreign(file: Path) -> None:
+    if not _command.get() or not file.exists():
+        return
+    if file.is_file():
+        marks = (_LOG, _digest(file))
+        if not file.stat().st_size or any(_is_listed(file.parent, file.name, _command.get(), mark) for mark in marks):
+            return
+    raise FileExistsError(
+        f"{file} was not written by this command, or has been changed since, so it is not replaced; "
+        "move it away or choose another output"
+    )
+
+
+def _list(file: Path, digest: str) -> None:
+    if _command.get() and not _is_listed(file.parent, file.name, _command.get(), digest):
+        with (file.parent / LEDGER).open("a") as ledger:  # one short append, so that processes need no lock
+            ledger.write(json.dumps([file.name, _command.get(), digest]) + "\n")
+        _flush(file.parent / LEDGER)
+
+
+def _is_listed(folder: Path, *entry: str | None) -> bool:
+    """Whether a line of the ledger, [name, command, digest], starts with `entry`."""
+    return (folder / LEDGER).is_file() and json.dumps(entry)[:-1].encode() in (folder / LEDGER).read_bytes()
+
+
+def _digest(file: Path) -> str:
+    """Of the size and the first 16 MiB, which tells models apart without reading them whole."""
+    return f"{file.stat().st_size}-{hashlib.sha256(_head(file, 1 << 24)).hexdigest()[:16]}"
+
+
+def _head(file: Path, size: int) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(size)
+
+
+def _is_abandoned(draft: Path) -> bool:
+    """Its writer was this process or has died. Of another machine's writer, only a week's silence tells."""
+    host, _, pid = draft.name.rpartition(".")
+    try:
+        if not pid.isdigit() or not host.endswith("." + socket.gethostname().partition(".")[0]):
+            return time.time() - draft.stat().st_mtime > 7 * 86400
+        os.kill(int(pid), 0)
+    except OSError as error:
+        return isinstance(error, ProcessLookupError)
+    return int(pid) == os.getpid()
+
+
+def _replace_folder(draft: Path, target: Path) -> None:
+    old = target.rename(draft.with_name(draft.name.replace(DRAFT, ".old-", 1)))
+    draft.rename(target)
+    for path in old.iterdir():
+        if not (target / path.name).exists():
+            path.rename(target / path.name)
+    remove(old)
 
 
 def _flush(path: Path) -> None:

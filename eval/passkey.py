@@ -13,11 +13,11 @@ from longzoo.eval.tasks.haystack import gather_text
 from longzoo.eval.tasks.needles import Needles
 from longzoo.eval.tasks.prose import recalls, write_prompt
 from longzoo.eval.tasks.trials import LONGEST, TrialSettings, batches, draw_heat_map, print_row, write_results
+from longzoo.files import claim
 from longzoo.models.base import LanguageModel
 from longzoo.utils.cli import parse, require_between, script
 from longzoo.utils.data import Corpus, load_corpus
 from longzoo.utils.errors import UserError
-from longzoo.utils.inference import prepare_output
 from longzoo.utils.tokenizer import Tokenizer
 
 __all__ = ["Cell", "main", "measure"]
@@ -113,7 +113,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     model, tokenizer = s.open_model()
     check_reads(model, max(s.lengths))
     results, picture = s.output_dir / "passkey.json", s.output_dir / "passkey.png"
-    prepare_output(results)
+    claim(results, picture)
     corpus = load_corpus(s, tokenizer, vocab_size=model.vocab_size) if s.form == "ids" else None
     details = {"form": s.form} | ({} if corpus is None else {"data": corpus.name, "key_length": s.key_length})
     options = {name: getattr(s, name) for name in ("key_length", "seed", "batch_size", "slice_length")}

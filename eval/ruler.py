@@ -12,11 +12,11 @@ from longzoo.eval.tasks.answers import check_reads, mark_answers
 from longzoo.eval.tasks.haystack import gather_text
 from longzoo.eval.tasks.needles import RULER_TASKS, Needles
 from longzoo.eval.tasks.trials import TrialSettings, batches, print_row, write_results
+from longzoo.files import claim
 from longzoo.models.base import LanguageModel
 from longzoo.utils.cli import parse, require_at_least, script
 from longzoo.utils.data import Corpus, load_corpus
 from longzoo.utils.errors import UserError
-from longzoo.utils.inference import prepare_output
 from longzoo.utils.plots import line_plot
 from longzoo.utils.tokenizer import Tokenizer
 
@@ -83,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     model, tokenizer = s.open_model()
     check_reads(model, lengths[-1])
     results, picture = s.output_dir / "ruler.json", s.output_dir / "ruler.png"
-    prepare_output(results)
+    claim(results, picture)
     corpus = load_corpus(s, tokenizer, vocab_size=model.vocab_size)
     options = {name: getattr(s, name) for name in ("key_length", "seed", "batch_size", "slice_length")}
 

@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 from longzoo.eval.chunks.held_out import ChunkSettings, HeldOut, open_held_out, score_sources
 from longzoo.eval.chunks.snapshots import Snapshot, list_snapshots
 from longzoo.eval.harness import run_tasks
-from longzoo.files import finite, write_file, write_json
+from longzoo.files import adopt, claim, finite, write_file, write_json
 from longzoo.models.base import LanguageModel
 from longzoo.models.errors import ModelError
 from longzoo.models.formats.folder import read_json
@@ -28,7 +28,7 @@ from longzoo.utils.cli import flag, parse, script
 from longzoo.utils.data.sources import short_names
 from longzoo.utils.errors import UserError
 from longzoo.utils.inference import choose_device
-from longzoo.utils.metrics import read_metrics
+from longzoo.utils.metrics import last_line
 from longzoo.utils.plots import line_plot
 from longzoo.utils.ranks import Ranks
 from longzoo.utils.text import csv_cell, printable
@@ -141,6 +141,8 @@ def score_snapshot(snapshot: Snapshot, measures: Sequence[Measure], s: Settings,
             result = read_json(file)
         except (OSError, ModelError):
             result = {}
+        if result.keys() >= stamp.keys():
+            adopt(file)
         if "scores" not in result or any(result.get(key) != value for key, value in stamp.items()):
             found = with_smaller_batches(partial(measure.run, load()), s.batch_size)
             write_json(file, result := stamp | {"scores": finite(found)})
@@ -183,7 +185,7 @@ def has_finished(workdir: Path) -> bool:
     if not (workdir / "run.json").is_file():
         return False
     last = read_json(workdir / "run.json").get("total_steps")
-    return any(line.get("step") == last for line in read_metrics(workdir))
+    return last_line(workdir)[0].get("step", 0) == last
 
 
 def follow(s: Settings, folder: Path) -> None:
@@ -240,6 +242,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     except Timeout:
         raise UserError(f"another process is scoring into {folder}; stop it or choose another --output-dir") from None
     with held:
+        if (table := folder / "trajectory.csv").is_file() and table.read_bytes().startswith(b"chunk,step,tokens"):
+            adopt(table, *folder.glob("trajectory*.png"))
+        claim(table, folder / "trajectory.png")
         follow(s, folder)
 
 

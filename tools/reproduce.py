@@ -11,7 +11,7 @@ from typing import Literal
 from filelock import FileLock, Timeout
 from tyro.conf import Positional
 
-from longzoo.files import write_file
+from longzoo.files import claim, write_file
 from longzoo.tools import experiments
 from longzoo.tools.experiments.findings import format_report
 from longzoo.tools.experiments.lab import Experiment, Lab
@@ -80,6 +80,8 @@ def run_experiment(experiment: Experiment, settings: Settings) -> None:
     except OSError as error:
         raise UserError(f"--output-dir {folder} can't be written: {error.strerror}") from None
     try:
+        lab.adopt_files()
+        claim(folder / "report.md")
         findings = experiment.run(lab)
     finally:
         lock.release()

@@ -57,7 +57,7 @@ class MambaInfinite(lm.LanguageModelling):
             learning_rate=6e-3, warmup_steps=50, min_lr_ratio=0.02, weight_decay=0.05, eval_every=800, save_every=200,
         ),
         "paper": dict(
-            model="state-spaces/mamba-2.8b-slimpj", data=("emozilla/pg_books-tokenized-bos-eos-chunked-65536",),
+            model="state-spaces/mamba-2.8b-slimpj", data=("PY007/tokenized_slim6B_train_neox_1024",),
             seq_length=1024, window_from_rows=True, micro_batch_size=1, accumulation_steps=8, max_steps=400,
             learning_rate=2e-5, warmup_steps=20, lr_schedule="linear", beta2=0.999, weight_decay=0.01, num_proc=32,
             strategy="fsdp", eval_every=100, save_every=100, eval_tokens=2**20, epochs=1, **_CARRIED,

@@ -20,6 +20,7 @@ from typing import Annotated, Any, TypeVar
 
 import tyro
 
+from ..files import writing_as
 from ..models.errors import ModelError
 from .errors import UserError
 from .text import printable
@@ -37,7 +38,8 @@ def script(main: Main) -> Main:
     def guarded(*args: Any, **kwargs: Any) -> None:
         keep_freed_memory()
         try:
-            main(*args, **kwargs)
+            with writing_as(_name_of(main)):
+                main(*args, **kwargs)
         except BrokenPipeError:  # `| head` has seen enough
             raise SystemExit(141) from None
         except (ValueError, OSError) as error:
@@ -49,6 +51,12 @@ def script(main: Main) -> Main:
             raise SystemExit(130) from None
 
     return typing.cast(Main, guarded)
+
+
+def _name_of(main: Callable[..., None]) -> str:
+    """The same however the command is started, as ledgers keep it."""
+    name = getattr(main, "__name__", "main")
+    return Path(getattr(sys.modules.get(main.__module__), "__file__", name)).stem if name == "main" else name
 
 
 def keep_freed_memory() -> None:

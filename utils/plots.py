@@ -45,4 +45,4 @@ def line_plot(
 
 def save_figure(figure: Any, path: Path) -> None:
     with publishing(path) as draft:
-        figure.savefig(draft)
+        figure.savefig(draft, format=path.suffix[1:] or None)

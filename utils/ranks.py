@@ -3,7 +3,12 @@
 import contextlib
 import os
 import re
+import socket
 import subprocess
+import sys
+import threading
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +18,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..files import publishing
+from ..files import publishing, remove
 from ..models.errors import ModelError
 from .errors import UserError
+from .text import printable
 
 T = TypeVar("T")
+
+SHARING_DELAY = 60  # seconds for which NFS may, by default, keep an outdated view of a folder
+_POLL = 0.25
+_STORES: list[Any] = []  # kept open, as the process group is formed at the same port
 
 
 @dataclass(frozen=True)
@@ -38,7 +48,8 @@ class Ranks:
             local_size = env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or 1
             return cls(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)), int(local_size), True)
         # A batch script has SLURM_PROCID too, but only srun's tasks belong to a step.
-        if "SLURM_PROCID" in env and "SLURM_STEP_NUM_TASKS" in env:
+        # A shell from `srun --pty` belongs to one whose other tasks have gone.
+        if "SLURM_PROCID" in env and "SLURM_STEP_NUM_TASKS" in env and not ("SLURM_PTY_PORT" in env and os.isatty(0)):
             world_size = int(env["SLURM_STEP_NUM_TASKS"])
             layout = re.findall(r"(\d+)(?:\(x(\d+)\))?", env.get("SLURM_STEP_TASKS_PER_NODE", "1"))  # "4(x2),3"
             local_size = [int(tasks) for tasks, nodes in layout for _ in range(int(nodes or 1))][
@@ -71,6 +82,51 @@ class Ranks:
         return device
 
     @contextlib.contextmanager
+    def starting(self, meet: bool = True) -> Iterator[Self]:
+        """Around what comes before `connect`: if one rank fails there, all do. torchrun sees to that by itself."""
+        if not meet or self.world_size == 1 or dist.is_initialized() or "TORCHELASTIC_RUN_ID" in os.environ:
+            yield self
+            return
+        with self._meeting():
+            store = next(dist.rendezvous("env://", self.rank, self.world_size))[0]  # type: ignore[attr-defined]
+        _STORES.append(store)
+        store = dist.PrefixStore(f"longzoo-start-{len(_STORES)}", store)  # type: ignore[attr-defined]
+        try:
+            yield self
+        except Exception as error:
+            with contextlib.suppress(RuntimeError):
+                store.set("failed", f"rank {self.rank} could not start: {error}")
+                time.sleep(2 * _POLL * self.is_main)  # it holds the store, which the waiting ranks are about to read
+            raise
+        try:
+            store.add("ready", 1)
+            with _announcing(f"rank {self.rank} is waiting for the others to load their model and data"):
+                deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()  # type: ignore[attr-defined]
+                while store.add("ready", 0) < self.world_size:
+                    if store.check(["failed"]):
+                        raise UserError(store.get("failed").decode())
+                    if time.monotonic() > deadline:
+                        raise UserError("some ranks were not ready after 30 minutes; see their output")
+                    time.sleep(_POLL)
+        except RuntimeError:
+            raise UserError("rank 0 ended before all ranks were ready; see its output") from None
+
+    @contextlib.contextmanager
+    def _meeting(self) -> Iterator[None]:
+        _locate_first_rank()
+        place = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        try:
+            with _announcing(f"rank {self.rank} is waiting for all {self.world_size} ranks to meet at {place}"):
+                yield
+        except RuntimeError as error:
+            reason = str(error).strip().partition("\n")[0]
+            raise UserError(
+                f"the {self.world_size} ranks could not connect at {place}: {reason}\n"
+                "Check MASTER_ADDR and MASTER_PORT, and name the network interface that the machines share in "
+                "GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME."
+            ) from error
+
+    @contextlib.contextmanager
     def connect(self, device: torch.device, *, always: bool = False) -> Iterator[None]:
         """Form the process group; a lone process forms one only if `always`. Prepare data before this."""
         if dist.is_initialized() or (self.world_size == 1 and not always):
@@ -80,8 +136,8 @@ class Ranks:
         if self.world_size == 1:
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
         else:
-            _locate_first_rank()
-            dist.init_process_group(backend, rank=self.rank, world_size=self.world_size)
+            with self._meeting():
+                dist.init_process_group(backend, rank=self.rank, world_size=self.world_size)
         try:
             yield
         finally:
@@ -128,12 +184,49 @@ class Ranks:
             yield self.on_main(lambda: held.enter_context(publishing(folder, folder=True)))
             self.on_main(held.close)
 
+    def require_shared(self, folder: Path) -> None:
+        """All ranks must see the folder that rank 0 writes. A network file system may show a new file late."""
+
+        def leave_token() -> str:
+            remove(*folder.glob(".seen-*"))
+            (token := folder / f".seen-{uuid.uuid4().hex}").touch()
+            return token.name
+
+        def find_token() -> None:
+            deadline = time.monotonic() + SHARING_DELAY
+            with _announcing(f"rank {self.rank} is waiting to see rank 0's files in {folder}"):
+                while not (folder / name).exists():
+                    if time.monotonic() > deadline:
+                        raise UserError(
+                            f"rank {self.rank} on {socket.gethostname()} does not see rank 0's files in {folder}; "
+                            "put --output-dir on a file system that all machines share"
+                        )
+                    time.sleep(_POLL)
+
+        if self.world_size > 1:
+            name = self.on_main(leave_token)
+            try:
+                self.each(find_token)
+            finally:
+                remove(folder / name)
+
     def deal(self, count: int, size: int) -> Iterator[list[int | None]]:
         """This rank's share of items 0..count-1 in batches, padded with None so that all ranks make the same calls."""
         for first in range(0, count, size * self.world_size):
             width = min(size, -(-(count - first) // self.world_size))
             start = first + self.rank * width
             yield [item if item < count else None for item in range(start, start + width)]
+
+
+@contextlib.contextmanager
+def _announcing(wait: str) -> Iterator[None]:
+    """Say what is being waited for, if it takes more than a moment."""
+    timer = threading.Timer(5, sys.stderr.write, [printable(wait) + "\n"])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _locate_first_rank() -> None:

@@ -16,7 +16,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from ...files import publishing
+from ...files import publishing, writing_as
 
 _HEADERS = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi")
@@ -135,7 +135,7 @@ def _open_or_build(source: Path, target: Path) -> ctypes.CDLL:
         try:
             return ctypes.CDLL(str(target))  # another rank built it while this one waited
         except OSError:
-            with publishing(target) as draft:
+            with writing_as(None), publishing(target) as draft:
                 _compile(source, draft)
     return ctypes.CDLL(str(target))
 

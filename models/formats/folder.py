@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ...files import publishing, write_file, write_json
+from ...files import discard, publishing, spelled, write_file, write_json
 from ..errors import ModelError
 
 FORMAT_VERSION = 1
@@ -54,7 +54,7 @@ class ModelFolder:
         if stamp["format"] > FORMAT_VERSION:
             raise ModelError(f"{path} has model format {stamp['format']}, from a newer longzoo; upgrade to open it")
         self.family: str | None = stamp.get("family")
-        self.tokenizer_files = {n: (folder / n).read_bytes() for n in TOKENIZER_FILES if (folder / n).is_file()}
+        self.tokenizer_files = read_tokenizer_files(folder)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._readers: dict[str, Callable[[], Tensor]] = {}
         if not names_config:
@@ -95,6 +95,10 @@ def _weight_files(path: Path) -> list[Path]:
     return []
 
 
+def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
+    return {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).is_file()}
+
+
 def read_json(file: Path) -> dict[str, Any]:
     """A JSON object in UTF-8 or UTF-16, with or without a BOM."""
     try:
@@ -111,12 +115,13 @@ def read_json(file: Path) -> dict[str, Any]:
 
 def write_description(path: Path, family: str, config: Mapping[str, Any], tokenizer_files: Mapping[str, bytes]) -> None:
     """Write all of a model folder but its weights; config.json, which marks a folder as whole, comes last."""
-    if tokenizer_files:
-        for name in set(TOKENIZER_FILES) - set(tokenizer_files):  # parts of the tokenizer being replaced
-            (path / name).unlink(missing_ok=True)
-    for name, content in tokenizer_files.items():
+    present = read_tokenizer_files(path)
+    changed = {name: content for name, content in tokenizer_files.items() if present.get(name) != content}
+    if changed and (path / "config.json").exists():  # what is left of the replaced model's tokenizer would be read
+        discard(*(path / name for name in present.keys() - tokenizer_files.keys()))
+    for name, content in changed.items():
         write_file(path / name, content)
-    write_json(path / "config.json", {**config, "longzoo": {"format": FORMAT_VERSION, "family": family}})
+    write_json(path / "config.json", {**spelled(config), "longzoo": {"format": FORMAT_VERSION, "family": family}})
 
 
 def write_folder(

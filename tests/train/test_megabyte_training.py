@@ -170,3 +170,11 @@ def test_weights_under_another_name_are_not_passed_over(files, tmp_path, capsys)
     with pytest.raises(SystemExit, match="2"):
         main(flags(files, tmp_path / "run", "--model", tmp_path))
     assert "last.pt" in capsys.readouterr().err
+
+
+def test_save_replaces_only_the_runs_own_copy(files, tmp_path, capsys):
+    for steps in (1, 2):
+        main(flags(files, tmp_path / "run", "--save", tmp_path / "copy", "--max-steps", steps))
+    weights = (tmp_path / "run/model.safetensors").read_bytes()
+    assert "another model" in refusal(capsys, main, flags(files, tmp_path / "other", "--save", tmp_path / "copy"))
+    assert (tmp_path / "copy/model.safetensors").read_bytes() == weights

@@ -10,6 +10,7 @@ from typing import Literal
 
 import torch
 
+from ...files import claim
 from ...kernels.runtime import default_backend
 from ...utils.cli import parse
 from ...utils.errors import UserError
@@ -67,6 +68,7 @@ def run_suite(suite: Suite, argv: Sequence[str] | None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"--output-dir {folder} can't be created: {error.strerror}") from None
+    claim(folder / "results.json", folder / "results.md", *(folder / f"{found.name}.png" for found in chosen))
     command = shlex.join(["longzoo", f"bench-{suite}", *map(str, sys.argv[1:] if argv is None else argv)])
     about = {"command": command, "hardware": describe_hardware(device), "dtype": dtype}
     about["backend"] = default_backend(device)

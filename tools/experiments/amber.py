@@ -7,7 +7,10 @@ import shutil
 import sysconfig
 from pathlib import Path
 
+from ...eval.chunks.files import read_manifest
+from ...files import remove
 from ...utils.data import DataSettings, load_corpus, write_store
+from ...utils.errors import UserError
 from ...utils.tokenizer import ByteTokenizer
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
@@ -23,7 +26,10 @@ def make_chunks(lab: Lab, length: int, chunks: int, chunk_rows: int) -> dict[str
     library, home = Path(sysconfig.get_path("stdlib")), lab.folder / "data"
     stand_in = lab.pick("encodings", smoke="encodings/cp125*.py")  # as unlike code as the library gets
     names = {"text": lab.data or [str(library / stand_in)], "code": [str(library / lab.pick("*.py", smoke="b*.py"))]}
-    shutil.rmtree(home, ignore_errors=True)
+    present = {path.name for path in home.glob("[!.]*")}
+    if present - {"stores", "mixed", "sorted"} or (present - {"stores"} and not read_manifest(home / "mixed")):
+        raise UserError(f"{home} holds files that this experiment did not make; choose another --output-dir")
+    remove(*(home / name for name in ("sorted", "mixed", "stores")))
     stores = [home / "stores" / source for source in SOURCES]
     for source, store in zip(SOURCES, stores, strict=True):
         write_store(DataSettings(data=tuple(names[source])), ByteTokenizer(), store)

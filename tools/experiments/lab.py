@@ -23,7 +23,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ...files import write_json
+from ...files import adopt, spelled, write_json
+from ...models.formats.folder import read_json
 from ...utils.errors import UserError
 from ...utils.inference import choose_device
 from ...utils.metrics import read_metrics
@@ -127,6 +128,13 @@ class Lab:
         line_plot(path, series, **labels)
         return path
 
+    def adopt_files(self) -> None:
+        """Own what an earlier release's experiment left in the folder."""
+        records = sorted((self.folder / "stages").rglob("*.json"))
+        if records and self._read_record(str(records[0].relative_to(self.folder / "stages").with_suffix(""))):
+            made = ("report.md", "*.png", "held-out.bin", "train.jsonl", "valid.jsonl", "texts/*.bin", "configs/*/*")
+            adopt(*records, *(file for pattern in made for file in self.folder.glob(pattern)))
+
     def _stage(self, stage: str, command: str, identity: object, call: Callable[[], object]) -> dict[str, Any]:
         inputs = [identity, [corpus.fingerprint for corpus in self.corpora]]
         key = hashlib.sha256(json.dumps(inputs, default=self._identify, sort_keys=True).encode()).hexdigest()[:16]
@@ -156,7 +164,7 @@ class Lab:
             record |= {"result": json.loads(json.dumps(call())), "status": "finished"}
         finally:
             record["cpu_seconds"] = spent + _cpu_seconds() - start
-            write_json(self._record_path(stage), record)
+            write_json(self._record_path(stage), spelled(record))
         return record
 
     def _identify(self, value: object) -> object:
@@ -176,7 +184,7 @@ class Lab:
     def _read_record(self, stage: str) -> dict[str, Any]:
         path = self._record_path(stage)
         try:
-            record = json.loads(path.read_bytes())
+            record = read_json(path)
         except FileNotFoundError:
             return {}
         except ValueError:

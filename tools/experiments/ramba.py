@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from ...files import write_file
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
 NEEDED = 0.95  # of the trials, at every depth
@@ -23,7 +24,7 @@ def run(lab: Lab) -> Findings:
     if not held_out:  # the end of --data, which training left out
         valid, file = lab.corpora[1], lab.folder / "held-out.bin"
         ids = valid.read(0, len(valid))[0]
-        file.write_bytes(ids[ids < 256].astype("uint8").tobytes())
+        write_file(file, ids[ids < 256].astype("uint8").tobytes())
     source = {"data": held_out} if held_out else {"data": file, "data_format": "raw"}
 
     def grid(stage: str, model: Run, stretches: Sequence[int], trials: int, **more: object) -> Cells:

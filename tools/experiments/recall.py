@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ...files import write_file
 from ...models.loading import load_model
 from .lab import Experiment, Findings, Lab, Run, Table
 
@@ -25,8 +26,7 @@ def documents(count: int, seed: int) -> list[str]:
 
 
 def write_documents(file: Path, count: int, seed: int) -> str:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text("".join(json.dumps({"text": text}) + "\n" for text in documents(count, seed)))
+    write_file(file, "".join(json.dumps({"text": text}) + "\n" for text in documents(count, seed)))
     return str(file)
 
 

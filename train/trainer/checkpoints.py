@@ -1,5 +1,6 @@
 """A run's checkpoints: publishing them atomically, keeping the newest few, and finding one to resume from."""
 
+import json
 import re
 import shutil
 import time
@@ -10,7 +11,7 @@ from ...files import DRAFT, remove
 from ...models.errors import ModelError
 from ...utils.errors import UserError
 from ...utils.ranks import Ranks
-from .checkpoint import Checkpoint, DamagedCheckpoint
+from .checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint
 
 
 def list_checkpoints(run_folder: Path) -> list[Path]:
@@ -48,7 +49,8 @@ def publish_checkpoint(run_folder: Path, step: int, keep: int, ranks: Ranks, wri
 
     def prune() -> None:
         for old in list_checkpoints(run_folder)[:-keep] if keep else []:
-            remove(old.rename(home / f"{DRAFT}old"))  # so that no half-deleted checkpoint is ever visible
+            if not _holds_other_files(old):
+                remove(old.rename(home / f"{DRAFT}old"))  # so that no half-deleted checkpoint is ever visible
 
     try:
         ranks.on_main(lambda: remove(*home.glob(".partial*")))  # of a run that was killed
@@ -64,3 +66,11 @@ def publish_checkpoint(run_folder: Path, step: int, keep: int, ranks: Ranks, wri
         ) from error
     ranks.on_main(prune)
     return final
+
+
+def _holds_other_files(checkpoint: Path) -> bool:
+    try:
+        own = {MANIFEST, *json.loads((checkpoint / MANIFEST).read_bytes())["files"]}
+    except (OSError, ValueError, KeyError, TypeError):
+        return True  # there is no telling
+    return any(path.name not in own and not path.name.startswith(".") for path in checkpoint.iterdir())

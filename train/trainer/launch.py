@@ -12,20 +12,20 @@ from typing import Any
 
 import torch
 
-from ...files import write_json
+from ...files import spelled, write_json
 from ...kernels.runtime import default_backend
 from ...models.loading import load_model
 from ...utils.cli import read_flags, script
 from ...utils.errors import UserError
 from ...utils.extras import require
-from ...utils.metrics import read_metrics
+from ...utils.metrics import read_series
 from ...utils.ranks import Ranks
 from .checkpoints import newest_checkpoint
 from .dry_run import describe_plan
 from .loop import Loop
 from .recipe import Recipe
 from .resolve import resolve
-from .run_folder import describe_run, lock_folder
+from .run_folder import claim_outputs, describe_run, lock_folder, refuse_lesser_model
 from .tracking import plot_losses
 
 _BACKENDS = {"cpu": "cpu (native kernels)", "triton": "triton", "reference": "reference (plain PyTorch, slow)"}
@@ -35,34 +35,43 @@ _BACKENDS = {"cpu": "cpu (native kernels)", "triton": "triton", "reference": "re
 def train(recipe_class: type[Recipe[Any]], argv: Sequence[str] | None = None) -> None:
     """Start the run that the command line describes, or resume it."""
     given = read_flags(recipe_class.settings_class, argv, recipe_class.aliases, recipe_class.presets.get("demo"))
-    settings, ranks = resolve(recipe_class, given, Ranks.detect())
-    if settings.dry_run:
-        recipe = recipe_class(settings, ranks, torch.device("meta"))
-        recipe.say(f"{recipe.name}, preset {settings.preset}\n{describe_plan(recipe)}")
-        return
-    if ranks.world_size > 1 and not ranks.launched:
-        _start_ranks(
-            recipe_class, sys.argv[1:] if argv is None else argv, ranks.world_size // ranks.local_size, ranks.local_size
-        )
-        return
-
-    if settings.wandb:
-        require("wandb")
-    recipe = recipe_class(settings, ranks, ranks.claim_device(settings.device, settings.threads))
-    recipe.say(f"{recipe.name}, preset {settings.preset}, in {settings.folder}")
-    recipe.load_data()
-    settings.freeze()  # not earlier, as a released recipe may fill one in from its model or data
-    recipe.prepare_parts()
-    recipe.plan.model.tokenizer_files = recipe.tokenizer.files()
-    recipe.total_steps, shortfall = _count_steps(recipe)
+    with Ranks.detect().starting(meet=not given.get("dry_run")) as launched:
+        settings, ranks = resolve(recipe_class, given, launched)
+        if settings.dry_run:
+            recipe = recipe_class(settings, ranks, torch.device("meta"))
+            recipe.say(f"{recipe.name}, preset {settings.preset}\n{describe_plan(recipe)}")
+            return
+        if ranks.world_size > 1 and not ranks.launched:
+            _start_ranks(recipe_class, sys.argv[1:] if argv is None else argv, ranks)
+            return
+        recipe = _prepare(recipe_class(settings, ranks, ranks.claim_device(settings.device, settings.threads)))
+        recipe.total_steps, shortfall = _count_steps(recipe)
     with contextlib.ExitStack() as held:
-        with _stop_signals() as stop_requested, ranks.connect(recipe.device, always=settings.strategy != "ddp"):
+        with (
+            _stop_signals(ranks.launched) as stop_requested,
+            ranks.connect(recipe.device, always=settings.strategy != "ddp"),
+        ):
             ranks.on_main(lambda: held.enter_context(lock_folder(settings.folder)))
+            ranks.require_shared(settings.folder)
             finished = _run(recipe, stop_requested, shortfall)
         if not finished:
             raise SystemExit(0)  # a caller must not go on as though training were over
         if ranks.is_main:
             _report(recipe, shortfall)
+
+
+def _prepare(recipe: Recipe[Any]) -> Recipe[Any]:
+    settings = recipe.settings
+    if settings.wandb:
+        require("wandb")
+    recipe.say(f"{recipe.name}, preset {settings.preset}, in {settings.folder}")
+    if "TORCHELASTIC_RUN_ID" in os.environ and torch.__version__ < "2.12":
+        recipe.say("warning: before torch 2.12, torchrun gives a run only 30 seconds to save after a signal")
+    recipe.load_data()
+    settings.freeze()  # not earlier, as a released recipe may fill one in from its model or data
+    recipe.prepare_parts()
+    recipe.plan.model.tokenizer_files = recipe.tokenizer.files()
+    return recipe
 
 
 def _count_steps(recipe: Recipe[Any]) -> tuple[int, str | None]:
@@ -84,13 +93,16 @@ def _count_steps(recipe: Recipe[Any]) -> tuple[int, str | None]:
 def _run(recipe: Recipe[Any], stop_requested: Callable[[], bool], shortfall: str | None) -> bool:
     settings, ranks = recipe.settings, recipe.ranks
     record = ranks.on_main(lambda: describe_run(recipe))
+    ranks.on_main(lambda: claim_outputs(recipe))
     checkpoint = newest_checkpoint(settings.folder, ranks, recipe.say)
     step = checkpoint.progress["step"] if checkpoint else 0
     if step > recipe.total_steps:
         raise UserError(f"{settings.folder} has already made {step} steps; --max-steps cannot go below that")
+    ranks.on_main(lambda: refuse_lesser_model(recipe, step))
     loop = Loop(recipe, checkpoint)
-    with contextlib.closing(loop.engine), contextlib.closing(recipe.tracker):
-        ranks.on_main(lambda: write_json(settings.folder / "run.json", record))
+    with contextlib.closing(loop.engine), contextlib.ExitStack() as held:
+        held.callback(recipe.tracker.close, "failed")  # unless it has been closed below
+        ranks.on_main(lambda: write_json(settings.folder / "run.json", spelled(record)))
         recipe.say(_introduction(recipe))
         if shortfall:
             recipe.say(shortfall)
@@ -100,6 +112,7 @@ def _run(recipe: Recipe[Any], stop_requested: Callable[[], bool], shortfall: str
         finished = loop.run(stop_requested)
         if finished:
             loop.engine.export(settings.folder)
+        recipe.tracker.close("finished" if finished else "stopped")
     return finished
 
 
@@ -122,7 +135,7 @@ def _report(recipe: Recipe[Any], shortfall: str | None) -> None:
     plot_losses(folder)
     with torch.no_grad():
         recipe.finish(functools.cache(lambda: load_model(folder).to(recipe.device)))
-    bits = [line["eval_bits_per_byte"] for line in read_metrics(folder) if line.get("eval_bits_per_byte")]
+    bits = read_series(folder, "eval_bits_per_byte")[1]
     if bits and recipe.plan.model.causal:
         recipe.say(f"Held-out bits per byte: {bits[-1]:.3f}")
     if shortfall:
@@ -131,25 +144,33 @@ def _report(recipe: Recipe[Any], shortfall: str | None) -> None:
 
 
 @contextlib.contextmanager
-def _stop_signals() -> Iterator[Callable[[], bool]]:
-    """Turn SIGTERM and SIGUSR1 into a request that the loop answers between updates."""
+def _stop_signals(launched: bool) -> Iterator[Callable[[], bool]]:
+    """Turn Ctrl-C, SIGTERM and SIGUSR1 into a request that the loop answers between updates."""
     requested = threading.Event()
-    names = ("SIGTERM", "SIGUSR1") if threading.current_thread() is threading.main_thread() else ()
+
+    def request(number: int, _: object) -> None:
+        requested.set()
+        if number == signal.SIGINT and not launched:  # a second Ctrl-C does not wait
+            signal.signal(number, signal.default_int_handler)
+
+    names = ("SIGINT", "SIGTERM", "SIGUSR1") if threading.current_thread() is threading.main_thread() else ()
     numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
-    earlier = [signal.signal(number, lambda *_: requested.set()) for number in numbers]
+    earlier = [signal.signal(number, request) for number in numbers]
     try:
         yield requested.is_set
     finally:
         for number, handler in zip(numbers, earlier, strict=True):
             # A launcher may repeat the signal that has just been answered.
-            signal.signal(number, signal.SIG_IGN if requested.is_set() else handler)
+            ignored = requested.is_set() and (launched or number != signal.SIGINT)
+            signal.signal(number, signal.SIG_IGN if ignored else handler)
 
 
-def _start_ranks(recipe_class: type[Recipe[Any]], argv: Sequence[str], nodes: int, per_node: int) -> None:
+def _start_ranks(recipe_class: type[Recipe[Any]], argv: Sequence[str], ranks: Ranks) -> None:
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    nodes, per_node = ranks.world_size // ranks.local_size, ranks.local_size
     if nodes == 1:
         meeting = ["--standalone"]
     elif {"MASTER_ADDR", "NODE_RANK"} <= os.environ.keys():

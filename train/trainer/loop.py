@@ -89,7 +89,9 @@ class Loop:
         norm = engine.step(rate)
 
         totals = dict(zip(sums, ranks.sum(torch.stack(list(sums.values()))).tolist(), strict=True))
-        mean_loss = totals.pop("loss") / (totals.pop("count") or 1)
+        mean_loss = totals.pop("loss") / (totals.pop("count") or math.nan)
+        if not count:
+            recipe.say(f"warning: step {step} has no targets, so its loss is null and it learned nothing from its rows")
         skipped = not math.isfinite(norm)
         self.progress.bad_steps = self.progress.bad_steps + 1 if skipped else 0
         if skipped:

@@ -6,6 +6,7 @@ is what makes a resume exact. Steps count from 1.
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
@@ -58,6 +59,10 @@ class Part(Generic[S]):
 
     def prepare(self) -> None:
         """Runs on every rank once the data is loaded. There is no process group yet, so it may take its time."""
+
+    def outputs(self) -> Sequence[Path]:
+        """The files that it will write. A run does not start if one of them is somebody else's."""
+        return ()
 
     def after_update(self, step: int, engine: Engine, carry: Any) -> Mapping[str, float]:
         """More metrics for the update's line. Runs on all ranks, without gradients, before any checkpoint."""

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
 from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar, cast
 
 import numpy as np
@@ -139,6 +140,9 @@ class Recipe(Generic[S]):
     def prepare_parts(self) -> None:
         for part in self._parts.all():
             part.prepare()
+
+    def outputs(self) -> list[Path]:
+        return [file for part in self._parts.all() for file in part.outputs()]
 
     def after_update(self, step: int, engine: Engine, carry: Any) -> Mapping[str, float]:
         return {

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from ...eval.scoring.held_out import tile
@@ -21,8 +22,11 @@ class LossByPosition(Part[Any]):
         super().__init__(recipe)
         self._length, self._resets = length, resets
 
+    def outputs(self) -> list[Path]:
+        return [self.settings.folder / f"loss_by_position.{kind}" for kind in ("json", "png")]
+
     def finish(self, load: Callable[[], LanguageModel]) -> None:
-        s, valid = self.settings, self.recipe.valid_data
+        s, valid, (numbers, picture) = self.settings, self.recipe.valid_data, self.outputs()
         if len(valid) < 2:
             return
         tiles = [row for row in tile(valid, self._length, 16 * self._length, self._resets) if row.scored_from == 1]
@@ -34,10 +38,10 @@ class LossByPosition(Part[Any]):
             {"first": first, "stop": stop, "loss": score.loss, "loss_error": score.loss_error, "tokens": score.tokens}
             for (first, stop), score in zip(buckets, scores, strict=True)
         ]
-        write_json(s.folder / "loss_by_position.json", table)
+        write_json(numbers, table)
         middles = [math.sqrt(first * stop) for first, stop in buckets]
         line_plot(
-            s.folder / "loss_by_position.png",
+            picture,
             {f"held out, {len(tiles)} rows": (middles, [score.loss for score in scores])},
             xlabel="position (tokens since the state was zero)",
             ylabel="loss (nats per token)",

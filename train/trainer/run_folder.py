@@ -13,14 +13,18 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock, Timeout
 
 from ... import __version__
-from ...models.formats.folder import WEIGHT_FILES, read_json
+from ...files import adopt, claim
+from ...models.errors import ModelError
+from ...models.formats.folder import WEIGHT_FILES, read_json, read_tokenizer_files
 from ...utils.cli import flag
 from ...utils.errors import UserError
+from ...utils.metrics import last_line
 
 if TYPE_CHECKING:
     from .recipe import Recipe
 
 FORMAT_VERSION = 1
+_KEYS = {"format", "script", "settings", "model", "data", "id"}
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:
@@ -30,7 +34,7 @@ def read_record(folder: Path) -> dict[str, Any] | None:
     if not started or not (folder / "run.json").is_file():
         return None
     record = read_json(folder / "run.json")
-    if not {"format", "script", "settings", "model", "data", "id"} <= record.keys():
+    if not record.keys() >= _KEYS:
         raise UserError(f"{folder / 'run.json'} is not a longzoo run's; choose another --output-dir")
     if record["format"] > FORMAT_VERSION:
         raise UserError(f"{folder} has run format {record['format']}, from a newer longzoo; upgrade to resume it")
@@ -48,7 +52,10 @@ def lock_folder(folder: Path) -> Iterator[None]:
     try:
         lock.acquire(timeout=1)
     except Timeout:
-        raise UserError(f"another run is writing to {folder}; stop it or choose another --output-dir") from None
+        raise UserError(
+            f"another run is writing to {folder}; stop it or choose another --output-dir. "
+            f"If none is, on any machine, delete {lock.lock_file}"
+        ) from None
     try:
         yield
     finally:
@@ -75,6 +82,10 @@ def describe_run(recipe: "Recipe[Any]") -> dict[str, Any]:
         taken = [name for name in ("config.json", *WEIGHT_FILES) if (folder / name).exists()]
         if not (folder / "run.json").exists():
             taken += [name for name in ("metrics.jsonl", "checkpoints") if (folder / name).exists()]
+        # Any part of another tokenizer would be read as the model's.
+        taken += [
+            name for name, text in read_tokenizer_files(folder).items() if text != model.tokenizer_files.get(name)
+        ]
         if taken:
             raise UserError(
                 f"{folder} holds {taken[0]} from something other than this run; choose another --output-dir"
@@ -86,6 +97,32 @@ def describe_run(recipe: "Recipe[Any]") -> dict[str, Any]:
             "Repeat its command to resume it, or choose another --output-dir."
         )
     return {**record, "id": earlier["id"]}
+
+
+def claim_outputs(recipe: "Recipe[Any]") -> None:
+    """Refuse now, and not after the training, to write over somebody else's file."""
+    folder, own = recipe.settings.folder, recipe.plan.model.tokenizer_files
+    names = ["run.json", "metrics.jsonl", "loss.png", "config.json", "model.safetensors"]
+    names += [name for name, text in read_tokenizer_files(folder).items() if own.get(name, text) != text]
+    files = [*(folder / name for name in names), *recipe.outputs()]
+    with contextlib.suppress(FileNotFoundError, ModelError):
+        if read_json(files[0]).keys() >= _KEYS:
+            adopt(*files, *folder.glob("*.png"))  # a recipe need not name its plots
+    claim(*files)
+    recipe.tracker.claim_loss_file()
+
+
+def refuse_lesser_model(recipe: "Recipe[Any]", step: int) -> None:
+    """A finished model gives way only to one that goes on from a checkpoint to at least as many steps."""
+    folder, record = recipe.settings.folder, read_record(recipe.settings.folder)
+    if record is None or not (folder / "model.safetensors").exists():
+        return
+    logged = last_line(folder)[0].get("step", 0)
+    if not step or recipe.total_steps < logged == record["total_steps"]:
+        raise UserError(
+            f"{folder} holds a finished model, but not its last checkpoint, and training again would replace it. "
+            "Choose another --output-dir; the model can be that run's starting point"
+        )
 
 
 def _differences(old: Mapping[str, Any], new: Mapping[str, Any], free: frozenset[str]) -> list[str]:

@@ -7,23 +7,21 @@ import os
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from tqdm import tqdm
 
-from ...files import finite, write_file
+from ...files import adopt, finite, open_log, writing_as
 from ...utils.extras import require
-from ...utils.metrics import read_metrics
+from ...utils.metrics import each_line, last_line, read_series
 from ...utils.plots import line_plot
 from ...utils.text import printable
 from .settings import TrainSettings
 
 
 def plot_losses(folder: Path) -> None:
-    metrics, lines = read_metrics(folder), {}
-    for label, key in (("training", "loss"), ("held out", "eval_loss")):
-        if points := [line for line in metrics if line.get(key) is not None]:
-            lines[label] = ([line["step"] for line in points], [line[key] for line in points])
+    series = {"training": read_series(folder, "loss"), "held out": read_series(folder, "eval_loss")}
+    lines = {label: points for label, points in series.items() if points[0]}
     line_plot(folder / "loss.png", lines, xlabel="update", ylabel="loss (nats per token)")
 
 
@@ -42,12 +40,23 @@ class Tracker:
         """Also keep each update's loss, one per line, in `file`."""
         self._loss_file = file
 
+    def claim_loss_file(self) -> None:
+        """Under a name of its own, so that it cannot land on any of a run's other files."""
+        if file := self._loss_file:
+            first = _loss_line(next(each_line(self._settings.folder), {})).encode()
+            with writing_as("train --log-loss"):
+                with contextlib.suppress(OSError), file.open("rb") as earlier:
+                    if first and earlier.read(len(first)) == first:
+                        adopt(file)
+                open_log(file)
+
     def start(self, record: Mapping[str, Any], step: int) -> None:
         """Forget the steps after `step`, which are about to be repeated."""
-        kept = [line for line in read_metrics(self._settings.folder) if line["step"] <= step]
-        write_file(self._file, b"".join(map(_encode, kept)))
+        open_log(self._file)
+        os.truncate(self._file, last_line(self._settings.folder, step)[1])
         if self._loss_file:
-            write_file(self._loss_file, "".join(map(_loss_line, kept)))
+            with self._loss_file.open("w") as file:
+                file.writelines(map(_loss_line, each_line(self._settings.folder)))
         if self._settings.wandb:
             with self._optional():
                 self._wandb = require("wandb").init(
@@ -94,12 +103,14 @@ class Tracker:
         if self._bar is not None:
             self._write(sync=True)
 
-    def close(self) -> None:
+    def close(self, ending: Literal["finished", "stopped", "failed"] = "finished") -> None:
         if self._bar is not None:
             self._bar.close()
         if self._wandb:
             with self._optional():
-                self._wandb.finish()
+                if ending == "stopped":
+                    self._wandb.mark_preempting()
+                self._wandb.finish(exit_code=int(ending != "finished"))
         self._bar = self._wandb = None
 
     def _write(self, sync: bool = False) -> None:

@@ -43,7 +43,7 @@ def test_a_run_killed_twice_ends_as_an_unbroken_one(corpus, tmp_path, ranks, opt
     job = Job(PROBE, as_argument([*again, "--stall-in-save", 12]), ranks=ranks)
     wait_until(
         job,
-        lambda: len(updates(folder)) == 12 and (folder / "checkpoints/.partial-step-00000012/manifest.json").exists(),
+        lambda: len(updates(folder)) == 12 and any(folder.glob("checkpoints/.partial-step-00000012*/manifest.json")),
     )
     job.kill()
     assert saved_steps(folder) == [4, 8]
@@ -176,9 +176,14 @@ def test_a_checkpoint_cannot_run_code(flags, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_the_slurm_example_saves_through_torchrun_and_requeues(flags, tmp_path):
+@pytest.mark.parametrize(("number", "request_"), [(signal.SIGUSR1, "requeue 7\n"), (signal.SIGTERM, "")])
+def test_the_slurm_example_saves_through_torchrun(flags, tmp_path, number, request_):
     """The real script and torchrun, with stand-ins for the two SLURM commands."""
-    commands = {"srun": 'exec "$@"', "scontrol": f'[ "$1" = show ] && echo 127.0.0.1 || echo "$@" > "{tmp_path}/asked"'}
+    (tmp_path / "asked").touch()
+    commands = {
+        "srun": 'shift 2; exec "$@"',
+        "scontrol": f'[ "$1" = show ] && echo 127.0.0.1 || echo "$@" > "{tmp_path}/asked"',
+    }
     for name, body in commands.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
@@ -190,6 +195,6 @@ def test_the_slurm_example_saves_through_torchrun_and_requeues(flags, tmp_path):
         while not updates(tmp_path / "run"):
             assert job.poll() is None
             time.sleep(0.05)
-        job.send_signal(signal.SIGUSR1)
-    assert (tmp_path / "asked").read_text() == "requeue 7\n"
+        job.send_signal(number)
+    assert (tmp_path / "asked").read_text() == request_
     assert saved_steps(tmp_path / "run") == [len(updates(tmp_path / "run"))]

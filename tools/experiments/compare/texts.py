@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from ....files import write_file
 from ....utils.data import Corpus
 from ....utils.errors import UserError
 from ..lab import Lab
@@ -21,9 +22,7 @@ def write_texts(lab: Lab, train_bytes: int, block: int, search_blocks: int, test
     texts = {"search": held_out[:search_blocks], "test": held_out[search_blocks:]}
     texts["train"] = _blocks(train, -(-train_bytes // block), block, rng, "--data")
     for name, blocks in texts.items():
-        path = text_path(lab, name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(blocks.tobytes())
+        write_file(text_path(lab, name), blocks.tobytes())
 
 
 def text_path(lab: Lab, name: str) -> Path:

@@ -21,7 +21,7 @@ from .mixing import skip_rows
 
 AMBER_CHUNKS = 360
 _UPDATES_PER_CHUNK = 50  # the least that a corpus is cut into unasked
-_RECORD = "chunks_seen.json"
+RECORD = "chunks_seen.json"
 
 
 class Chunks(ABC):
@@ -38,9 +38,9 @@ class Chunks(ABC):
 
     def check_unchanged(self, run_folder: Path, begun: int) -> None:
         """A run's first `begun` chunks must be as they were. Later ones may have been mended or added."""
-        if not begun or not (run_folder / _RECORD).is_file():
+        if not begun or not (run_folder / RECORD).is_file():
             return
-        for chunk, was in enumerate(read_json(run_folder / _RECORD)["chunks"][:begun]):
+        for chunk, was in enumerate(read_json(run_folder / RECORD)["chunks"][:begun]):
             if chunk >= len(self.census) or Census(*was) != self.census[chunk]:
                 raise UserError(
                     f"{run_folder} holds a different run: the training data has changed in chunk {chunk}, which it has "
@@ -49,7 +49,7 @@ class Chunks(ABC):
 
     def record(self, run_folder: Path) -> None:
         if self.census != self._recorded:
-            write_json(run_folder / _RECORD, {"format": 1, "chunks": self.census})
+            write_json(run_folder / RECORD, {"format": 1, "chunks": self.census})
             self._recorded = list(self.census)
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from ....utils.errors import UserError
 from ....utils.shuffle import shuffled
 from ...trainer import Batch, Engine, ModelSettings, Recipe, Rows, Validation
 from ...trainer.checkpoints import list_checkpoints
-from .chunks import open_chunks
+from .chunks import RECORD, open_chunks
 from .timetable import Timetable
 
 
@@ -29,6 +30,9 @@ class RowSettings(ModelSettings, ChunkSettings):
 
 
 class ChunkRows(Rows[RowSettings]):
+    def outputs(self) -> list[Path]:
+        return [self.settings.folder / RECORD]
+
     def prepare(self) -> None:
         s, model, tokenizer, say = self.settings, self.recipe.plan.model, self.recipe.tokenizer, self.recipe.say
         refuse_foreign_snapshots(s.folder)

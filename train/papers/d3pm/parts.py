@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Callable, Mapping
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from ....models.base import IGNORE, LanguageModel
 from ....models.d3pm import Diffusion, Template, denoise
 from ....models.d3pm.sampling import row_uniforms
 from ....utils.errors import UserError
-from ....utils.metrics import read_metrics
+from ....utils.metrics import read_series
 from ....utils.shuffle import shuffled
 from ...trainer import Batch, Engine, Loss, Objective, Part, Recipe, Rows, Validation
 from .pages import denoising_page, is_valid_utf8, samples_page
@@ -89,8 +90,7 @@ class Bound(DiffusionPart, Validation[Settings]):
         return {"eval_loss": score.loss} | {f"eval_{name}": value for name, value in bits.items() if score.bytes}
 
     def finish(self, load: Callable[[], LanguageModel]) -> None:
-        if bounds := [line for line in read_metrics(self.settings.folder) if line.get("eval_bits_per_byte")]:
-            bits = bounds[-1]["eval_bits_per_byte"]
+        for bits in read_series(self.settings.folder, "eval_bits_per_byte")[1][-1:]:
             self.recipe.say(
                 f"Held-out bits per byte: at most {bits:.3f} (an upper bound, {self.process.timesteps} steps)"
             )
@@ -100,6 +100,10 @@ class Samples(DiffusionPart):
     @property
     def sample_steps(self) -> int:
         return min(self.settings.sample_steps or self.process.timesteps, self.process.timesteps)
+
+    def outputs(self) -> list[Path]:
+        folder = self.settings.folder / "samples"
+        return [folder / "denoising.html", *folder.glob("step-????????.html")] if self.settings.sample_every else []
 
     def after_update(self, step: int, engine: Engine, carry: Any) -> Mapping[str, float]:
         s = self.settings

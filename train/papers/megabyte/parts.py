@@ -1,7 +1,9 @@
 """MEGABYTE's view of a corpus: blocks of equal length in which every byte is predicted, the first one included."""
 
+import filecmp
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,8 +12,10 @@ from torch import Tensor, nn
 from ....eval.scoring.held_out import spread
 from ....eval.scoring.rows import Score, Tally
 from ....models.base import IGNORE, LanguageModel
+from ....models.formats.folder import WEIGHT_FILES
 from ....models.generation import generate
 from ....utils.data import Corpus
+from ....utils.errors import UserError
 from ....utils.shuffle import shuffled
 from ...trainer import Batch, Engine, Loss, Objective, Part, Rows, Validation
 from .settings import Settings
@@ -120,9 +124,15 @@ class ByLength(Validation[Settings]):
 class Outputs(Part[Settings]):
     """The copy in --save, and a sample."""
 
-    def prepare(self) -> None:
-        if self.settings.save:  # fail now, not after the run
-            self.settings.save.expanduser().mkdir(parents=True, exist_ok=True)
+    def outputs(self) -> list[Path]:
+        s = self.settings
+        if not s.save or (copy := s.save.expanduser()).resolve() == s.folder.resolve():
+            return []
+        own = s.folder / "model.safetensors"
+        for file in (copy / name for name in (*WEIGHT_FILES, "run.json")):
+            if file.exists() and not (own.exists() and filecmp.cmp(own, file, shallow=False)):
+                raise UserError(f"--save {s.save} holds {file.name} of another model or run; choose another folder")
+        return [copy / name for name in (own.name, "config.json", *self.recipe.plan.model.tokenizer_files)]
 
     def finish(self, load: Callable[[], LanguageModel]) -> None:
         s, model = self.settings, load()

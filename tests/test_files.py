@@ -1,0 +1,90 @@
+"""The rule by which commands write."""
+
+import json
+import math
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from longzoo.files import LEDGER, claim, discard, open_log, publishing, spelled, write_file, write_json, writing_as
+from longzoo.models.formats.folder import read_json
+
+
+def names(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+@pytest.mark.parametrize("act", [lambda file: write_file(file, "ours"), claim, discard, open_log])
+@pytest.mark.parametrize("author", ["the user", "another command", "the user, later"])
+def test_a_command_leaves_what_it_did_not_write(tmp_path, act, author):
+    file = tmp_path / "out.txt"
+    with writing_as({"the user": None, "another command": "other"}.get(author, "this")):
+        write_file(file, "mine" if author != "the user, later" else "ours")
+    file.write_text("mine")
+    with writing_as("this"), pytest.raises(FileExistsError, match=r"out\.txt was not written by this command"):
+        act(file)
+    assert file.read_text() == "mine"
+
+
+def test_a_command_replaces_its_own_file_and_an_empty_one_even_in_a_folder_that_moved(tmp_path):
+    (folder := tmp_path / "a").mkdir()
+    (folder / "out.txt").touch()
+    with writing_as("this"):
+        write_file(folder / "out.txt", "first")
+        write_file(folder.rename(tmp_path / "b") / "out.txt", "second")
+    assert (tmp_path / "b/out.txt").read_text() == "second"
+    assert names(tmp_path / "b") == [LEDGER, "out.txt"]
+
+
+def test_an_input_is_never_an_output_under_any_name(tmp_path):
+    with writing_as("this"):
+        write_file(tmp_path / "out.txt", "ours")
+        (tmp_path / "link").symlink_to("out.txt")
+        with pytest.raises(FileExistsError, match="is an input"):
+            claim(tmp_path / "out.txt", inputs=[tmp_path / "link"])
+
+
+def test_a_report_from_before_ledgers_is_replaced_with_its_side_files(tmp_path):
+    write_json(tmp_path / "a.json", {"format_version": 1, "settings": {}})
+    write_json(tmp_path / "b.json", {"format_version": 1, "blocks": {}})
+    for name in ("a.csv", "b.csv"):
+        write_file(tmp_path / name, "old")
+    with writing_as("this"):
+        claim(tmp_path / "a.csv", tmp_path / "a.json")
+        write_file(tmp_path / "a.csv", "new")
+        with pytest.raises(FileExistsError):
+            claim(tmp_path / "b.csv", tmp_path / "b.json")
+    assert (tmp_path / "a.csv").read_text() == "new"
+
+
+def test_a_replaced_folder_keeps_the_files_that_were_put_there(tmp_path):
+    for version in ("old", "new"):
+        with publishing(tmp_path / "model", folder=True) as draft:
+            (draft / "weights").write_text(version)
+        (tmp_path / "model" / f"notes-on-{version}").write_text("mine")
+    assert names(tmp_path) == ["model"]
+    assert names(tmp_path / "model") == ["notes-on-new", "notes-on-old", "weights"]
+    assert (tmp_path / "model/weights").read_text() == "new"
+
+
+def test_only_a_dead_writers_draft_is_cleared(tmp_path):
+    with subprocess.Popen([sys.executable, "-S", "-c", ""]) as dead:
+        pass
+    host = socket.gethostname().partition(".")[0]
+    live = [f".partial-out.{host}.{os.getppid()}", f".partial-out.elsewhere.{dead.pid}"]
+    for name in (*live, f".partial-out.{host}.{dead.pid}"):
+        (tmp_path / name).touch()
+    write_file(tmp_path / "out", "whole")
+    assert names(tmp_path) == sorted([*live, "out"])
+
+
+def test_json_is_valid_whatever_the_numbers(tmp_path):
+    value = {"limit": [0.5, math.inf]}
+    write_json(tmp_path / "plain.json", value)
+    write_json(tmp_path / "exact.json", spelled(value))
+    assert json.loads((tmp_path / "plain.json").read_text()) == {"limit": [0.5, None]}
+    assert json.loads((tmp_path / "exact.json").read_text(), parse_constant=pytest.fail)
+    assert read_json(tmp_path / "exact.json") == value
