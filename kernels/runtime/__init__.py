@@ -1,7 +1,7 @@
 """What the ops share: backend choice, argument checks, registration with torch and the native build."""
 
 from .backend import BACKENDS, BackendError, FallbackWarning, choose_backend, default_backend, unavailable
-from .checks import check_flags, check_floats, check_rank, compute_dtype
+from .checks import bounded_rates, check_flags, check_floats, check_rank, compute_dtype
 from .native import Library
 from .registration import Kernel, define
 
@@ -11,6 +11,7 @@ __all__ = [
     "FallbackWarning",
     "Kernel",
     "Library",
+    "bounded_rates",
     "check_flags",
     "check_floats",
     "check_rank",

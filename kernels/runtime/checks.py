@@ -48,6 +48,15 @@ def compute_dtype(*tensors: Tensor | None) -> torch.dtype:
     return torch.float64 if float64 else torch.float32
 
 
+def bounded_rates(A: Tensor) -> Tensor:
+    """A recurrence's `A` in at least float32, kept a factor of 2²⁸ from overflow: above about −1.3e30.
+
+    Kernels multiply it by log2(e) and by gradients before it meets a Δ that may be 0, and ∞·0 is NaN.
+    """
+    wide = compute_dtype(A)
+    return A.to(wide).clamp(min=torch.finfo(wide).min / 2**28)
+
+
 def _check_tensor(name: str, tensor: object) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")

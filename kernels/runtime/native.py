@@ -16,7 +16,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from ...files import publishing
+from ...files import publishing, write_file
 
 _HEADERS = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi")
@@ -128,16 +128,28 @@ def _load(source: Path) -> ctypes.CDLL:
 
 def _open_or_build(source: Path, target: Path) -> ctypes.CDLL:
     try:
-        return ctypes.CDLL(str(target))
+        return _open(target)
     except OSError:
         target.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(target.with_suffix(".lock")):
         try:
-            return ctypes.CDLL(str(target))  # another rank built it while this one waited
+            return _open(target)  # another rank built it while this one waited
         except OSError:
             with publishing(target) as draft:
                 _compile(source, draft)
-    return ctypes.CDLL(str(target))
+            write_file(target.with_suffix(".sha256"), _digest(target))
+            return _open(target)
+
+
+def _open(library: Path) -> ctypes.CDLL:
+    """The loader does not notice most damage, which then kills the process or changes its results."""
+    if library.with_suffix(".sha256").read_bytes() != _digest(library):
+        raise OSError(f"{library} is damaged")
+    return ctypes.CDLL(str(library))
+
+
+def _digest(file: Path) -> bytes:
+    return hashlib.sha256(file.read_bytes()).hexdigest().encode()
 
 
 def _flags() -> list[str]:

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime import Kernel, check_flags, check_floats, check_rank, choose_backend
+from ..runtime import Kernel, bounded_rates, check_flags, check_floats, check_rank, choose_backend
 from ..runtime.backend import implementation
 from . import reference
 
@@ -79,7 +79,7 @@ def selective_scan(
         B, C = B.unsqueeze(2), C.unsqueeze(2)
     if reset is not None and mask is not None:
         reset = reset & mask
-    inputs = (u, delta, A, B, C, D, z, delta_bias, initial_state)
+    inputs = (u, delta, bounded_rates(A), B, C, D, z, delta_bias, initial_state)
     backend = choose_backend("scan", backend, *inputs)
     if backend == "reference" or u.numel() == 0 or n == 0:
         return reference.selective_scan(*inputs, reset, mask, delta_softplus, delta_ratio)

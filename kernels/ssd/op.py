@@ -24,7 +24,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..runtime import Kernel, check_flags, check_floats, check_rank, choose_backend, compute_dtype
+from ..runtime import Kernel, bounded_rates, check_flags, check_floats, check_rank, choose_backend, compute_dtype
 from ..runtime.autocast import without_autocast
 from ..runtime.backend import implementation
 from . import reference
@@ -97,8 +97,9 @@ def ssd(
         B, C = B.unsqueeze(2), C.unsqueeze(2)
     if D is not None and D.dim() == 1:
         D = D.unsqueeze(1).expand(heads, p)
+    A = bounded_rates(A.to(wide)).contiguous()
     D, initial_state = (None if tensor is None else tensor.to(wide).contiguous() for tensor in (D, initial_state))
-    inputs = (x, step.contiguous(), A.to(wide).contiguous(), B.to(x.dtype), C.to(x.dtype), D, initial_state, reset)
+    inputs = (x, step.contiguous(), A, B.to(x.dtype), C.to(x.dtype), D, initial_state, reset)
     if backend == "reference" or x.numel() == 0 or n == 0:
         with without_autocast(x.device):
             y, state = reference.ssd(*inputs)

@@ -1,6 +1,7 @@
 """Backend choice, the fall-back and the build cache."""
 
 import os
+import shutil
 import subprocess
 import sys
 import warnings
@@ -114,13 +115,25 @@ def test_cache_builds_once_per_source_and_processor(source, builds, monkeypatch)
     assert fill(source) == -2.5 and len(builds) == 3
 
 
-def test_a_damaged_or_unwritable_cache_keeps_the_fast_path(source, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda whole: whole[: len(whole) // 3],
+        lambda whole: whole[:4096].ljust(len(whole), b"\0"),
+        lambda whole: whole[:-1] + b"\1",
+    ],
+    ids=["cut short", "zeroed", "still loads"],
+)
+def test_a_damaged_library_is_rebuilt_once(source, builds, tmp_path, monkeypatch, damage):
     fill(source)
-    (library,) = native.cache_folder().glob("*.so")
-    monkeypatch.setenv("LONGZOO_CACHE", str(tmp_path / "damaged"))
-    native.cache_folder().mkdir(parents=True)
-    (native.cache_folder() / library.name).write_bytes(b"cut short")
-    assert fill(source) == 2.5
+    copy = shutil.copytree(native.cache_folder(), tmp_path / "copy" / "kernels")  # the first is mapped by now
+    (library,) = copy.glob("*.so")
+    library.write_bytes(damage(library.read_bytes()))
+    monkeypatch.setenv("LONGZOO_CACHE", str(copy.parent))
+    assert fill(source) == fill(source) == 2.5 and len(builds) == 2
+
+
+def test_an_unwritable_cache_keeps_the_fast_path(source, monkeypatch):
     monkeypatch.setenv("LONGZOO_CACHE", str(source))  # a file
     assert fill(source) == 2.5
 
