@@ -5,7 +5,8 @@ from typing import Any
 
 from .errors import UserError
 
-_EXTRAS = {"deepspeed": "deepspeed", "wandb": "wandb", "lm_eval": "eval", "mamba_ssm": "peers", "flash_attn": "peers"}
+_EXTRAS = {"deepspeed": "deepspeed", "wandb": "wandb", "lm_eval": "eval"}
+_EXTRAS |= dict.fromkeys(("mamba_ssm", "causal_conv1d", "flash_attn", "liger_kernel"), "peers")
 
 
 def require(module: str) -> Any:

@@ -1,10 +1,6 @@
 """The foreign signatures against their equations written out, and against mamba-ssm where it is installed."""
 
-import importlib
-import importlib.util
 import itertools
-import sys
-import types
 
 import pytest
 import torch
@@ -19,24 +15,6 @@ SHAPES = {"varying": (2, 3, 9), "grouped": (2, 2, 3, 9), "in three groups": (2, 
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-@pytest.fixture
-def mamba_ssm(monkeypatch):
-    """Imports a module of mamba-ssm without its CUDA extension, which its reference functions do not need."""
-    spec = importlib.util.find_spec("mamba_ssm")
-    if spec is None:
-        pytest.skip("mamba-ssm is not installed")
-    if "mamba_ssm" not in sys.modules:
-        package = types.ModuleType("mamba_ssm")
-        package.__path__ = spec.submodule_search_locations
-        monkeypatch.setitem(sys.modules, "mamba_ssm", package)
-        monkeypatch.setitem(sys.modules, "selective_scan_cuda", types.ModuleType("selective_scan_cuda"))
-    before = set(sys.modules)
-    yield lambda name: importlib.import_module(f"mamba_ssm.{name}")
-    for name in set(sys.modules) - before:
-        if name.startswith("mamba_ssm"):
-            del sys.modules[name]
 
 
 def randoms(**shapes):
@@ -152,6 +130,29 @@ def test_mamba_chunk_scan_combined_with_packed_documents():
     assert_matches(ours, recurrence, chunk_inputs(1) | randoms(initial_states=(1, 4, 3, 5)))
 
 
+@pytest.mark.filterwarnings("ignore:.*float64 needs the reference")
+def test_padding_in_seq_idx_is_as_good_as_absent():
+    seq_idx = torch.tensor([[-1] * 2 + [0] * 4 + [-1] + [1] * 5 + [-1] * 4])
+    real = seq_idx[0] >= 0
+
+    def run(steps, bounds, x, z, dt, B, C, weight, bias, **rest):
+        y, *states = compat.mamba_chunk_scan_combined(
+            x[:, steps], dt[:, steps], B=B[:, steps], C=C[:, steps], z=z[:, steps], **rest, chunk_size=8,
+            seq_idx=seq_idx[:, steps], cu_seqlens=torch.tensor(bounds), dt_softplus=True, return_final_states=True,
+            return_varlen_states=True,
+        )  # fmt: skip
+        conv, window = compat.causal_conv1d_fn(dt[:, steps].mT, weight, bias, seq_idx[:, steps], None, True)
+        return y, conv.mT, window, *states
+
+    def without_padding(**tensors):
+        y, conv, *states = run(real, [0, 4, 9, 9], **tensors)
+        spread = torch.eye(16, dtype=y.dtype)[real]  # back among zeros
+        return *(torch.einsum("bi...,il->bl...", part, spread) for part in (y, conv)), *states
+
+    tensors = chunk_inputs(1) | randoms(weight=(4, 3), bias=(4,))
+    assert_matches(lambda **tensors: run(slice(None), [2, 7, 12, 12], **tensors), without_padding, tensors)
+
+
 def test_mamba_chunk_scan_combined_against_mamba_ssm(mamba_ssm):
     reference = mamba_ssm("ops.triton.ssd_combined").ssd_chunk_scan_combined_ref
     tensors = {name: tensor.requires_grad_() for name, tensor in chunk_inputs(2).items()}
@@ -201,6 +202,15 @@ def test_causal_conv1d_fn():
     assert_matches(ours, expected, tensors)
     out = torch.zeros(2, 5, 3)
     assert ours(**tensors, final_states_out=out)[1] is out and torch.equal(out, expected(**tensors)[1])
+
+
+def test_causal_conv1d_varlen_states():
+    x = torch.arange(1.0, 10)[:, None] * torch.tensor([1, -1])
+    states = compat.causal_conv1d_varlen_states(x, torch.tensor([0, 5, 7, 7]).int(), 3)
+    assert states[:, 0].tolist() == (-states[:, 1]).tolist() == [[3, 4, 5], [0, 6, 7], [0, 0, 0]]
+    for bounds in ([0], [0, 10], [0, 5, 4], [-1, 3]):
+        with pytest.raises(ValueError, match="cu_seqlens must be"):
+            compat.causal_conv1d_varlen_states(x, torch.tensor(bounds), 3)
 
 
 @pytest.mark.parametrize("size", [3, 4, 7])
