@@ -7,6 +7,7 @@ import random
 import pytest
 import torch
 from launch import read_metrics, run_script, updates
+from run_checks import refusal
 from safetensors.torch import load_file
 
 from longzoo import load_model
