@@ -170,7 +170,7 @@ def test_the_paper_preset_plans_the_370m_model(capsys):
         ("--needle-margin 90", "cannot fit in the first 6 of a row"),
         ("--continue_training", "holds no checkpoint"),
         ("--config-path missing.json", "missing.json does not exist"),
-        ("--config-path mamba-130m", "is a mamba model"),
+        ("--config-path mamba-130m --model-type ramba", "is a mamba model"),
         ("--checkpoint-path nowhere", "nowhere holds no"),
         ("--total-steps 8", "give one of the two"),
         ("--task lm --task-id 1", "does not go with --task lm"),

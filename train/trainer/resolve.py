@@ -14,6 +14,7 @@ import torch
 from ...models.config import convert
 from ...utils.cli import flag
 from ...utils.errors import UserError
+from ...utils.metrics import last_line
 from ...utils.ranks import Ranks
 from .parts import S
 from .recipe import Recipe
@@ -41,6 +42,13 @@ def resolve(recipe: type[Recipe[S]], given: Mapping[str, Any], ranks: Ranks) -> 
     resumed = record is not None and record["script"] == recipe.name
     chosen = {*given, *(name for name, value in vars(asked).items() if getattr(s, name) != value)}
     rest = _recorded(s, record["settings"]) if record and resumed else recipe.fresh_defaults(s)
+    if (
+        record
+        and s.max_steps is None
+        and "data" in given
+        and last_line(s.folder)[0].get("step") == record["total_steps"]
+    ):
+        rest.pop("max_steps", None)  # a trial's command, repeated without its limit, asks for the rest of the data
     s = _fit_offload(replace(s, **{name: value for name, value in rest.items() if name not in chosen}), given)
     s.check()
     for name, need in recipe.idle_flags(s).items():

@@ -52,7 +52,7 @@ def test_two_ranks_match_one_and_resume(corpus, tmp_path, strategy):
         assert_identical(resumed, unbroken)
         assert_alike(taken, tmp_path / "one")  # saved on one rank, resumed on two
         shutil.rmtree(unbroken / "checkpoints/step-00000006")
-        run(*hard_run(corpus), "--output-dir", unbroken)  # and the reverse, from step 3
+        run(*hard_run(corpus), "--output-dir", unbroken, "--strategy", "ddp")  # and the reverse, from step 3
         assert_alike(unbroken, tmp_path / "one")
     rounded, exact = (read_metrics(tmp_path / name)[-1]["eval_loss"] for name in ("bf16", "one"))
     assert rounded != exact

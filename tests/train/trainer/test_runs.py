@@ -20,7 +20,7 @@ from longzoo.utils.tokenizer import load_tokenizer
 
 
 def resolve(command, ranks=1):
-    return settings_of(MambaInfinite, command.split(), ranks)
+    return settings_of(MambaInfinite, [*command.split(), "--dry-run"], ranks)  # which opens no data
 
 
 @pytest.mark.parametrize(
@@ -33,7 +33,7 @@ def resolve(command, ranks=1):
         ("--global-batch-size 8 --gradient-accumulate-every 2", 2, (8, 2, 2)),
         ("--batch-size 3 --gradient_accumulate_every 2", 2, (12, 3, 2)),
         ("--model mamba-130m", 8, (64, 1, 8)),
-        ("--preset paper --global-batch-size 4", 2, (4, 1, 2)),
+        ("--preset paper --model mamba-tiny --global-batch-size 4", 2, (4, 1, 2)),
     ],
 )
 def test_batch_shape(command, ranks, shape, tmp_path):
@@ -51,7 +51,7 @@ def test_batch_shape(command, ranks, shape, tmp_path):
         ("--learning-rate nan", "--learning-rate must be at least 0"),
         ("--delta_ratio 0", "--delta-ratio must be above 0"),
         ("--offload", "--offload needs --strategy"),
-        ("--preset huge", "--preset must be demo or paper"),
+        ("--preset huge", "huge.*--preset.*demo.*paper"),
     ],
 )
 def test_bad_settings_name_the_flag(command, message, tmp_path):
