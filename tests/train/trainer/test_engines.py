@@ -64,7 +64,8 @@ def test_a_sharding_engine_needs_no_launcher(corpus, tmp_path, strategy):
     if strategy == "deepspeed":
         pytest.importorskip("deepspeed")
     run(*hard_run(corpus), "--output-dir", tmp_path / "plain")
-    run_script(PROBE, as_argument([*hard_run(corpus), "--output-dir", tmp_path / "run", "--strategy", strategy]))
+    for steps in (3, 6):  # each forms a process group of its own
+        run(*hard_run(corpus, steps), "--output-dir", tmp_path / "run", "--strategy", strategy)
     assert_alike(tmp_path / "run", tmp_path / "plain")
 
 

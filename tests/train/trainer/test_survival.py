@@ -56,7 +56,7 @@ def test_a_run_killed_twice_ends_as_an_unbroken_one(corpus, tmp_path, ranks, opt
     with (folder / "metrics.jsonl").open("a") as file:
         file.write('{"step": 4')  # a line that the kill cut short
 
-    runs = [again, [*flags, "--output-dir", tmp_path / "unbroken"]]
+    runs = [[*again, "--stall-in-save", 0], [*flags, "--output-dir", tmp_path / "unbroken"]]
     if ranks == 1:
         for each in runs:
             run(*each)

@@ -38,6 +38,7 @@ class ZeroEngine(Engine):
 
     def close(self) -> None:
         self._zero.destroy()
+        require("deepspeed.utils.groups")._WORLD_GROUP = None  # else this process's next run would use the dead group
 
     def _build(self, plan: ModelPlan, weights: Weights, make_optimizer: MakeOptimizer, saved: Saved | None) -> None:
         os.environ["LOCAL_RANK"] = str(self.device.index or 0 if self.device.type == "cuda" else self.ranks.local_rank)
