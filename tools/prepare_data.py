@@ -1,6 +1,6 @@
 """Convert data ahead of training, deal it into Amber's chunks, or check chunks."""
 
-import dataclasses
+import itertools
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -10,8 +10,8 @@ from pathlib import Path
 from longzoo.eval.chunks.files import chunks_home, find_chunk_files, read_manifest
 from longzoo.train.papers.amber.mixing import check_chunk, plan_share, refuse_used_folder, write_chunks
 from longzoo.utils.cli import flag, parse, require_at_least, script
-from longzoo.utils.data import DataSettings, load_corpora, load_corpus, write_store
-from longzoo.utils.data.loading import make_encoder, progress_bar
+from longzoo.utils.data import DataSettings, load_corpora, write_store
+from longzoo.utils.data.loading import corpus_of, make_encoder, name_of, progress_bar, repeats
 from longzoo.utils.data.sources import File, Finder, short_names
 from longzoo.utils.errors import UserError
 from longzoo.utils.text import printable
@@ -72,8 +72,16 @@ def deal(settings: Settings, tokenizer: Tokenizer | None, chunks: int) -> None:
     if not is_distinct or not all(re.fullmatch(r"[\w-]{1,80}", name) for name in names):
         raise UserError(f"--source-names needs {len(groups)} distinct names made of letters, digits, - and _")
     row_length, sources = (settings.seq_length or AMBER_LENGTH) + 1, {}
-    for name, group in zip(names, groups, strict=True):
-        corpus = load_corpus(dataclasses.replace(settings, data=group), tokenizer, vocab_size=settings.vocab_size)
+    finder, encoder = Finder(settings), make_encoder(settings, tokenizer, settings.vocab_size)
+    found = [finder.sources(group) for group in groups]
+    corpora = [corpus_of(own, name_of(group, own), settings, encoder) for group, own in zip(groups, found, strict=True)]
+    holds_out = settings.holdout if settings.valid_rows is None else settings.valid_rows
+    if holds_out and (repeats([*itertools.chain(*found)]) or repeats([s for own in corpora for s in own.stores])):
+        raise UserError(
+            f"--data {' '.join(settings.data)} lists a source twice, whose held-out rows would be trained on; "
+            "list it once, or give --valid-rows 0"
+        )
+    for name, corpus in zip(names, corpora, strict=True):
         sources[name] = corpus, plan_share(corpus, row_length, chunks, settings.valid_rows, settings.holdout)
     write_chunks(
         folder, sources, tokenizer, row_length=row_length, chunks=chunks, seed=settings.seed, num_proc=settings.num_proc

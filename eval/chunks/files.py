@@ -12,12 +12,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ...files import write_json
+from ...utils.data.cache import cache_root, digest, locked, stamps_of
 from ...utils.data.corpus import Corpus
-from ...utils.data.loading import corpus_of, digest, locked, progress_bar, slot_of, stamps_of
+from ...utils.data.folders import File, expand
+from ...utils.data.loading import corpus_of, progress_bar, slot_of
 from ...utils.data.records import Encoder, RecordError, numbered_lines, parse_line
 from ...utils.data.settings import DataSettings
-from ...utils.data.sources import File, cache_root, expand
-from ...utils.data.text import Progress, read_text, whole_lines
+from ...utils.data.text import Progress, read_lines
 from ...utils.data.workers import leave_with_parent
 from ...utils.errors import UserError
 from ...utils.text import printable
@@ -72,7 +74,7 @@ def read_manifest(home: Path) -> dict[str, Any]:
 def take_census(files: Sequence[Path], settings: DataSettings) -> list[Census]:
     """Each file's rows and a digest of them. It is read once, without parsing; the result is cached."""
     folder = cache_root(settings) / "census"
-    notes = [folder / digest([os.path.realpath(file), stamps_of([File(file, "jsonl")])]) for file in files]
+    notes = [folder / digest([os.path.realpath(file), stamps_of([file])]) for file in files]
 
     def recall(note: Path) -> Census | None:
         with contextlib.suppress(OSError, ValueError, TypeError):
@@ -84,11 +86,10 @@ def take_census(files: Sequence[Path], settings: DataSettings) -> list[Census]:
         return [census for census in known if census]
     found = []
     with locked(folder), progress_bar("Counting rows", sum(file.stat().st_size for file in files)) as bar:
-        folder.mkdir(exist_ok=True)
         for file, note in zip(files, notes, strict=True):
             if not (census := recall(note)):
                 census = _count(file, bar.update)
-                note.write_text(json.dumps(census))
+                write_json(note, census)
             found.append(census)
     return found
 
@@ -145,7 +146,7 @@ def _convert_ahead(
 
 def _count(file: Path, progress: Progress) -> Census:
     rows, content = 0, hashlib.sha256()
-    for first, text in whole_lines(read_text(file, progress)):
+    for first, text in read_lines(file, progress):
         for _, line in numbered_lines(first, text):
             content.update(line.encode())
             rows += 1
@@ -162,7 +163,7 @@ def _number(path: Path) -> int:
 
 def _holds_text(file: Path, field: str | None) -> bool:
     """Shards of an ordinary corpus may have the same names as chunks."""
-    lines = (line for first, text in whole_lines(read_text(file)) for _, line in numbered_lines(first, text))
+    lines = (line for first, text in read_lines(file) for _, line in numbered_lines(first, text))
     try:
         return isinstance(Encoder(None, 1, field).pick(parse_line(next(lines, ""))), str)
     except RecordError:

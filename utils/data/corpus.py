@@ -54,7 +54,7 @@ class Corpus:
         self, stores: Sequence[Store], eos_id: int | None, name: str, span: tuple[int, int] | None = None
     ) -> None:
         self.name = name
-        self._stores, self._eos_id = stores, eos_id
+        self.stores, self._eos_id = stores, eos_id
         self._streams = [_Stream(store, eos_id) for store in stores]
         self._first_tokens = [0, *itertools.accumulate(stream.length for stream in self._streams)]
         self._first_documents = [0, *itertools.accumulate(stream.documents for stream in self._streams)]
@@ -68,7 +68,7 @@ class Corpus:
     @property
     def is_text(self) -> bool:
         """False if any of it arrived as token ids."""
-        return all(store.is_text for store in self._stores)
+        return all(store.is_text for store in self.stores)
 
     @property
     def fingerprint(self) -> str:
@@ -116,7 +116,7 @@ class Corpus:
     def part(self, start: int, stop: int, name: str | None = None) -> "Corpus":
         """The tokens from `start` up to `stop` as a corpus. A document that the cut divides is clipped."""
         self._check_span(start, stop)
-        return Corpus(self._stores, self._eos_id, name or self.name, (self._start + start, self._start + stop))
+        return Corpus(self.stores, self._eos_id, name or self.name, (self._start + start, self._start + stop))
 
     def _document_at(self, position: int) -> int:
         at = bisect_right(self._first_tokens, position) - 1

@@ -1,41 +1,53 @@
 """From settings to corpora, through a cache of token stores."""
 
 import contextlib
-import hashlib
 import itertools
-import json
 import os
-import shutil
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+import numpy as np
 from tqdm import tqdm
 
 from ...files import publishing
 from ..errors import UserError
 from ..text import printable
 from ..tokenizer import Tokenizer
+from .cache import cache_root, digest, filling_slot, locked, stamps_of, tell, verify, vouch_for
 from .corpus import Corpus
-from .readers import Job, read_source, size_of
+from .folders import File, some
+from .hub import Split
+from .readers import read_source, size_of
 from .records import Encoder
 from .settings import DataSettings
-from .sources import BUILT_IN, File, Finder, Source, Split, cache_root
-from .store import MANIFEST, VERSION, Block, Store, is_store, open_store, write_blocks
+from .sources import BUILT_IN, Finder, Source
+from .store import FILES, MANIFEST, VERSION, Block, Store, is_store, open_store, write_blocks
 from .text import Progress
 from .workers import run_in_order
 
+_READERS = 2  # raised whenever the same files come to give other tokens, so that cached stores are made again
 _LAUNCHED = time.time()
 _CLOCK_TICK = 0.02  # file times are this coarse
 
 
-def load_corpus(settings: DataSettings, tokenizer: Tokenizer | None, *, vocab_size: int | None = None) -> Corpus:
-    """All of `--data`. Ids are checked against `vocab_size`, by default the tokenizer's; ids need no tokenizer."""
-    sources = Finder(settings).sources(settings.data)
-    return corpus_of(sources, name_of(settings.data), settings, make_encoder(settings, tokenizer, vocab_size))
+def load_corpus(
+    settings: DataSettings, tokenizer: Tokenizer | None, *, vocab_size: int | None = None, evaluation: bool = False
+) -> Corpus:
+    """All of `--data` that is not in `--valid-data`.
+
+    Ids are checked against `vocab_size`, by default the tokenizer's; ids need no tokenizer.
+    For `evaluation`, a dataset gives its test split, else its validation split. The corpus's name says which.
+    """
+    finder = Finder(settings)
+    sources = finder.sources(settings.data, evaluation=evaluation)
+    if settings.valid_data and not evaluation:
+        sources = _apart_from(sources, finder.sources(settings.valid_data, validation=True))
+    return corpus_of(sources, name_of(settings.data, sources), settings, make_encoder(settings, tokenizer, vocab_size))
 
 
 def load_corpora(
@@ -50,31 +62,70 @@ def load_corpora(
     sources = finder.sources(settings.data)
     valid_names = settings.valid_data or (settings.data if finder.has_validation(settings.data) else ())
     valid_sources = finder.sources(valid_names, validation=True) if valid_names else []
-    corpus = corpus_of(sources, name_of(settings.data), settings, encoder)
+    read = partial(corpus_of, name=name_of(settings.data, sources), settings=settings, encoder=encoder)
     if not valid_sources:
-        return hold_out(corpus, settings)
-    valid_name = name_of([s.name for s in valid_sources if isinstance(s, Split)] or valid_names)
-    return corpus, corpus_of(valid_sources, valid_name, settings, encoder)
+        return _hold_out_unseen(sources, read, settings)
+    corpus = read(_apart_from(sources, valid_sources))
+    return corpus, corpus_of(valid_sources, name_of(valid_names, valid_sources), settings, encoder)
 
 
 def write_store(
     settings: DataSettings, tokenizer: Tokenizer | None, folder: Path, *, vocab_size: int | None = None
 ) -> Corpus:
     """Convert all of `--data` into one store that is itself a source. It replaces a store, and nothing else."""
-    encoder, name = make_encoder(settings, tokenizer, vocab_size), name_of(settings.data)
-    folder = folder.expanduser().resolve()
+    encoder, folder = make_encoder(settings, tokenizer, vocab_size), folder.expanduser().resolve()
     # An earlier result inside the source folder is not a source.
     sources = [s for s in Finder(settings).sources(settings.data) if not (isinstance(s, Store) and _is_at(s, folder))]
     for source in sources:
         if isinstance(source, Store):
             _check_store(source, encoder)
+            verify(source, settings)
+    if repeated := repeats(sources):
+        tell(f"warning: {repeated[0].name} is listed twice, so validate this store with --valid-data, not --holdout")
     with locked(folder):
-        ours = {MANIFEST, "tokens.bin", "offsets.bin"} if is_store(folder) else set()
+        ours = set(FILES) if is_store(folder) else set()
         if folder.exists() and (not folder.is_dir() or {path.name for path in folder.iterdir()} - ours):
             raise UserError(f"{folder} exists and holds more than a token store; choose another --output-dir")
-        with publishing(folder, folder=True) as partial:
-            _convert(sources, partial, name, settings, encoder)
-    return Corpus([open_store(folder)], tokenizer.eos_id if tokenizer else None, str(folder))
+        with publishing(folder, folder=True) as draft:
+            _convert(sources, draft, name_of(settings.data, sources), settings, encoder)
+    vouch_for(store := open_store(folder), settings)
+    return corpus_of([store], str(folder), settings, encoder)
+
+
+def repeats(sources: Sequence[Source]) -> list[Source]:
+    """Those that occur more than once."""
+    counts = Counter(source.identity for source in sources)
+    return [source for source in sources if counts[source.identity] > 1]
+
+
+def _apart_from(sources: Sequence[Source], held_out: Sequence[Source]) -> list[Source]:
+    """The training sources without those of validation, unless nothing would be left."""
+    held = {source.identity for source in held_out}
+    rest = [source for source in sources if source.identity not in held]
+    if shared := [source.name for source in sources if source.identity in held]:
+        effect = "is not trained on" if rest else "is all there is to train on: the validation loss is not held out"
+        tell(f"warning: {some(shared, 3)} is in both --data and --valid-data, and {effect}")
+    return rest or list(sources)
+
+
+def _once_each(sources: Sequence[Source]) -> list[Source]:
+    return list({source.identity: source for source in sources}.values())
+
+
+def _hold_out_unseen(
+    sources: Sequence[Source], read: Callable[[Sequence[Source]], Corpus], settings: DataSettings
+) -> tuple[Corpus, Corpus]:
+    """Repeats stay unless the held-out end reaches into one."""
+    repeated = {source.name for source in repeats(sources)} if settings.holdout else set()
+    end = list(itertools.takewhile(lambda source: source.name not in repeated, reversed(sources)))[::-1]
+    if end:
+        train, valid = hold_out(corpus := read(sources), settings)
+        if settings.holdout and corpus.stores[-1].name in {store.name for store in repeats(corpus.stores)}:
+            sources, repeated = corpus.stores, {corpus.name}  # files, and the store that was made of them
+        elif not repeated or len(read(end)) >= len(valid):
+            return train, valid
+    tell(f"warning: {min(repeated)} is listed twice but read once, to keep the held-out part out of training")
+    return hold_out(read(_once_each(sources)), settings)
 
 
 def hold_out(corpus: Corpus, settings: DataSettings) -> tuple[Corpus, Corpus]:
@@ -101,9 +152,11 @@ def make_encoder(
     return Encoder(tokenizer, size, settings.text_field, row_length)
 
 
-def name_of(names: Sequence[str]) -> str:
-    shown = ", ".join(map(os.fspath, names[:3])) or BUILT_IN
-    return shown if len(names) <= 3 else f"{shown} and {len(names) - 3} more"
+def name_of(names: Sequence[str], sources: Sequence[Source]) -> str:
+    """A dataset goes by the split that is read."""
+    splits = [source for source in sources if isinstance(source, Split)]
+    others = [name for name in map(os.fspath, names) if name not in {split.request.source for split in splits}]
+    return some([*(split.name for split in splits), *others], 3) or BUILT_IN
 
 
 def corpus_of(sources: Sequence[Source], name: str, settings: DataSettings, encoder: Encoder) -> Corpus:
@@ -111,33 +164,18 @@ def corpus_of(sources: Sequence[Source], name: str, settings: DataSettings, enco
     for is_prepared, group in itertools.groupby(sources, key=lambda source: isinstance(source, Store)):
         run: list[Any] = list(group)
         stores += run if is_prepared else [_cached(run, name, settings, encoder)]
+        for store in run if is_prepared else ():
+            verify(store, settings)
     if not stores:
         raise UserError(f"the corpus is empty: there are no files in {name}")
     for store in stores:
         _check_store(store, encoder)
+        for note, origin in store.notes.items():
+            tell(f"warning: {origin}: {note}")
     return Corpus(stores, encoder.tokenizer.eos_id if encoder.tokenizer else None, name)
 
 
-@contextlib.contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Be the only process that writes `folder`. The lock dies with its holder."""
-    lock = FileLock(folder.with_name(f".{folder.name}.lock"))
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire(timeout=30)
-        except Timeout:
-            print(printable(f"Waiting for another process to prepare {folder}"), file=sys.stderr)
-            lock.acquire(poll_interval=0.5)
-    except OSError as error:
-        raise UserError(f"cannot write in {folder.parent}: {error.strerror}; choose another folder") from error
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def progress_bar(name: str, total: int, unit: str = "B") -> "tqdm[Any]":
+def progress_bar(name: str, total: int | None, unit: str = "B") -> "tqdm[Any]":
     interval = 0.1 if sys.stderr.isatty() else 30  # a log file needs few lines
     return tqdm(desc=printable(name), total=total, unit=unit, unit_scale=True, delay=2, mininterval=interval)
 
@@ -159,15 +197,16 @@ def _check_store(store: Store, encoder: Encoder) -> None:
 def slot_of(sources: Sequence[File | Split], settings: DataSettings, encoder: Encoder) -> Path:
     """Each request has one slot, with a store for the files' present state, so that edits don't pile up copies."""
     tokenizer = encoder.tokenizer.fingerprint if encoder.tokenizer else None
-    kinds = [[s.format if isinstance(s, File) else s.name, *map(os.path.realpath, s.paths)] for s in sources]
+    kinds = [[s.format, *map(os.path.realpath, s.paths)] if isinstance(s, File) else s.identity for s in sources]
     request = [VERSION, kinds, tokenizer, encoder.dtype(is_text=False).name, encoder.field, encoder.row_length]
     return cache_root(settings) / digest(request)
 
 
 def _cached(sources: Sequence[File | Split], name: str, settings: DataSettings, encoder: Encoder) -> Store:
     slot = slot_of(sources, settings, encoder)
-    stamps = stamps_of(sources)
-    folder = slot / digest(stamps)
+    paths = [path for source in sources for path in source.paths]
+    stamps = stamps_of(paths)
+    folder = slot / digest([_READERS, stamps])
     # With several ranks, what one of them has converted since the launch is fresh enough for the others.
     is_launched = int(os.environ.get("WORLD_SIZE") or os.environ.get("SLURM_NTASKS") or 1) > 1
     oldest = (_LAUNCHED if is_launched else float("inf")) if settings.overwrite_cache else 0
@@ -175,6 +214,8 @@ def _cached(sources: Sequence[File | Split], name: str, settings: DataSettings, 
     def usable() -> Store | None:
         try:
             store, is_fresh = open_store(folder), (folder / MANIFEST).stat().st_mtime >= oldest
+            if is_fresh:
+                verify(store, settings)
         except (OSError, UserError):
             return None
         # Converting again finds the line of an id that this vocabulary lacks.
@@ -187,34 +228,33 @@ def _cached(sources: Sequence[File | Split], name: str, settings: DataSettings, 
             return store
         newest = max((stamp[-1] for stamp in stamps), default=0) / 1e9
         time.sleep(min(_CLOCK_TICK, max(0, newest + _CLOCK_TICK - time.time())))  # so that any later edit shows
-        shutil.rmtree(slot, ignore_errors=True)
-        with publishing(folder, folder=True) as partial:
-            _convert(sources, partial, name, settings, encoder)
-            if stamps_of(sources) != stamps:
+        with filling_slot(folder) as draft:
+            _convert(sources, draft, name, settings, encoder)
+            if stamps_of(paths) != stamps:
                 raise UserError(f"{name} changed while it was being read; run again once it is written")
-        return open_store(folder)
-
-
-def stamps_of(sources: Sequence[File | Split]) -> list[tuple[int, int, int]]:
-    """The change time catches an edit that keeps the size and restores the modification time."""
-    try:
-        return [(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for source in sources for s in map(os.stat, source.paths)]
-    except OSError as error:
-        raise UserError(f"cannot read {error.filename}: {error.strerror}") from error
-
-
-def digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]
+        vouch_for(store := open_store(folder), settings)
+        return store
 
 
 def _convert(sources: Sequence[Source], folder: Path, name: str, settings: DataSettings, encoder: Encoder) -> None:
-    def items(progress: Progress) -> Iterator[Block | Job]:
-        for source in sources:
-            yield from read_source(source, encoder, progress)
+    def blocks(progress: Progress) -> Generator[Block, None, None]:
+        for limit, group in itertools.groupby(sources, lambda s: s.request.tokens if isinstance(s, Split) else None):
+            for run in ([source] for source in group) if limit else [group]:
+                items = (item for source in run for item in read_source(source, encoder, progress))
+                results: Any = run_in_order(items, encoder, settings.num_proc)
+                with contextlib.closing(items), contextlib.closing(results):
+                    yield from _up_to(limit, results) if limit else results
 
     tokenizer = encoder.tokenizer
     identity = {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint} if tokenizer else None
-    with progress_bar(f"Preparing {name}", sum(map(size_of, sources))) as bar:
-        blocks: Any = run_in_order(items(bar.update), encoder, settings.num_proc)
-        with contextlib.closing(blocks):
-            write_blocks(folder, blocks, identity, name)
+    with progress_bar(f"Preparing {name}", size_of(sources)) as bar, contextlib.closing(blocks(bar.update)) as stream:
+        write_blocks(folder, stream, identity, name)
+
+
+def _up_to(tokens: int, blocks: Iterator[Block]) -> Iterator[Block]:
+    for block in blocks:
+        if len(block.ids) >= tokens:
+            yield block._replace(ids=block.ids[:tokens], ends=np.minimum(block.ends, tokens))
+            return
+        yield block
+        tokens -= len(block.ids)

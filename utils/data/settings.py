@@ -4,13 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-DataFormat = Literal["auto", "text", "raw", "jsonl", "parquet", "uint16", "uint32"]
+DataFormat = Literal["auto", "text", "raw", "jsonl", "csv", "parquet", "uint16", "uint32"]
 
 
 @dataclass(kw_only=True)
 class DataSettings:
     data: tuple[str, ...] = ()
-    """Files, folders, globs, token stores or Hugging Face datasets. Default: Python's standard library."""
+    """Files, folders, globs, token stores or Hugging Face datasets, as in allenai/c4,subset=en,tokens=1e8.
+    Default: Python's standard library."""
     valid_data: tuple[str, ...] = ()
     """Validation sources. Default: the dataset's validation split, or else a held-out part of --data."""
     data_format: DataFormat = "auto"
@@ -18,9 +19,9 @@ class DataSettings:
     tokenizer: str | None = None
     """bytes, a folder or a hub id. Default: the model's own."""
     text_field: str | None = None
-    """The field or column that holds text or ids. Default: token_ids, input_ids, text, or a table's first column."""
+    """The field or column that holds text or ids. Default: token_ids, input_ids, text, or a table's one text column."""
     data_config: str | None = None
-    """The subset of a Hugging Face dataset."""
+    """The subset of Hugging Face datasets that name none."""
     data_split: str | None = None
     """The split of a Hugging Face dataset. Default: train, or the only one."""
     valid_split: str | None = None
@@ -32,6 +33,6 @@ class DataSettings:
     num_proc: int | None = None
     """Processes that convert data. Default: one per core, at most 16."""
     cache_dir: Path | None = None
-    """Where converted data is kept. Default: $LONGZOO_CACHE, or ~/.cache/longzoo."""
+    """Where converted data is kept. Default: $LONGZOO_CACHE, or longzoo in $XDG_CACHE_HOME or ~/.cache."""
     overwrite_cache: bool = False
     """Convert the data again although it is cached."""

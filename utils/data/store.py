@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ..errors import UserError
 
 MANIFEST = "store.json"
+FILES = ("tokens.bin", "offsets.bin", MANIFEST)
 FORMAT = "longzoo-tokens"
 VERSION = 1
 _DTYPES = {"uint8": "<u1", "uint16": "<u2", "uint32": "<u4"}
@@ -26,6 +27,7 @@ class Block(NamedTuple):
     ends: NDArray[np.int64]  # positions in `ids` at which a document ends
     is_text: bool
     origin: str
+    notes: tuple[str, ...] = ()  # what a user should know about how it was read
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,15 @@ class Store:
     max_id: int
     tokenizer: dict[str, str] | None  # name and fingerprint, for text
     fingerprint: str
+    notes: dict[str, str]  # each with the first file that it is true of
+
+    @property
+    def name(self) -> str:
+        return str(self.folder)
+
+    @property
+    def identity(self) -> str:
+        return self.fingerprint
 
 
 def is_store(folder: Path) -> bool:
@@ -54,10 +65,23 @@ def open_store(folder: Path) -> Store:
             if offsets[0] != 0 or offsets[-1] != len(tokens):
                 raise ValueError("offsets.bin does not match tokens.bin")
             is_text, tokenizer = manifest["content"] == "text", manifest["tokenizer"]
-            return Store(folder, tokens, offsets, is_text, manifest["max_id"], tokenizer, manifest["fingerprint"])
+            max_id, fingerprint, notes = manifest["max_id"], manifest["fingerprint"], dict(manifest.get("notes", {}))
+            return Store(folder, tokens, offsets, is_text, max_id, tokenizer, fingerprint, notes)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"the token store {folder} is damaged ({error}); prepare it again") from error
     raise UserError(f"the token store {folder} has format version {manifest['version']}; upgrade longzoo to read it")
+
+
+def check_fingerprint(store: Store) -> None:
+    with (store.folder / "tokens.bin").open("rb") as tokens, (store.folder / "offsets.bin").open("rb") as offsets:
+        offsets.seek(8)
+        hashes = [hashlib.file_digest(file, "sha256").digest() for file in (tokens, offsets)]
+    if _fingerprint(store.tokens.dtype.name, *hashes) != store.fingerprint:
+        raise UserError(f"the token store {store.folder} no longer matches its fingerprint; copy or prepare it again")
+
+
+def _fingerprint(dtype: str, token_hash: bytes, offset_hash: bytes) -> str:
+    return hashlib.sha256(dtype.encode() + token_hash + offset_hash).hexdigest()[:32]
 
 
 def _map(path: Path, dtype: str, count: int) -> NDArray[Any]:
@@ -71,18 +95,21 @@ def _map(path: Path, dtype: str, count: int) -> NDArray[Any]:
 def write_blocks(folder: Path, blocks: Iterable[Block], tokenizer: dict[str, str] | None, label: str) -> None:
     """Write a store into the empty `folder`. Empty documents are dropped."""
     first: Block | None = None
+    notes: dict[str, str] = {}
     count = documents = last_end = max_id = 0
     token_hash, offset_hash = hashlib.sha256(), hashlib.sha256()
     with (folder / "tokens.bin").open("wb") as tokens, (folder / "offsets.bin").open("wb") as offsets:
         offsets.write(bytes(8))
         for block in blocks:
+            for note in block.notes:
+                notes.setdefault(note, Path(block.origin).name)
             if len(block.ids):
                 first = first or block
                 if block.is_text != first.is_text:
                     text, ids = (block, first) if block.is_text else (first, block)
                     raise UserError(
                         f"{text.origin} holds text but {ids.origin} holds token ids; "
-                        "to mix them, make a store of each with `longzoo prepare-data` and list the stores"
+                        "name only one kind in --data or, to mix them, list a store of each from `longzoo prepare-data`"
                     )
                 tokens.write(block.ids.data)
                 token_hash.update(block.ids.data)
@@ -106,6 +133,7 @@ def write_blocks(folder: Path, blocks: Iterable[Block], tokenizer: dict[str, str
         "documents": documents,
         "max_id": max_id,
         "tokenizer": tokenizer if first.is_text else None,
-        "fingerprint": hashlib.sha256(dtype.encode() + token_hash.digest() + offset_hash.digest()).hexdigest()[:32],
+        "fingerprint": _fingerprint(dtype, token_hash.digest(), offset_hash.digest()),
+        "notes": notes,
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")

@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 from ..errors import UserError
 
 BLOCK = 1 << 20  # bytes read at once
+RECORD_LIMIT = 1 << 28  # characters of one record, which is held in memory whole
 COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 _BOMS = {  # UTF-32's little-endian mark begins with UTF-16's
     codecs.BOM_UTF32_LE: "utf-32-le",
@@ -70,13 +71,15 @@ def _zstd_blocks(file: BinaryIO) -> Iterator[bytes]:
         yield bytes(output)
 
 
+def suffix_of(path: Path) -> str:
+    """`.jsonl` for `a.JSONL.gz`."""
+    return (Path(path.stem) if path.suffix.lower() in COMPRESSED else path).suffix.lower()
+
+
 def looks_like_text(path: Path) -> bool:
+    """In any encoding: token ids are all but sure to hold a byte below the tab, and text is not."""
     head = next(read_bytes(path), b"")[:4096]
-    encoding = next((name for bom, name in _BOMS.items() if head.startswith(bom)), "utf-8")
-    try:
-        return "\0" not in codecs.getincrementaldecoder(encoding)().decode(head)
-    except UnicodeDecodeError:
-        return False
+    return head.startswith(tuple(_BOMS)) or min(head, default=9) >= 9
 
 
 def read_text(path: str | os.PathLike[str], progress: Progress | None = None) -> Iterator[str]:
@@ -121,11 +124,13 @@ def as_document(parts: Iterable[str]) -> Iterator[str]:
         yield "\n"
 
 
-def whole_lines(parts: Iterable[str]) -> Iterator[tuple[int, str]]:
-    """The text regrouped into runs of whole lines, each with the number of its first."""
+def read_lines(path: Path, progress: Progress | None = None) -> Iterator[tuple[int, str]]:
+    """A file's text in runs of whole lines, each with the number of its first."""
     line = 1
     held: list[str] = []
-    for part in parts:
+    for part in read_text(path, progress):
+        if sum(map(len, held)) + len(part.partition("\n")[0]) > RECORD_LIMIT:
+            raise too_long(f"{path}, line {line}")
         body, newline, rest = part.rpartition("\n")
         if newline:
             yield line, "".join([*held, body])
@@ -133,3 +138,10 @@ def whole_lines(parts: Iterable[str]) -> Iterator[tuple[int, str]]:
         held.append(rest)
     if last := "".join(held):
         yield line, last
+
+
+def too_long(where: str) -> UserError:
+    return UserError(
+        f"{where}: the record is over the limit of {RECORD_LIMIT:,} characters; "
+        "split it, or keep it in a text or token file, which may have any size"
+    )

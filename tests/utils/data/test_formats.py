@@ -6,6 +6,7 @@ import lzma
 import pickle
 import sysconfig
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -156,6 +157,7 @@ def test_a_hub_dataset_with_subsets(tmp_path, monkeypatch):
         return real(str(copy), *args, cache_dir=str(tmp_path / "downloads"), **options)
 
     monkeypatch.setattr(datasets, "load_dataset", from_the_copy)
+    monkeypatch.setattr("huggingface_hub.dataset_info", lambda *_, **__: SimpleNamespace(sha="c0ffee"))
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
     assert documents(load("someone/corpus", data_config="en")) == ENDED
     assert documents(load(copy, data_config="fr")) == [[*b"un", 256]]

@@ -1,17 +1,23 @@
 """Preparing text as bytes, and the cost of loading batches. A length is a size in megabytes."""
 
+import csv
 import json
 import statistics
+import struct
 import sys
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 from ....utils.data import DataSettings, load_corpus
 from ....utils.data.store import open_store
 from ....utils.metrics import read_metrics
 from ....utils.tokenizer import ByteTokenizer
 from .. import Figures, Setup, benchmark, run_process
+from ..process import Usage
 
 _MB = 10**6
 
@@ -34,15 +40,54 @@ def _write_document(folder: Path, text: str, megabytes: int) -> int:
         return sum(map(file.write, [text.encode()] * megabytes))
 
 
+def _records(text: str) -> list[str]:
+    return [text[start : start + 4000] for start in range(0, len(text), 4000)]
+
+
 def _write_records(folder: Path, text: str, megabytes: int) -> int:
-    records = ({"text": text[start : start + 4000]} for start in range(0, len(text), 4000))
-    lines = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+    lines = "".join(json.dumps({"text": record}, ensure_ascii=False) + "\n" for record in _records(text))
     with (folder / "all.jsonl").open("wb") as file:
         file.writelines([lines.encode()] * megabytes)
     return megabytes * len(text.encode())
 
 
-def _prepare(write: Callable[[Path, str, int], int], megabytes: int) -> dict[str, float | str]:
+def _write_table(folder: Path, text: str, megabytes: int) -> int:
+    with (folder / "all.csv").open("w", encoding="utf-8", newline="") as file:
+        csv.writer(file).writerows([["id", "text"], *enumerate(_records(text) * megabytes)])
+    return megabytes * len(text.encode())
+
+
+def _write_array(folder: Path, text: str, megabytes: int) -> int:
+    with (folder / "all.json").open("w", encoding="utf-8") as file:
+        json.dump([{"text": record} for record in _records(text)] * megabytes, file, ensure_ascii=False, indent=2)
+    return megabytes * len(text.encode())
+
+
+def _write_parquet(folder: Path, text: str, megabytes: int) -> int:
+    import pyarrow.parquet
+
+    table = pyarrow.concat_tables([pyarrow.table({"text": _records(text)})] * megabytes)
+    pyarrow.parquet.write_table(table, folder / "all.parquet", use_dictionary=False)
+    return megabytes * len(text.encode())
+
+
+def _write_ids(form: str, folder: Path, text: str, megabytes: int) -> int:
+    """Two bytes for each id, in documents of 100."""
+    rows = np.resize(np.frombuffer(text.encode(), np.uint8).astype("<u2"), (megabytes * _MB // 200, 100))
+    if form == "npy":
+        np.save(folder / "all.npy", rows)
+        return rows.size
+    with (folder / "all.bin").open("wb") as file:
+        file.write(struct.pack("<3i1012x", 20240520, 1, rows.size) if form == "llm.c" else b"")
+        rows.tofile(file)
+    if form == "Megatron":
+        header = struct.pack("<9sQBQQ", b"MMIDIDX", 1, 8, len(rows), len(rows) + 1)
+        arrays = np.full(len(rows), 100, "<i4"), 200 * np.arange(len(rows)), np.arange(len(rows) + 1)
+        (folder / "all.idx").write_bytes(header + b"".join(array.tobytes() for array in arrays))
+    return rows.size
+
+
+def _prepare(write: Callable[[Path, str, int], int], megabytes: int) -> tuple[int, Usage]:
     """The whole command, from the interpreter's start until the store is on disk."""
     with tempfile.TemporaryDirectory() as scratch:
         source, store = Path(scratch, "source"), Path(scratch, "store")
@@ -51,7 +96,12 @@ def _prepare(write: Callable[[Path, str, int], int], megabytes: int) -> dict[str
         command = [sys.executable, "-m", "longzoo.tools.prepare_data", "--data", source, "--output-dir", store]
         usage = run_process(list(map(str, command)))
         if (stored := len(open_store(store).tokens)) != size:
-            raise RuntimeError(f"the store holds {stored} bytes of {size}")
+            raise RuntimeError(f"the store holds {stored} tokens of {size}")
+    return size, usage
+
+
+def _speed(write: Callable[[Path, str, int], int], megabytes: int) -> dict[str, float | str]:
+    size, usage = _prepare(write, megabytes)
     return {"MB of text": size / _MB, "MB/s": size / _MB / usage.seconds, "peak MB": usage.peak_bytes / _MB}
 
 
@@ -59,13 +109,26 @@ def _prepare(write: Callable[[Path, str, int], int], megabytes: int) -> dict[str
 def prepare_data(setup: Setup) -> Figures:
     """Preparing text as bytes. Needs twice its size in the temporary folder."""
     forms = {"files of 1 MB": _write_files, "one document": _write_document, "JSONL, 4 kB records": _write_records}
-    return Figures({name: _prepare(write, setup.length) for name, write in forms.items()})
+    return Figures({name: _speed(write, setup.length) for name, write in forms.items()})
 
 
 @benchmark("train", lengths=(10_000,), smoke_length=2, slow=True)
 def prepare_data_tenfold(setup: Setup) -> Figures:
     """Preparing ten times as much, to show that memory stays flat."""
-    return Figures({"one document": _prepare(_write_document, setup.length)})
+    return Figures({"one document": _speed(_write_document, setup.length)})
+
+
+@benchmark("train", lengths=(50,), smoke_length=1, slow=True)
+def prepare_formats(setup: Setup) -> Figures:
+    """Each format at one size and at ten times that: time should follow the size, and memory should not."""
+    forms: dict[str, Callable[[Path, str, int], int]] = {"CSV": _write_table, "JSON array": _write_array}
+    forms |= {"Parquet": _write_parquet} | {f: partial(_write_ids, f) for f in ("npy", "nanoGPT", "llm.c", "Megatron")}
+    rows: dict[str, dict[str, float | str]] = {}
+    for name in setup.pick(tuple(forms), smoke=("Megatron",)):
+        once, tenfold = (_prepare(forms[name], times * setup.length)[1] for times in (1, 10))
+        rows[name] = {"CPU time, tenfold / once": tenfold.cpu_seconds / once.cpu_seconds}
+        rows[name] |= {"peak MB": once.peak_bytes / _MB, "peak MB, tenfold": tenfold.peak_bytes / _MB}
+    return Figures(rows)
 
 
 @benchmark("train", lengths=(256,), slow=True)

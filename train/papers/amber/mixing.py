@@ -16,10 +16,11 @@ from numpy.typing import NDArray
 
 from ....eval.chunks.files import MANIFEST, VERSION
 from ....files import publishing
+from ....utils.data.cache import locked
 from ....utils.data.corpus import Corpus
-from ....utils.data.loading import locked, progress_bar
+from ....utils.data.loading import progress_bar
 from ....utils.data.records import Encoder, RecordError, numbered_lines, parse_line
-from ....utils.data.text import Progress, read_text, whole_lines
+from ....utils.data.text import Progress, read_lines
 from ....utils.data.workers import run_in_order
 from ....utils.errors import UserError
 from ....utils.tokenizer import Tokenizer
@@ -100,6 +101,7 @@ def write_chunks(
                     _append(draft / file, lines)
                     bar.update(tokens)
             (draft / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+            refuse_used_folder(folder)  # a rival that no lock held off may have been faster
 
 
 def refuse_used_folder(folder: Path) -> None:
@@ -134,7 +136,7 @@ class Report:
 
 def check_chunk(file: Path, encoder: Encoder, num_proc: int | None, progress: Progress | None = None) -> Report:
     report = Report()
-    jobs: Iterator[Any] = (partial(_check_lines, str(file), *lines) for lines in whole_lines(read_text(file, progress)))
+    jobs: Iterator[Any] = (partial(_check_lines, str(file), *lines) for lines in read_lines(file, progress))
     try:
         for part in run_in_order(jobs, encoder, num_proc):
             report.mix += part.mix
