@@ -54,6 +54,14 @@ def test_chunks_are_equally_mixed_and_no_row_is_used_twice(tmp_path, capsys):
     assert "code.jsonl fills 31 rows" in refusal(capsys, *flags, "--valid-rows", 28, "--output-dir", tmp_path / "x").err
 
 
+def test_chunks_refuse_a_source_twice_unless_nothing_is_held_out(tmp_path, capsys):
+    source = write_jsonl(tmp_path / "in" / "a.jsonl", [{"text": "some text"}] * 9)
+    flags = ("--data", source, source.parent, "--n-chunks", 2, "--seq-length", 4, "--output-dir", tmp_path / "out")
+    assert "lists a source twice" in refusal(capsys, *flags).err
+    prepare(*flags, "--valid-rows", 0)
+    assert len(records(tmp_path / "out" / "train" / "train_0.jsonl")) == 18
+
+
 def test_the_check_reports_every_bad_line_and_an_uneven_mix(tmp_path, capsys):
     write_chunks(tmp_path, [4, 4], length=2)
     with (tmp_path / "train" / "train_1.jsonl").open("a") as file:
@@ -86,5 +94,5 @@ def test_bad_flags(tmp_path, monkeypatch, capsys, flags, message):
 def test_the_benchmark_prepares_what_it_wrote(tmp_path, capsys):
     from longzoo.tools import bench_train
 
-    bench_train.main(["--cases", "prepare_data_tenfold", "--smoke", "--output-dir", str(tmp_path)])
+    bench_train.main(["--cases", "prepare_data_tenfold", "prepare_formats", "--smoke", "--output-dir", str(tmp_path)])
     assert "peak MB" in capsys.readouterr().out

@@ -84,12 +84,16 @@ class Split:
         streaming = is_part and bool(self.count or not needs_count)
         rows = self.request.load(self.commit or self.request.revision, streaming=streaming)[self.split]
         count = len(rows) if hasattr(rows, "__len__") else self.count if needs_count and self.count else 1 << 62
-        ends = (b and (round(int(b[:-1]) * count / 100) if b[-1] == "%" else int(b)) for b in self.bounds)
-        wanted = range(count)[slice(*ends)]
+        start, stop = (_row(bound, count) if bound else None for bound in self.bounds)
+        wanted = range(count)[start:stop]
         with self.request.explaining():
             if wanted:
                 rows = rows.skip(wanted.start) if wanted.start else rows
                 yield from (rows.take(len(wanted)) if wanted.stop < count else rows).with_format("arrow").iter(size)
+
+
+def _row(bound: str, count: int) -> int:
+    return round(int(bound[:-1]) * count / 100) if bound.endswith("%") else int(bound)
 
 
 def is_saved_dataset(path: Path) -> bool:

@@ -160,9 +160,14 @@ def _csv_rows(path: Path, encoder: Encoder, progress: Progress) -> Iterator[tupl
     lines = (line + "\n" for _, text in read_lines(path, progress) for line in text.split("\n"))
     top = list(itertools.islice(lines, 1000))
     skipped, separator = _find_header(top[:20], encoder)
-    quotes = separator != "\t" or _follows_quoting(top[skipped:])
-    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-    reader = csv.reader(itertools.chain(top[skipped:], lines), delimiter=separator, quoting=quoting, strict=True)
+    top = top[skipped:]
+    reader = csv.reader(
+        itertools.chain(top, lines),
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if separator != "\t" or _follows_quoting(top) else csv.QUOTE_NONE,
+        skipinitialspace=f"{separator} " in "".join(top[:1]),
+        strict=True,
+    )
     line = skipped + 1
     try:
         for cells in reader:
@@ -175,16 +180,23 @@ def _csv_rows(path: Path, encoder: Encoder, progress: Progress) -> Iterator[tupl
 
 def _find_header(lines: Sequence[str], encoder: Encoder) -> tuple[int, str]:
     """Its index and its separator. Only a header that names the text's column is found below a title."""
-    splits = []
+
+    def cells(line: str, separator: str) -> list[str]:
+        row = next(csv.reader([line[:9999]], delimiter=separator, skipinitialspace=True), [])
+        return [] if line.startswith(("sep=", "# ")) and not named(encoder.fields, row) else list(filter(None, row))
+
+    first = None
     for at, line in enumerate(lines):
-        options = {separator: next(csv.reader([line[:9999]], delimiter=separator), []) for separator in _SEPARATORS}
+        options = {separator: cells(line, separator) for separator in _SEPARATORS}
         separator = max(options, key=lambda own: (bool(named(encoder.fields, options[own])), len(options[own])))
-        if cells := list(filter(str.strip, options[separator])):
-            above = (next(csv.reader([earlier[:9999]], delimiter=separator), []) for earlier in lines[:at])
-            if named(encoder.fields, cells) and all(len(list(filter(None, row))) < len(cells) for row in above):
-                return at, separator
-            splits.append((at, separator))
-    return splits[0] if splits else (0, ",")
+        widths = [len(cells(above, separator)) for above in lines[:at]] or [0]
+        if named(encoder.fields, options[separator]) and (not widths[-1] or max(widths) < len(options[separator])):
+            return at, separator
+        if options[separator] and line.strip("\t,;| \n"):
+            first = first or (at, separator)
+        if line.count('"') % 2:  # the next lines are inside a cell
+            break
+    return first or (0, ",")
 
 
 def _follows_quoting(lines: Iterable[str]) -> bool:

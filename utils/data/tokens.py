@@ -28,14 +28,14 @@ _AT_ONCE = 1 << 16  # document ends
 class _Layout(NamedTuple):
     dtype: np.dtype[Any]
     header: int = 0  # bytes
-    count: int | None = None  # of ids, if a header or an index says
+    length: int | None = None  # of ids, if a header or an index says
     ends: Iterable[NDArray[np.int64]] = ()  # of documents, in rising runs
 
 
 def read_tokens(file: File, encoder: Encoder, progress: Progress) -> Iterator[Block]:
     parts = read_bytes(file.path, progress)
     head = next(parts, b"")
-    dtype, header, count, runs = _layout(file, head, encoder.vocab_size)
+    dtype, header, length, runs = _layout(file, head, encoder.vocab_size)
     done, ends, runs = 0, np.empty(0, np.int64), iter(runs)
     for data in itertools.chain([head[header:]], parts):
         if len(data) % dtype.itemsize:
@@ -51,8 +51,8 @@ def read_tokens(file: File, encoder: Encoder, progress: Progress) -> Iterator[Bl
         own, ends = np.split(ends, [np.searchsorted(ends, done + len(ids), side="right")])
         yield Block(checked, own - done, False, file.name)
         done += len(ids)
-    if count not in (None, done):
-        raise UserError(f"{file.index or 'the header'} lists {count} tokens, but {file.path} holds {done}")
+    if length not in (None, done):
+        raise UserError(f"{file.index or 'the header'} lists {length} tokens, but {file.path} holds {done}")
     yield Block(np.empty(0, np.uint8), np.zeros(1, np.int64), False, file.name)
 
 
@@ -75,7 +75,7 @@ def _layout(file: File, head: bytes, vocab_size: int) -> _Layout:
         layout = _Layout(np.dtype("<u4" if file.format == "uint32" else "<u2"))
     if file.index:
         lengths = _read_lengths(file.index)
-        return layout._replace(count=int(lengths.sum()), ends=[np.cumsum(lengths)])
+        return layout._replace(length=int(lengths.sum()), ends=[np.cumsum(lengths)])
     return layout
 
 
@@ -115,7 +115,7 @@ def _megatron_layout(index: Path) -> _Layout:
             yield start_of(firsts[(firsts > 0) & (firsts < sequences)])
 
     if not sequences:
-        return _Layout(dtype, count=0)
+        return _Layout(dtype, length=0)
     return _Layout(dtype, 0, int(start_of(-1)) + np.fromfile(index, "<i4", 1, offset=offsets_at - 4).item(), ends())
 
 

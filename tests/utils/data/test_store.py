@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import resource
@@ -10,7 +11,7 @@ import pytest
 from corpora import documents, write_jsonl
 from launch import Job, run_script
 
-from longzoo.utils.data import DataSettings, load_corpora, load_corpus, loading, write_store
+from longzoo.utils.data import DataSettings, cache, load_corpora, load_corpus, loading, write_store
 from longzoo.utils.errors import UserError
 from longzoo.utils.tokenizer import ByteTokenizer
 
@@ -143,3 +144,46 @@ def test_a_killed_preparation_leaves_nothing_whole_and_rivals_share_one(tmp_path
     assert not list(cache.rglob("store.json"))
     assert run_script("tools/prepare_data.py", *flags, ranks=2).stdout.count("1,980,000 tokens") == 2
     assert len(list(cache.rglob("tokens.bin"))) == 1
+
+
+@pytest.mark.parametrize("is_large", [False, True])
+@pytest.mark.parametrize(("name", "at"), [("tokens.bin", 2), ("offsets.bin", 8)])
+def test_a_changed_byte_is_noticed_and_a_large_store_is_hashed_once(tmp_path, monkeypatch, is_large, name, at):
+    checks, real = [], cache.check_fingerprint
+    monkeypatch.setattr(cache, "check_fingerprint", lambda store: checks.append(real(store)))
+    monkeypatch.setattr(cache, "_ALWAYS_CHECKED", 0 if is_large else 100)
+    store = shutil.copytree(VERSION_1, tmp_path / "store")
+    source = write_jsonl(tmp_path / "a.jsonl", [{"text": "long"}, {"text": "zoö"}])
+    expected = documents(load_corpus(naming(source, cache_dir=tmp_path / "cache"), BYTES))
+    assert [documents(load_corpus(naming(store), BYTES)) for _ in range(3)] == [expected] * 3
+    assert len(checks) == (1 if is_large else 3)
+    time.sleep(0.02)  # file times are coarse
+    for path in tmp_path.rglob(name):
+        with path.open("r+b") as file:
+            file.seek(at)
+            file.write(b"\3")
+    with pytest.raises(UserError, match="no longer matches its fingerprint"):
+        load_corpus(naming(store), BYTES)
+    assert documents(load_corpus(naming(source, cache_dir=tmp_path / "cache"), BYTES)) == expected
+
+
+def test_rivals_that_no_lock_holds_off_keep_the_first_store(tmp_path, monkeypatch):
+    settings = naming(write_jsonl(tmp_path / "a.jsonl", [{"text": "abc"}]), cache_dir=tmp_path / "cache")
+    real, first = loading.write_blocks, []
+
+    def overtaken(*args):
+        monkeypatch.setattr(loading, "write_blocks", real)
+        real(*args)
+        first.append((load_corpus(settings, BYTES).stores[0].folder / "tokens.bin").stat().st_ino)
+
+    monkeypatch.setattr(loading, "locked", contextlib.nullcontext)
+    monkeypatch.setattr(loading, "write_blocks", overtaken)
+    assert documents(load_corpus(settings, BYTES)) == [[*b"abc", 256]]
+    assert [path.stat().st_ino for path in tmp_path.rglob("tokens.bin")] == first
+
+
+def test_the_cache_follows_xdg(tmp_path, monkeypatch):
+    monkeypatch.delenv("LONGZOO_CACHE")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "xdg"))
+    load_corpus(naming(write_jsonl(tmp_path / "a.jsonl", [{"text": "a"}])), BYTES)
+    assert list((tmp_path / "xdg" / "longzoo" / "tokens").rglob("tokens.bin"))
