@@ -85,11 +85,13 @@ class Split:
         rows = self.request.load(self.commit or self.request.revision, streaming=streaming)[self.split]
         count = len(rows) if hasattr(rows, "__len__") else self.count if needs_count and self.count else 1 << 62
         start, stop = (_row(bound, count) if bound else None for bound in self.bounds)
-        wanted = range(count)[start:stop]
+        wanted, done = range(count)[start:stop], 0
         with self.request.explaining():
-            if wanted:
-                rows = rows.skip(wanted.start) if wanted.start else rows
-                yield from (rows.take(len(wanted)) if wanted.stop < count else rows).with_format("arrow").iter(size)
+            for batch in rows.with_format("arrow").iter(size):  # datasets' own `take` reads on past the end
+                if own := range(max(done, wanted.start), min(done + len(batch), wanted.stop)):
+                    yield batch.slice(own.start - done, len(own))
+                if (done := done + len(batch)) >= wanted.stop:
+                    return
 
 
 def _row(bound: str, count: int) -> int:

@@ -118,7 +118,7 @@ def prepare_data_tenfold(setup: Setup) -> Figures:
     return Figures({"one document": _speed(_write_document, setup.length)})
 
 
-@benchmark("train", lengths=(50,), smoke_length=1, slow=True)
+@benchmark("train", lengths=(100,), smoke_length=1, slow=True)
 def prepare_formats(setup: Setup) -> Figures:
     """Each format at one size and at ten times that: time should follow the size, and memory should not."""
     forms: dict[str, Callable[[Path, str, int], int]] = {"CSV": _write_table, "JSON array": _write_array}
