@@ -5,7 +5,6 @@ ledger in their folder. Outside a command, the caller's word is enough.
 """
 
 import contextlib
-import glob
 import hashlib
 import json
 import math
@@ -14,6 +13,7 @@ import re
 import shutil
 import socket
 import time
+import uuid
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from pathlib import Path
@@ -21,10 +21,17 @@ from typing import Any
 
 DRAFT = ".partial-"
 LEDGER = ".longzoo-files"
+_HOST = socket.gethostname()
 _LOG = "log"  # in place of the digest of a file that is appended to
 _REPORT = re.compile(rb'\{\s*"format_version": 1,\s*"(settings|model|text|command)"')
 
 _command: ContextVar[str | None] = ContextVar("command", default=None)
+
+
+def cache_home() -> Path:
+    """Where kernels and converted data are kept."""
+    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "longzoo")
+    return Path(os.environ.get("LONGZOO_CACHE") or usual).expanduser().absolute()
 
 
 @contextlib.contextmanager
@@ -69,16 +76,17 @@ def open_log(file: Path) -> None:
 
 
 @contextlib.contextmanager
-def publishing(target: Path, *, folder: bool = False) -> Iterator[Path]:
+def publishing(target: Path, *, folder: bool = False, keep_first: bool = False) -> Iterator[Path]:
     """A hidden file or folder to fill, which replaces `target` once it is whole and on disk.
 
-    A crash leaves the old one or the new one. A folder keeps those of its files that the new one lacks.
+    A crash leaves the old one or the new one. A folder keeps those of its files that the new one lacks. With
+    `keep_first`, a folder that another process has published meanwhile stays as it is.
     """
     if not folder:
         _refuse_foreign(target)
-    draft = target.with_name(f"{DRAFT}{target.name}.{socket.gethostname().partition('.')[0]}.{os.getpid()}")
+    draft = target.with_name(f"{DRAFT}{target.name[:50]}.{uuid.uuid4().hex[:8]}@{_HOST}@{os.getpid()}")
     try:
-        remove(*filter(_is_abandoned, target.parent.glob(glob.escape(f"{DRAFT}{target.name}.") + "*")))
+        remove(*filter(_is_abandoned, target.parent.glob(f"{DRAFT}*@*@*[0-9]")))
         (draft if folder else target.parent).mkdir(parents=True, exist_ok=True)
         with writing_as(None):
             yield draft
@@ -86,10 +94,10 @@ def publishing(target: Path, *, folder: bool = False) -> Iterator[Path]:
             _flush(path)
         if not folder and _command.get():
             _list(target, _digest(draft))
-        if folder and target.is_dir():
-            _replace_folder(draft, target)
-        else:
+        if not (folder and target.is_dir()):
             draft.replace(target)
+        elif not keep_first:
+            _replace_folder(draft, target)
         _flush(target.parent)
     except OSError as error:
         raise OSError(f"cannot write {target}: {error.strerror or error}") from error
@@ -171,15 +179,14 @@ def _head(file: Path, size: int) -> bytes:
 
 
 def _is_abandoned(draft: Path) -> bool:
-    """Its writer was this process or has died. Of another machine's writer, only a week's silence tells."""
-    host, _, pid = draft.name.rpartition(".")
+    """Whether its writer has died. Of one on another machine, only a day's silence tells."""
+    _, host, pid = draft.name.rsplit("@", 2)
     try:
-        if not pid.isdigit() or not host.endswith("." + socket.gethostname().partition(".")[0]):
-            return time.time() - draft.stat().st_mtime > 7 * 86400
-        os.kill(int(pid), 0)
-    except OSError as error:
+        if host == _HOST:
+            os.kill(int(pid), 0)  # only asks whether it exists
+        return all(time.time() - path.stat().st_mtime > 24 * 3600 for path in (draft, *draft.rglob("*")))
+    except (OSError, ValueError) as error:
         return isinstance(error, ProcessLookupError)
-    return int(pid) == os.getpid()
 
 
 def _replace_folder(draft: Path, target: Path) -> None:

@@ -73,9 +73,9 @@ def test_a_replaced_folder_keeps_the_files_that_were_put_there(tmp_path):
 def test_only_a_dead_writers_draft_is_cleared(tmp_path):
     with subprocess.Popen([sys.executable, "-S", "-c", ""]) as dead:
         pass
-    host = socket.gethostname().partition(".")[0]
-    live = [f".partial-out.{host}.{os.getppid()}", f".partial-out.elsewhere.{dead.pid}"]
-    for name in (*live, f".partial-out.{host}.{dead.pid}"):
+    host = socket.gethostname()
+    live = [f".partial-out@{host}@{os.getppid()}", f".partial-out@elsewhere@{dead.pid}"]
+    for name in (*live, f".partial-out@{host}@{dead.pid}"):
         (tmp_path / name).touch()
     write_file(tmp_path / "out", "whole")
     assert names(tmp_path) == sorted([*live, "out"])

@@ -16,7 +16,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from ...files import publishing, write_file, writing_as
+from ...files import cache_home, publishing, write_file, writing_as
 
 _HEADERS = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi")
@@ -93,9 +93,7 @@ def floats(tensor: Tensor | None) -> Tensor | None:
 
 
 def cache_folder() -> Path:
-    if os.environ.get("LONGZOO_CACHE"):
-        return Path(os.environ["LONGZOO_CACHE"]).expanduser().absolute() / "kernels"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "longzoo" / "kernels"
+    return cache_home() / "kernels"
 
 
 @functools.cache

@@ -75,7 +75,7 @@ def start_demo(script):
     write_text("demo.jsonl", 2000)
     with after_update(DEMO_UPDATES, sys.exit), contextlib.suppress(SystemExit):
         main(["train", script, "--data", "demo.jsonl", "--device", "cpu", "--num-proc", "1", "--output-dir", script])
-    record = json.loads(Path(script, "run.json").read_text())
+    record = json.loads(Path(script, "run.json").read_text(), object_hook=lambda o: float(o.get("__float__", 0)) or o)
     updates = [[line["loss"], line["grad_norm"], line["lr"]] for line in lines_of(script)]
     return {"settings": record["settings"], "model": record["model"], "updates": updates}
 

@@ -4,12 +4,14 @@ import ast
 import contextlib
 import dataclasses
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
 from ...models.base import LanguageModel
 from ...models.loading import ModelPlan, Source, families, find_source
 from ...utils.errors import UserError
+from ...utils.text import printable
 from ...utils.tokenizer import ByteTokenizer, load_tokenizer
 from .run_folder import read_record
 from .settings import ModelSettings
@@ -20,7 +22,12 @@ def plan_start(s: ModelSettings, source: Source | None = None, **changes: Any) -
     source = source or find_start(s)
     config = dataclasses.asdict(source.config)
     if source.folder is None and s.tokenizer is not None and "vocab_size" in config:
-        changes = _vocabulary(s, config) | changes
+        try:
+            changes = _vocabulary(s, config) | changes
+        except UserError as error:
+            if not s.dry_run:  # which must work without the network
+                raise
+            print(printable(f"warning: the preset's own vocabulary is assumed: {error}"), file=sys.stderr)
     for change in s.set:
         path, equals, text = change.partition("=")
         if not path or not equals:

@@ -4,28 +4,23 @@ import contextlib
 import hashlib
 import json
 import os
-import socket
 import sys
-import time
-import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ...files import publishing, remove, write_file
+from ...files import cache_home, publishing, remove, write_file, writing_as
 from ..errors import UserError
 from ..text import printable
 from .settings import DataSettings
 from .store import FILES, Store, check_fingerprint
 
 _ALWAYS_CHECKED = 1 << 26  # bytes of tokens
-_ABANDONED = 24 * 3600  # seconds without a write
 
 
 def cache_root(settings: DataSettings) -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "longzoo")
-    return Path(settings.cache_dir or os.environ.get("LONGZOO_CACHE") or usual).expanduser().resolve() / "tokens"
+    return Path(settings.cache_dir or cache_home()).expanduser().resolve() / "tokens"
 
 
 def tell(message: str) -> None:
@@ -62,36 +57,16 @@ def locked(folder: Path) -> Iterator[None]:
         reason = f"{error.strerror} (locking {file.name})"
         raise UserError(f"cannot write in {folder.parent}: {reason}; choose another folder") from error
     try:
-        yield
+        with writing_as(None):  # all commands share a cache
+            yield
     finally:
         lock.release()
 
 
-@contextlib.contextmanager
-def filling_slot(folder: Path) -> Iterator[Path]:
+def filling_slot(folder: Path) -> contextlib.AbstractContextManager[Path]:
     """A draft that becomes `folder`, in place of its siblings, unless a rival that no lock held off is done first."""
-    remove(*(path for path in folder.parent.glob("*") if "@" not in path.name or _is_abandoned(path)))
-    own = folder.with_name(f"{socket.gethostname()}@{os.getpid()}@{uuid.uuid4().hex}")
-    try:
-        with publishing(own / "store", folder=True) as draft:
-            yield draft
-        try:
-            (own / "store").rename(folder)  # never replaces a folder that has files
-        except OSError:
-            if not folder.is_dir():
-                raise
-    finally:
-        remove(own)
-
-
-def _is_abandoned(draft: Path) -> bool:
-    host, process, _ = draft.name.split("@")
-    try:
-        if host == socket.gethostname():
-            os.kill(int(process), 0)  # only asks whether it exists
-        return all(time.time() - path.stat().st_mtime > _ABANDONED for path in (draft, *draft.rglob("*")))
-    except OSError as error:
-        return isinstance(error, ProcessLookupError)
+    remove(*(path for path in folder.parent.glob("*") if "@" not in path.name))  # all but drafts
+    return publishing(folder, folder=True, keep_first=True)
 
 
 def verify(store: Store, settings: DataSettings) -> None:
