@@ -3,18 +3,21 @@
 python eval/harness.py --model runs/amber-demo --tasks hellaswag piqa my_task.yaml
 """
 
+import contextlib
+import json
 import sys
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from longzoo.files import write_json
+from longzoo.files import finite, write_file, write_json
 from longzoo.models.base import LanguageModel
 from longzoo.utils.cli import parse, script
 from longzoo.utils.errors import UserError
 from longzoo.utils.extras import require
-from longzoo.utils.inference import open_model, prepare_output
+from longzoo.utils.inference import open_model, prepare_output, require_extension
 from longzoo.utils.text import printable
 from longzoo.utils.tokenizer import Tokenizer, check_fits
 
@@ -26,7 +29,7 @@ class Settings:
     """Score a causal model with lm-evaluation-harness."""
 
     model: str
-    """A model folder or hub id."""
+    """A model folder, a run, a checkpoint or a hub id."""
     tasks: tuple[str, ...]
     """The harness's task names, or paths of task files in YAML. A task file can run code: use only those you trust."""
     include_path: str | None = None
@@ -40,10 +43,12 @@ class Settings:
     batch_size: int = 8
     max_length: int | None = None
     """Longer contexts lose their start. By default the model's own limit; a recurrent model has none."""
+    metadata: str = "{}"
+    """A JSON object for tasks that make their own data, such as RULER's {"max_seq_lengths": [4096]}."""
     device: str | None = None
     """By default a GPU if there is one."""
     output_file: Path | None = None
-    """Also write the scores here, as JSON."""
+    """Also write the scores to this .json file."""
 
 
 def run_tasks(
@@ -56,6 +61,7 @@ def run_tasks(
     num_fewshot: int | None = None,
     batch_size: int = 8,
     max_length: int | None = None,
+    metadata: Mapping[str, Any] | None = None,
 ) -> dict[str, dict[str, float]]:
     """Task -> metric -> value, with metrics named as `acc`, `acc_stderr` or, behind a filter, `exact_match,strict`."""
     lm_eval = require("lm_eval")
@@ -67,10 +73,13 @@ def run_tasks(
     if num_fewshot is not None and num_fewshot < 0:
         raise UserError(f"--num-fewshot must not be negative, not {num_fewshot}")
     adapter = HarnessModel(model, tokenizer, batch_size, max_length)
-    manager, loaded = _load_tasks(tasks, include_path)
-    results = lm_eval.simple_evaluate(
-        adapter, tasks=loaded, task_manager=manager, limit=limit, num_fewshot=num_fewshot, log_samples=False
-    )["results"]
+    with tempfile.TemporaryDirectory() as folder:  # tasks that make their own data load the tokenizer by name
+        for name, content in tokenizer.files().items():
+            write_file(Path(folder, name), content)
+        manager, loaded = _load_tasks(tasks, include_path, {"tokenizer": folder, **(metadata or {})})
+        results = lm_eval.simple_evaluate(
+            adapter, tasks=loaded, task_manager=manager, limit=limit, num_fewshot=num_fewshot, log_samples=False
+        )["results"]
     if adapter.cut_requests:
         print(f"{adapter.cut_requests} contexts were cut to their last {adapter.max_length} tokens", file=sys.stderr)
     return {
@@ -83,7 +92,9 @@ def run_tasks(
     }
 
 
-def _load_tasks(tasks: Sequence[str], include_path: str | Path | None) -> tuple[Any, list[Any]]:
+def _load_tasks(
+    tasks: Sequence[str], include_path: str | Path | None, metadata: dict[str, Any]
+) -> tuple[Any, list[Any]]:
     names = [name for task in tasks for name in ([task] if Path(task).is_file() else task.split(",")) if name]
     if not names:
         raise UserError("--tasks names no task")
@@ -94,7 +105,9 @@ def _load_tasks(tasks: Sequence[str], include_path: str | Path | None) -> tuple[
             raise UserError(f"the task file {name} does not exist")
     # Indexing the harness's own thousands of tasks takes seconds, so it waits until a name needs it.
     for include_defaults in (False, True):
-        manager = require("lm_eval.tasks").TaskManager(include_path=include_path, include_defaults=include_defaults)
+        manager = require("lm_eval.tasks").TaskManager(
+            include_path=include_path, include_defaults=include_defaults, metadata=metadata
+        )
         local = [name for name in names if name in manager.all_subtasks or _is_single_task(Path(name))]
         if len(local) == len(names):
             break
@@ -108,7 +121,9 @@ def _load_tasks(tasks: Sequence[str], include_path: str | Path | None) -> tuple[
             found = manager.load([name])
         except Exception as error:  # a task file can raise anything, and so can the download of its data
             reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-            raise UserError(f"could not load the task {name} ({reason})") from error
+            extra = isinstance(error, ImportError) and any(word in reason for word in ("nltk", "wonderwords", "ruler"))
+            remedy = "; RULER's tasks need pip install 'lm-eval[ruler]'" if extra else ""
+            raise UserError(f"could not load the task {name} ({reason}){remedy}") from error
         if any(getattr(task, "UNSAFE_CODE", False) for task in found["tasks"].values()):
             raise UserError(f"the task {name} would run code that the model writes, which longzoo does not allow")
         loaded += list(found["groups"].values())[:1] or found["tasks"].values()
@@ -120,11 +135,20 @@ def _is_single_task(path: Path) -> bool:
     return path.is_file() and b"group" not in path.read_bytes()
 
 
+def _read_metadata(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise UserError(f'--metadata takes a JSON object such as {{"max_seq_lengths": [4096]}}, not {text}')
+
+
 @script
 def main(argv: Sequence[str] | None = None) -> None:
     settings = parse(Settings, argv, aliases={"m": "model"})
     require("lm_eval")
+    require_extension(settings, "output_file", ".json")
     prepare_output(settings.output_file)
+    metadata = _read_metadata(settings.metadata)
     model, tokenizer = open_model(settings.model, settings.tokenizer, settings.device)
     scores = run_tasks(
         model,
@@ -135,6 +159,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         num_fewshot=settings.num_fewshot,
         batch_size=settings.batch_size,
         max_length=settings.max_length,
+        metadata=metadata,
     )
     for task, metrics in scores.items():
         for name, value in metrics.items():
@@ -144,7 +169,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 print(printable(f"{task:<24} {name:<24} {value:.4f}" + ("" if error is None else f" ± {error:.4f}")))
     if settings.output_file:
         report = {"format_version": FORMAT_VERSION, "settings": vars(settings), "scores": scores}
-        write_json(settings.output_file, report)
+        write_json(settings.output_file, finite(report))
 
 
 if __name__ == "__main__":

@@ -12,12 +12,14 @@ from longzoo.eval.tasks.answers import check_reads, mark_answers
 from longzoo.eval.tasks.haystack import gather_text
 from longzoo.eval.tasks.needles import Needles
 from longzoo.eval.tasks.prose import recalls, write_prompt
-from longzoo.eval.tasks.trials import LONGEST, TrialSettings, batches, draw_heat_map, print_row, write_results
+from longzoo.eval.tasks.trials import TrialSettings, batches, draw_heat_map, print_row, write_results
 from longzoo.models.base import LanguageModel
+from longzoo.models.limits import MAX_LENGTH
 from longzoo.utils.cli import parse, require_between, script
 from longzoo.utils.data import Corpus, load_corpus
 from longzoo.utils.errors import UserError
 from longzoo.utils.inference import prepare_output
+from longzoo.utils.text import printable
 from longzoo.utils.tokenizer import Tokenizer
 
 __all__ = ["Cell", "main", "measure"]
@@ -45,7 +47,7 @@ class Settings(TrialSettings):
     """Gets passkey.json and passkey.png."""
 
     def resolved(self) -> "Settings":
-        require_between(self, 1, LONGEST, "max_tokens", "interval", "key_length")
+        require_between(self, 1, MAX_LENGTH, "max_tokens", "interval", "key_length")
         if not all(0 <= depth <= 1 for depth in self.depths):
             raise UserError(f"--depths are shares from 0 to 1, not {' '.join(map(str, self.depths))}")
         lengths: Sequence[int] = sorted(set(self.lengths))
@@ -111,7 +113,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     s = parse(Settings, argv, ALIASES).resolved()
     s.check()
     model, tokenizer = s.open_model()
-    check_reads(model, max(s.lengths))
     results, picture = s.output_dir / "passkey.json", s.output_dir / "passkey.png"
     prepare_output(results)
     corpus = load_corpus(s, tokenizer, vocab_size=model.vocab_size) if s.form == "ids" else None
@@ -128,7 +129,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         cells += row
         write_results(results, s, details, cells)  # now, so that an interruption keeps the lengths that are done
     draw_heat_map(picture, {(cell.length, cell.depth): cell.hits / cell.trials for cell in cells}, Path(s.model).name)
-    print(f"Exact match {sum(c.hits for c in cells) / (len(cells) * s.trials):.1%}. Wrote {results} and {picture}")
+    share = sum(cell.hits for cell in cells) / (len(cells) * s.trials)
+    print(printable(f"Exact match {share:.1%}. Wrote {results} and {picture}"))
 
 
 if __name__ == "__main__":

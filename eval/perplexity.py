@@ -7,8 +7,9 @@ torchrun --nproc-per-node 8 eval/perplexity.py -m A -m B --data pile --truncate 
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
@@ -17,12 +18,15 @@ from longzoo.eval.scoring.held_out import spread
 from longzoo.eval.scoring.protocols import Scorer, Span, cut, text_span, text_tokens
 from longzoo.eval.scoring.report import Curve, format_table, write_report
 from longzoo.eval.scoring.rows import position_buckets
+from longzoo.eval.scoring.sizes import Measured, measure_text
 from longzoo.models.d3pm import D3PM
+from longzoo.models.generation import require_room
+from longzoo.models.limits import MAX_BATCH, MAX_LENGTH
 from longzoo.models.loading import ModelPlan
-from longzoo.utils.cli import flag, read_flags, require_at_least, script
+from longzoo.utils.cli import flag, read_flags, require_at_least, require_between, script
 from longzoo.utils.data import Corpus, DataSettings, load_corpora, load_corpus
 from longzoo.utils.errors import UserError
-from longzoo.utils.inference import choose_device, plan_trained, prepare_output
+from longzoo.utils.inference import choose_device, plan_trained, prepare_output, require_extension
 from longzoo.utils.ranks import Ranks
 from longzoo.utils.text import printable
 from longzoo.utils.tokenizer import Tokenizer
@@ -41,7 +45,7 @@ class Settings(DataSettings):
     """Score models on all of --data or, without it, on the held-out part of the built-in corpus."""
 
     model: tuple[str, ...]
-    """Model folders or hub ids."""
+    """Model folders, runs, checkpoints or hub ids."""
     delta_ratio: tuple[float, ...] = ()
     """Score each Mamba at each of these scales of its step size."""
     by: Literal["position", "length"] | None = None
@@ -73,7 +77,7 @@ class Settings(DataSettings):
     """Tokens of each row that the model reads at once."""
     device: Literal["cpu", "cuda"] | None = None
     output_file: Path | None = None
-    """A CSV of perplexities. A .json with every figure and a .png plot go beside it."""
+    """A .csv or .tsv of perplexities. A .json with every figure and a .png plot go beside it."""
 
     @property
     def lengths(self) -> list[int]:
@@ -93,6 +97,7 @@ class Entry:
     plan: ModelPlan
     tokenizer: Tokenizer
     corpus: Corpus
+    text: Measured
 
 
 def read_settings(argv: Sequence[str] | None) -> Settings:
@@ -102,26 +107,34 @@ def read_settings(argv: Sequence[str] | None) -> Settings:
         raise UserError(f"{flag(for_length[0])} is for --by length")
     settings = dataclasses.replace(settings, by=settings.by or ("length" if for_length else "position"))
     require_at_least(settings, 0, "dataset_min_tokens", "seed")
-    require_at_least(settings, 1, "tokens_step", "sliding_window", "samples", "draws", "batch_size", "slice_length")
-    require_at_least(settings, 2, "min_tokens", "max_tokens")
+    require_at_least(settings, 1, "tokens_step", "sliding_window", "samples", "slice_length")
+    require_between(settings, 1, MAX_BATCH, "draws", "batch_size")
+    require_between(settings, 2, MAX_LENGTH, "min_tokens", "max_tokens")
+    if settings.tokens_step and (settings.max_tokens or 8192) - settings.min_tokens >= 10_000 * settings.tokens_step:
+        raise UserError(f"--tokens-step {settings.tokens_step} makes more than 10,000 lengths; raise it")
     if settings.by == "length" and not settings.lengths:
         raise UserError(f"--min-tokens {settings.min_tokens} is above --max-tokens {settings.max_tokens or 8192}")
     if settings.rows == "pieces" and settings.row_length is None:
         raise UserError("--rows pieces needs --max-tokens")
-    if settings.output_file and settings.output_file.suffix.lower() in (".json", ".png"):
-        raise UserError("--output-file names the CSV; the .json and .png are written beside it")
+    require_extension(settings, "output_file", ".csv", ".tsv")
     return settings
+
+
+def read_data(settings: Settings, tokenizer: Tokenizer) -> Corpus:
+    if settings.valid_data or not settings.data:
+        return load_corpora(dataclasses.replace(settings, data=settings.data or settings.valid_data), tokenizer)[1]
+    return load_corpus(settings, tokenizer)
 
 
 def plan_entries(settings: Settings) -> Iterator[Entry]:
     """Every model and its data are checked before the first is scored."""
+    device = choose_device(settings.device)
     for source in dict.fromkeys(settings.model):
-        plan, tokenizer = plan_trained(source, settings.tokenizer)
-        if settings.valid_data or not settings.data:
-            both = dataclasses.replace(settings, data=settings.data or settings.valid_data)
-            corpus = load_corpora(both, tokenizer)[1]
-        else:
-            corpus = load_corpus(settings, tokenizer)
+        plan, tokenizer = plan_trained(source, settings.tokenizer, device)
+        corpus = read_data(settings, tokenizer)
+        # A held-out share of the built-in corpus begins elsewhere under each tokenizer.
+        named = settings.data or settings.valid_data
+        text = measure_text(corpus, tokenizer, partial(read_data, settings)) if named else Measured(corpus, tokenizer)
         if isinstance(plan.model, D3PM):
             for steps in settings.steps:
                 plan.model.process.grid(steps)
@@ -129,11 +142,11 @@ def plan_entries(settings: Settings) -> Iterator[Entry]:
             raise UserError(f"{source} takes rows of at most {limit + 1} tokens; set --max-tokens to that or less")
         if settings.delta_ratio and hasattr(plan.model.config, "delta_ratio"):
             for ratio in dict.fromkeys(settings.delta_ratio):
-                swept = plan_trained(source, settings.tokenizer, delta_ratio=ratio)[0]
+                swept = plan_trained(source, settings.tokenizer, device, delta_ratio=ratio)[0]
                 name = f"{source} delta_ratio={ratio:g}"
-                yield Entry(name, swept, tokenizer, corpus)
+                yield Entry(name, swept, tokenizer, corpus, text)
         else:
-            yield Entry(source, plan, tokenizer, corpus)
+            yield Entry(source, plan, tokenizer, corpus, text)
 
 
 def choose_documents(settings: Settings, entries: Sequence[Entry], notes: list[str]) -> list[int]:
@@ -179,6 +192,9 @@ def choose_spans(settings: Settings, entry: Entry, documents: Sequence[int], not
 
 def score_causal(settings: Settings, entry: Entry, scorer: Scorer, spans: Sequence[Span]) -> Curve:
     vocabulary, lengths = entry.tokenizer.fingerprint, settings.lengths
+    length = max(min(stop - start, settings.row_length or stop) for start, stop in spans)
+    rows = min(settings.batch_size, -(-len(spans) // scorer.ranks.world_size))
+    require_room(scorer.model, rows, length)  # `predict` keeps its slices small
     if settings.by == "length":
         if settings.truncate:
             scores = scorer.truncated(spans, lengths)
@@ -201,7 +217,13 @@ def score_diffusion(settings: Settings, entry: Entry, model: D3PM, ranks: Ranks,
         f"{entry.name} was trained on rows of {trained:,} tokens. Every document is cut into rows of "
         f"{pieces.length:,}, of which {pieces.short:,} of {len(pieces):,} are shorter as their document ends"
     )
-    options = {"draws": settings.draws, "seed": settings.seed, "batch_size": settings.batch_size}
+    require_room(model, min(settings.batch_size, settings.samples or len(pieces), len(pieces)), pieces.length)
+    options: dict[str, Any] = {
+        "text": entry.text,
+        "draws": settings.draws,
+        "seed": settings.seed,
+        "batch_size": settings.batch_size,
+    }
     scores = {
         steps: score_bound(model, pieces, entry.tokenizer, ranks, rows=settings.samples, steps=steps, **options)
         for steps in settings.steps or [model.process.timesteps]
@@ -223,14 +245,16 @@ def evaluate(settings: Settings, ranks: Ranks, device: torch.device) -> None:
     curves = []
     with ranks.connect(device):
         for entry in entries:
-            model = entry.plan.build().to(device)
+            model = entry.plan.load(device=device)
             if isinstance(model, D3PM):
                 curves.append(score_diffusion(settings, entry, model, ranks, notes))
             else:
-                scorer = Scorer(model, entry.tokenizer, entry.corpus, ranks, settings.batch_size, settings.slice_length)
+                scorer = Scorer(model, entry.tokenizer, entry.text, ranks, settings.batch_size, settings.slice_length)
                 curves.append(score_causal(settings, entry, scorer, spans[entry.name]))
                 del scorer
             del model
+            if entry.text.estimated and not entry.tokenizer.is_bytes and entry.tokenizer.reads_text:
+                notes.append(f"{entry.name}: the text itself is not at hand, so bytes are counted from the tokens")
             if ranks.is_main:
                 print(f"{printable(entry.corpus.description)}\n{format_table(curves[-1])}\n", flush=True)
     if ranks.is_main:

@@ -18,6 +18,7 @@ from longzoo.utils.data import Corpus, load_corpus
 from longzoo.utils.errors import UserError
 from longzoo.utils.inference import prepare_output
 from longzoo.utils.plots import line_plot
+from longzoo.utils.text import printable
 from longzoo.utils.tokenizer import Tokenizer
 
 __all__ = ["Cell", "main", "measure"]
@@ -81,7 +82,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     require_at_least(s, 1, "key_length")
     tasks, lengths = [RULER_TASKS[number] for number in sorted(set(s.task_id))], sorted(set(s.lengths))
     model, tokenizer = s.open_model()
-    check_reads(model, lengths[-1])
     results, picture = s.output_dir / "ruler.json", s.output_dir / "ruler.png"
     prepare_output(results)
     corpus = load_corpus(s, tokenizer, vocab_size=model.vocab_size)
@@ -97,7 +97,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         write_results(results, s, {"data": corpus.name, "key_length": s.key_length}, cells)
     lines = {task: (lengths, [100 * c.hits / c.trials for c in cells if c.task == task]) for task in tasks}
     line_plot(picture, lines, xlabel="length (tokens)", ylabel="right answers (%)", logx=True)
-    print(f"Wrote {results} and {picture}")
+    print(printable(f"Wrote {results} and {picture}"))
 
 
 if __name__ == "__main__":

@@ -23,8 +23,9 @@ from longzoo.files import finite, write_file, write_json
 from longzoo.models.base import LanguageModel
 from longzoo.models.errors import ModelError
 from longzoo.models.formats.folder import read_json
-from longzoo.models.loading import plan_model
-from longzoo.utils.cli import flag, parse, script
+from longzoo.models.limits import MAX_BATCH, MAX_LENGTH
+from longzoo.models.loading import load_model, plan_model
+from longzoo.utils.cli import flag, parse, require_between, script
 from longzoo.utils.data.sources import short_names
 from longzoo.utils.errors import UserError
 from longzoo.utils.inference import choose_device
@@ -132,7 +133,7 @@ def choose_measures(s: Settings, first: Snapshot) -> list[Measure]:
 
 def score_snapshot(snapshot: Snapshot, measures: Sequence[Measure], s: Settings, folder: Path) -> Scores:
     """A result is written only once it is whole, and is used only for the same model and request."""
-    load = cache(lambda: plan_model(snapshot.folder).build().to(choose_device(s.device)))
+    load = cache(lambda: load_model(snapshot.folder, device=choose_device(s.device)))
     scores: Scores = {}
     for measure in measures:
         file = folder / snapshot.folder.name / f"eval_{measure.name}.json"
@@ -225,6 +226,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     for field in ("poll_seconds", "seq_length", "eval_tokens", "batch_size"):
         if (value := getattr(s, field)) is not None and not 0 < value < math.inf:
             raise UserError(f"{flag(field)} must be above 0, not {value}")
+    require_between(s, 1, MAX_LENGTH, "seq_length")
+    require_between(s, 1, MAX_BATCH, "batch_size")
     s = dataclasses.replace(s, workdir=s.workdir.expanduser())
     choose_device(s.device)
     if not s.workdir.is_dir():

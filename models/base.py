@@ -14,7 +14,7 @@ from ..kernels.cross_entropy import cross_entropy, linear_cross_entropy
 from ..kernels.linear import linear
 from .config import build_config
 from .errors import ModelError
-from .formats.folder import Shapes, write_folder
+from .formats.folder import Description, Shapes, write_folder
 from .formats.state_file import read_state, write_state
 from .layers.linear import is_plain
 from .registry import FAMILIES
@@ -61,7 +61,10 @@ class LanguageModel(nn.Module):
     def __init__(self, config: Any) -> None:
         super().__init__()
         self.config = config
-        self.tokenizer_files: dict[str, bytes] = {}  # carried from the folder it was loaded from to the next
+        # Carried from the folder that it was loaded from to the next
+        self.tokenizer_files: dict[str, bytes] = {}
+        self.generation_config: dict[str, Any] = {}
+        self.special_ids: dict[str, Any] = {}  # its tokenizer's, which a saved config names instead of its own
 
     # State
 
@@ -144,7 +147,16 @@ class LanguageModel(nn.Module):
     def save_weights(self, folder: str | os.PathLike[str], weights: Mapping[str, Tensor]) -> None:
         """`save_pretrained` with other weights, such as those gathered from this model's shards."""
         exported = {self.export_name(name): weight for name, weight in weights.items()}
-        write_folder(folder, self.family, self.export_config(), exported, self.tokenizer_files)
+        write_folder(folder, self.description(), exported)
+
+    def description(self) -> Description:
+        config = {key: self.special_ids.get(key, value) for key, value in self.export_config().items()}
+        return Description(self.family, config, self.tokenizer_files, self.generation_config)
+
+    def inherit(self, other: "LanguageModel") -> None:
+        """Take what is saved beside the config and the weights."""
+        for name in ("tokenizer_files", "generation_config", "special_ids"):
+            setattr(self, name, dict(getattr(other, name)))
 
 
 def named_weights(module: nn.Module, remove_duplicate: bool = True) -> Iterator[tuple[str, Tensor]]:

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import math
+import re
 import types
 import typing
 from collections.abc import Mapping
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from .errors import ModelError
+from .limits import MAX_DEPTH, MAX_LENGTH, MAX_VOCABULARY, MAX_WIDTH
 
 Config = TypeVar("Config")
 
@@ -18,6 +20,17 @@ _BOOKKEEPING = frozenset(
     {"_name_or_path", "_attn_implementation_autoset", "architectures", "auto_map", "dtype", "model_type", "torch_dtype"}
     | {"transformers_version", "transformers.js_config", "use_cache"}
 )
+# By the names that the families give their sizes. No limit, where a number costs no memory.
+_LIMITS = {
+    r".*layers?|num_mamba_per_gca|num_upper_groups": MAX_DEPTH,
+    r"(hidden|intermediate|state)_size|d_(model|inner|state|conv)|.*(dim|width|heads)|D_[GL]|P|expand": MAX_WIDTH,
+    r"vocab_size": MAX_VOCABULARY,
+    r"seq_length": MAX_LENGTH,
+}
+
+
+class UnknownKey(ModelError):
+    key: str
 
 
 def build_config(
@@ -28,7 +41,9 @@ def build_config(
     for key in values:
         if key not in fields and key not in ignored and key not in _BOOKKEEPING:
             close = difflib.get_close_matches(key, fields, n=1)
-            raise ModelError(f"unknown config key {key!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+            error = UnknownKey(f"unknown config key {key!r}" + (f"; did you mean {close[0]!r}?" if close else ""))
+            error.key = key
+            raise error
     for name, field in fields.items():
         if name not in values and field.default is field.default_factory is dataclasses.MISSING:  # type: ignore[comparison-overlap,unused-ignore]
             raise ModelError(f"the config lacks the key {name!r}")
@@ -47,11 +62,15 @@ def override_config(config: Config, overrides: Mapping[str, Any]) -> Config:
 
 
 def require_positive(config: Any, *names: str, or_zero: bool = False) -> None:
+    """A width, a depth or a vocabulary must also be within its limit."""
     for name in names:
         if (value := getattr(config, name)) is not None and not (0 < value < math.inf or (or_zero and value == 0)):
             raise ModelError(
                 f"{name} must be {'finite and not negative' if or_zero else 'positive and finite'}, not {value}"
             )
+        for pattern, limit in _LIMITS.items():
+            if re.fullmatch(pattern, name) and (value or 0) > limit:
+                raise ModelError(f"{name} must be at most {limit:,}, not {value:,}")
 
 
 def require_multiple(config: Any, name: str, factor: str) -> None:

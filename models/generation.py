@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, TypeAlias, TypedDict, Unpack
 
 import numpy as np
@@ -11,7 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from .base import LanguageModel
+from .causal import CausalModel
 from .errors import ModelError
+from .layers import Attention
+from .limits import MAX_BATCH, MAX_LENGTH, require_memory
 from .state import select, tensors
 
 Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]] | Tensor
@@ -36,6 +39,8 @@ def generate(
     model: LanguageModel, prompts: Prompts, max_new_tokens: int = 128, **options: Unpack[Options]
 ) -> list[list[int]]:
     """The new ids of each prompt, without the end token. The options are those of `stream`."""
+    if options.get("eos_id") is None:
+        require_room(model, len(prompts), max_new_tokens)
     continuations: list[list[int]] = [[] for _ in range(len(prompts))]
     for tokens in stream(model, prompts, max_new_tokens, **options):
         for continuation, token in zip(continuations, tokens, strict=True):
@@ -72,6 +77,8 @@ def stream(
     _check_request(model, prompts, max_new_tokens, slice_length, steps, state)
     if len(prompts) == 0 or max_new_tokens == 0:
         return
+    longest = max(map(len, prompts))  # a causal model's caller may stop at any time after that
+    require_room(model, len(prompts), longest + (0 if model.causal else max_new_tokens), min(slice_length, longest))
     generators = row_generators(seed, len(prompts))
     if model.causal:
         columns = _decode(model, prompts, state, max_new_tokens, ids_filter, generators, slice_length)
@@ -86,6 +93,60 @@ def stream(
         if all(ended):
             return
         yield [None if done else token for done, token in zip(ended, column, strict=True)]
+
+
+@torch.no_grad()
+def beam_search(
+    model: LanguageModel,
+    prompt: Tokens,
+    max_new_tokens: int,
+    width: int,
+    has_ended: Callable[[list[int]], bool],
+    banned_ids: Collection[int] = (),
+) -> list[int]:
+    """The continuation with the best mean log-probability that `width` beams find, its last token included."""
+    _check_request(model, [prompt], max_new_tokens, 1, None, None)
+    require_room(model, width, len(prompt))
+    banned = LogitFilter(model, banned_ids=banned_ids).banned
+    logits, state = prefill(model, [prompt])
+    beams: list[tuple[float, list[int], int]] = [(0.0, [], 0)]  # log-probability, ids, row of the state before
+    ended: list[tuple[float, list[int]]] = []
+    for length in range(1, max_new_tokens + 1):
+        scores = logits.float().log_softmax(-1).index_fill(1, banned, -math.inf)
+        scores = (scores + scores.new_tensor([beam[0] for beam in beams])[:, None]).flatten()
+        best = scores.topk(min(2 * width, len(scores)))  # spares, for those that end
+        parents, beams = beams, []
+        for rank, (score, index) in enumerate(zip(best.values.tolist(), best.indices.tolist(), strict=True)):
+            row, token = divmod(index, logits.shape[1])
+            ids = [*parents[row][1], token]
+            if length < max_new_tokens and not has_ended(ids):
+                beams.append((score, ids, row))
+            elif rank < width:
+                ended.append((score / length, ids))
+        beams, ended = beams[:width], sorted(ended, reverse=True)[:width]
+        if not beams or (len(ended) == width and beams[0][0] / length <= ended[-1][0]):
+            break
+        with evaluating(model):
+            last = torch.tensor([ids[-1:] for _, ids, _ in beams], device=logits.device)
+            output = model(last, select(state, [row for _, _, row in beams]))
+        logits, state = output.logits[:, -1], output.state
+    return ended[0][1] if ended else []
+
+
+def require_room(model: LanguageModel, rows: int, length: int, at_once: int = 1) -> None:
+    """Refuse `rows` rows of `length` tokens, read `at_once` at a time, if even a low estimate finds no room."""
+    what = f"{rows:,} rows of {length:,} tokens"
+    if rows > MAX_BATCH or length > MAX_LENGTH:
+        raise ModelError(f"{what} are too many: the limits are {MAX_BATCH:,} rows and {MAX_LENGTH:,} tokens")
+    weight = next(model.parameters())
+    size = 16 * model.vocab_size * (1 if model.causal else length)  # logits, and their probabilities
+    if isinstance(model, CausalModel):
+        mixers = model.backbone.mixers()
+        size += sum(tensor.nbytes for mixer in mixers for tensor in tensors(mixer.blank_state))
+        caches = [mixer.config for mixer in mixers if isinstance(mixer, Attention)]
+        cached = sum(2 * c.kv_heads * c.head_dim for c in caches if c.window is None)
+        size += (cached * length + 4 * model.width * at_once) * weight.element_size()
+    require_memory(rows * size, what, "ask for fewer or shorter ones", weight.device)
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """`load_model`: from a folder, a hub id or a preset name to a model."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -12,16 +13,26 @@ from torch import Tensor, nn
 from .base import LanguageModel, named_weights
 from .config import override_config
 from .errors import ModelError
-from .formats.folder import TOKENIZER_FILES, WEIGHT_FILES, ModelFolder
+from .formats.folder import GENERATION_CONFIG, TOKENIZER_FILES, WEIGHT_FILES, ModelFolder
+from .formats.foreign import import_config
+from .formats.hub import download
+from .limits import require_memory
 from .registry import FAMILIES
+
+Device = torch.device | str | None
 
 
 class ModelPlan:
     """A model on the meta device and the source of its weights, which can be fetched one at a time."""
 
     def __init__(self, model_class: type[LanguageModel], config: Any, folder: ModelFolder | None = None) -> None:
-        with torch.device("meta"):
-            self.model = model_class(config)
+        try:
+            with torch.device("meta"):
+                self.model = model_class(config)
+        except (RuntimeError, TypeError) as error:
+            if "overflow" not in str(error).lower():
+                raise
+            raise ModelError("the config's sizes multiply to more than a tensor can hold; lower them") from error
         self._blanks = dict(named_weights(self.model))
         self._folder = folder
         self._keys = self._match_keys(folder) if folder else {}
@@ -50,15 +61,32 @@ class ModelPlan:
                 raise ModelError(f"{self._folder.path}: the config ties {other} to {key}, but their values differ")
         return weight
 
+    def check_memory(self, dtype: torch.dtype | None = None, device: Device = None) -> None:
+        count = sum(blank.numel() for blank in self._blanks.values())
+        size = count * (dtype or torch.float32).itemsize
+        require_memory(size, f"{count:,} weights", "choose a smaller model or a narrower dtype", device)
+
+    def load(self, dtype: torch.dtype | None = None, device: Device = None) -> LanguageModel:
+        """`build`, if there is room. Each weight is cast and moved on its own, so no second copy of all is made."""
+
+        def placed(name: str) -> Tensor:
+            weight = self.weight(name)
+            return weight.to(device, dtype if weight.is_floating_point() else None)
+
+        self.check_memory(dtype, device)
+        return self.build(placed)
+
     def build(self, weight: Callable[[str], Tensor] | None = None) -> LanguageModel:
         """A whole model, in eval mode. `weight` stands in for this plan's own weights."""
+        if weight is None:
+            return self.load()
         with torch.device("meta"):
             model = type(self.model)(self.model.config)
-        model.tokenizer_files = dict(self.model.tokenizer_files)
+        model.inherit(self.model)
         made: dict[Tensor, Tensor] = {}  # so that tied weights stay one
         for name, old in list(named_weights(model, remove_duplicate=False)):
             if old not in made:
-                new = (weight or self.weight)(name)
+                new = weight(name)
                 wrap = isinstance(old, nn.Parameter) and not isinstance(new, nn.Parameter)
                 made[old] = nn.Parameter(new, old.requires_grad) if wrap else new
             owner, _, attribute = name.rpartition(".")
@@ -107,41 +135,91 @@ class Source(NamedTuple):
             )
         except ModelError as error:
             raise ModelError(f"{self.name}: {error}") from error
-        plan.model.tokenizer_files = self.folder.tokenizer_files if self.folder else {}
+        if self.folder:
+            plan.model.tokenizer_files = self.folder.tokenizer_files
+            plan.model.generation_config = self.folder.generation_config
         return plan
 
 
-def load_model(source: str | os.PathLike[str], **overrides: Any) -> LanguageModel:
-    """Load a folder, a hub id or a preset name (random weights), in float32 and eval mode.
+def load_model(
+    source: str | os.PathLike[str],
+    dtype: torch.dtype | str | None = None,
+    device: Device = None,
+    revision: str | None = None,
+    **overrides: Any,
+) -> LanguageModel:
+    """Load a folder, a checkpoint, a run, a hub id or a preset name (random weights), in eval mode.
 
-    Keyword arguments override config fields: `load_model(folder, delta_ratio=0.5)`.
+    By default in float32 on the CPU. `revision` is a hub model's branch, tag or commit. Other keyword arguments
+    override config fields: `load_model(folder, delta_ratio=0.5)`.
     """
     if "weights" in overrides:
         raise ModelError(
             "load_model always reads the weights; for random ones use plan_model(..., weights=False).build()"
         )
-    return plan_model(source, **overrides).build()
+    kind = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype or torch.float32
+    if not isinstance(kind, torch.dtype) or not kind.is_floating_point:
+        raise ModelError(f"dtype must be a floating-point type such as torch.bfloat16, not {dtype!r}")
+    return plan_loading(source, overrides, kind, device, revision).load(kind, device)
 
 
-def plan_model(source: str | os.PathLike[str], *, weights: bool = True, **overrides: Any) -> ModelPlan:
+def plan_model(
+    source: str | os.PathLike[str], *, weights: bool = True, revision: str | None = None, **overrides: Any
+) -> ModelPlan:
     """Check `source` without allocating the model. With `weights=False` only its config and tokenizer are taken."""
-    return find_source(source, weights).plan(overrides)
+    return find_source(source, weights, revision, lambda found: found.plan(overrides)).plan(overrides)
 
 
-def find_source(source: str | os.PathLike[str], weights: bool = True) -> Source:
-    """A path wins over a preset, and a preset over the hub, from which the weights are fetched only if asked for."""
+def plan_loading(
+    source: str | os.PathLike[str],
+    overrides: dict[str, Any],
+    dtype: torch.dtype | None = None,
+    device: Device = None,
+    revision: str | None = None,
+) -> ModelPlan:
+    """`plan_model` for a model that will be held whole: one that has no room is not even fetched."""
+    found = find_source(source, True, revision, lambda found: found.plan(overrides).check_memory(dtype, device))
+    return found.plan(overrides)
+
+
+def find_source(
+    source: str | os.PathLike[str],
+    weights: bool = True,
+    revision: str | None = None,
+    vet: Callable[[Source], object] = lambda found: found.plan({}),
+) -> Source:
+    """A path wins over a preset, and a preset over the hub. A hub model's config must pass `vet` before its weights."""
     name, path = str(source), Path(source).expanduser()
-    if not path.exists():
-        for family in families().values():
-            if name in family.presets:
-                return Source(name, family, family.presets[name])
-        path = _download(name, weights)
+    presets = {preset: family for family in families().values() for preset in family.presets}
+    if path.exists() or name in presets:
+        if revision is not None:
+            raise ModelError(f"revision is for hub models, and {name} is a {'path' if path.exists() else 'preset'}")
+        if path.exists():
+            return _read_source(name, path, weights)
+        return Source(name, presets[name], presets[name].presets[name])
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
+        raise ModelError(f"{name} is not a folder, a hub id (owner/name) or a preset ({', '.join(presets)})")
+    path = download(name, revision, TOKENIZER_FILES)
+    with contextlib.suppress(ModelError):  # a cache that is used offline may have been filled without it
+        download(name, path.name, [GENERATION_CONFIG])
+    if weights:
+        if (path / "config.json").is_file():
+            vet(_read_source(name, path / "config.json", weights=False))
+        # Pickles are fetched only from a repository that has no safetensors.
+        for pattern in ("model*.safetensors*", "pytorch_model*.bin*"):
+            download(name, path.name, [pattern])
+            if any((path / file).is_file() for file in WEIGHT_FILES):
+                break
+    return _read_source(name, path, weights)
+
+
+def _read_source(name: str, path: Path, weights: bool) -> Source:
     folder = ModelFolder(path)
     try:
         family = _family_of(folder)
-        return Source(name, family, family.import_config(folder.config, folder.shapes), folder, weights)
+        return Source(name, family, import_config(family, folder), folder, weights)
     except ModelError as error:
-        raise ModelError(f"{source}: {error}") from error
+        raise ModelError(f"{name}: {error}") from error
 
 
 def families() -> dict[str, type[LanguageModel]]:
@@ -158,26 +236,10 @@ def _family_of(folder: ModelFolder) -> type[LanguageModel]:
             if family.recognises(folder.config, folder.shapes):
                 return family
     kind = folder.family or folder.config.get("model_type")
+    if not kind and not folder.shapes and (folder.path / "run.json").is_file():
+        raise ModelError("this run has saved no checkpoint yet; wait for its first, or lower --save-every")
     found = f"model type {kind!r}" if kind else "its config.json" if folder.config else "a model with no config.json"
     raise ModelError(f"{found} is not recognised; longzoo loads {', '.join(sorted(known))}")
-
-
-def _download(repository: str, weights: bool) -> Path:
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", repository):
-        presets = ", ".join(name for family in families().values() for name in family.presets)
-        raise ModelError(f"{repository} is not a folder, a hub id (owner/name) or a preset ({presets})")
-    from huggingface_hub import snapshot_download
-
-    # Pickles are fetched only from a repository that has no safetensors.
-    for patterns in (["model*.safetensors*"], ["pytorch_model*.bin*"]) if weights else ([],):
-        try:
-            path = Path(snapshot_download(repository, allow_patterns=["config.json", *TOKENIZER_FILES, *patterns]))
-        except Exception as error:  # the client raises its HTTP library's errors too
-            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-            raise ModelError(f"{repository} is not a folder, and fetching it from the hub failed ({reason})") from error
-        if any((path / name).is_file() for name in WEIGHT_FILES):
-            break
-    return path
 
 
 def _some(names: Iterable[str]) -> str:

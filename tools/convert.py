@@ -5,21 +5,20 @@ python tools/convert.py --model state-spaces/mamba-130m --format transformers --
 """
 
 import dataclasses
-import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from longzoo.files import publishing
+from longzoo.files import publishing, write_file, write_json
 from longzoo.models.base import LanguageModel, named_weights
+from longzoo.models.formats.checkpoint import list_checkpoints
+from longzoo.models.formats.folder import GENERATION_CONFIG, spell_floats
 from longzoo.models.loading import ModelPlan, load_model
-from longzoo.train.trainer.checkpoint import MANIFEST, read_model
-from longzoo.train.trainer.checkpoints import list_checkpoints
 from longzoo.utils.cli import parse, script
 from longzoo.utils.errors import UserError
-from longzoo.utils.inference import fitting_tokenizer
+from longzoo.utils.inference import fitting_tokenizer, name_special_tokens
 from longzoo.utils.text import printable
 
 
@@ -42,15 +41,23 @@ class Settings:
 
 def read_source(source: str, step: int | None) -> tuple[LanguageModel, str]:
     """The model, and where it came from."""
-    path = Path(source).expanduser()
-    saved = {int(folder.name.removeprefix("step-")): folder for folder in list_checkpoints(path)}
+    saved = {int(folder.name.removeprefix("step-")): folder for folder in list_checkpoints(Path(source).expanduser())}
     if step is not None and step not in saved:
         raise UserError(f"{source} has no checkpoint of step {step}; it has {', '.join(map(str, saved)) or 'none'}")
-    if saved:
-        path = saved[max(saved) if step is None else step]
-    if saved or (path / MANIFEST).is_file() or (path / ".metadata").is_file():
-        return read_model(path), str(path)
-    return load_model(source), source
+    origin = str(saved[max(saved) if step is None else step]) if saved else source
+    return load_model(origin), origin
+
+
+def settle_tokenizer(model: LanguageModel, name: str | None) -> None:
+    try:
+        tokenizer = fitting_tokenizer(name, model)
+    except UserError:
+        if name:
+            raise
+        return  # the model's own is copied even if it cannot be loaded here
+    name_special_tokens(model, tokenizer)
+    if name or not model.tokenizer_files:
+        model.tokenizer_files = tokenizer.files()
 
 
 def for_transformers(model: Any) -> LanguageModel:
@@ -62,7 +69,7 @@ def for_transformers(model: Any) -> LanguageModel:
             raise UserError(f"transformers would ignore this {model.family}'s delta_ratio; use --format longzoo")
         plan = ModelPlan.fresh(type(model), dataclasses.replace(model.config, delta_ratio=1.0))
         plain = plan.build(model.folded_weights().__getitem__)
-        plain.tokenizer_files = model.tokenizer_files
+        plain.inherit(model)
     return plain
 
 
@@ -72,8 +79,11 @@ def write_state_spaces(model: Any, folder: Path, dtype: torch.dtype) -> None:
     config, weights = model.to_state_spaces()
     cast = {id(weight): _cast(name, weight, dtype) for name, weight in weights.items()}  # tied weights stay one
     torch.save({name: cast[id(weight)] for name, weight in weights.items()}, folder / "pytorch_model.bin")
-    for name, content in {**model.tokenizer_files, "config.json": json.dumps(config, indent=2).encode()}.items():
-        (folder / name).write_bytes(content)
+    for name, content in model.tokenizer_files.items():
+        write_file(folder / name, content)
+    if model.generation_config:
+        write_json(folder / GENERATION_CONFIG, spell_floats(model.generation_config))
+    write_json(folder / "config.json", config)
 
 
 def _cast(name: str, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
@@ -90,8 +100,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"--output-dir {settings.output_dir} exists and is not an empty folder; choose another")
     model, origin = read_source(settings.model, settings.step)
-    if settings.tokenizer:
-        model.tokenizer_files = fitting_tokenizer(settings.tokenizer, model).files()
+    settle_tokenizer(model, settings.tokenizer)
     if settings.format == "transformers":
         model = for_transformers(model)
     with publishing(target, folder=True) as draft:

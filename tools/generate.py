@@ -17,15 +17,16 @@ from typing import Literal
 import numpy as np
 import torch
 
-from longzoo.files import write_file
+from longzoo.files import write_file, write_json
 from longzoo.models.base import LanguageModel
 from longzoo.models.d3pm import D3PM, Template, denoise
-from longzoo.models.generation import LogitFilter, Tokens, row_generators, stream
+from longzoo.models.generation import LogitFilter, Tokens, require_room, row_generators, stream
+from longzoo.models.limits import MAX_BATCH, MAX_LENGTH
 from longzoo.train.papers.d3pm.pages import denoising_page
-from longzoo.utils.cli import flag, parse, require_at_least, script
+from longzoo.utils.cli import flag, parse, require_at_least, require_between, script
 from longzoo.utils.data.text import as_document, read_text
 from longzoo.utils.errors import UserError
-from longzoo.utils.inference import banned_ids, open_model, prepare_output, start_id
+from longzoo.utils.inference import banned_ids, open_model, prepare_output, require_extension
 from longzoo.utils.text import printable
 from longzoo.utils.tokenizer import Tokenizer
 
@@ -37,7 +38,7 @@ class Settings:
     """Generate text with any model."""
 
     model: str
-    """A model folder or hub id."""
+    """A model folder, a run, a checkpoint or a hub id."""
     prompt: tuple[str, ...] = ()
     """Texts to continue, as one batch. Write --prompt=TEXT for one that starts with a dash."""
     prompt_file: tuple[Path, ...] = ()
@@ -67,7 +68,7 @@ class Settings:
     stride: int | None = None
     """Diffusion: steps between the page's frames. Default: enough for 50 frames."""
     output_file: Path | None = None
-    """Also write the continuations here as JSON lines, unescaped and with their ids."""
+    """Also write the continuations here, unescaped: .jsonl or .json with their ids, or .txt."""
     tokenizer: str | None = None
     """Default: the model's own."""
     delta_ratio: float | None = None
@@ -84,11 +85,11 @@ class Prompt:
 
 
 def read_prompts(settings: Settings, model: LanguageModel, tokenizer: Tokenizer) -> list[Prompt]:
-    head = [tokenizer.bos_id] if model.causal and tokenizer.adds_bos and tokenizer.bos_id is not None else []
+    head = tokenizer.prompt_start if model.causal else []
     prompts = [Prompt(text, head + _encode(text, tokenizer)) for text in settings.prompt]
     prompts += [Prompt("", _encode_file(path, tokenizer, head)) for path in settings.prompt_file]
     prompts = prompts or [Prompt("", head + tokenizer.encode(""))]
-    if model.causal and not model.predicts_first and (start := start_id(tokenizer)) is not None:
+    if model.causal and not model.predicts_first and (start := tokenizer.start_id) is not None:
         prompts = [prompt if len(prompt.ids) else Prompt("", [start]) for prompt in prompts]
     return [prompt for prompt in prompts for _ in range(settings.num_samples)]
 
@@ -121,6 +122,8 @@ def continue_left_to_right(
     for name in ("steps", "suffix", "html", "stride"):
         if getattr(settings, name) is not None:
             raise UserError(f"{flag(name)} is for diffusion models; {model.family} generates from left to right")
+    if settings.ignore_eos and settings.max_new_tokens:
+        require_room(model, len(prompts), settings.max_new_tokens)
     room = 256 if model.max_length is None else max(1, model.max_length + 1 - max(len(p.ids) for p in prompts))
     return stream(
         model,
@@ -130,7 +133,7 @@ def continue_left_to_right(
         top_k=settings.top_k,
         top_p=settings.top_p,
         seed=settings.seed,
-        eos_id=None if settings.ignore_eos else tokenizer.eos_id,
+        eos_id=None if settings.ignore_eos else tokenizer.end_ids,
         banned_ids=banned_ids(tokenizer, model),
         slice_length=settings.slice_length,
     )
@@ -150,6 +153,7 @@ def fill_by_diffusion(
         print(
             f"note: {known + gap:,} tokens is longer than the {trained} that the model was trained at", file=sys.stderr
         )
+    require_room(model, len(prompts), known + gap)
     steps = len(model.process.grid(settings.steps)) - 1
     stride = settings.stride or -(-steps // 50)
     ids_filter = LogitFilter(model, settings.temperature, settings.top_k, settings.top_p, banned_ids(tokenizer, model))
@@ -196,15 +200,31 @@ def _text(ids: Sequence[int], tokenizer: Tokenizer) -> str:
     return tokenizer.to_bytes(ids).decode(errors="replace")
 
 
+def write_samples(file: Path, rows: Sequence[list[int]], tokenizer: Tokenizer) -> None:
+    records = [{"format_version": FORMAT_VERSION, "text": _text(ids, tokenizer), "ids": ids} for ids in rows]
+    match file.suffix.lower():
+        case ".json":
+            write_json(file, records)
+        case ".txt":
+            write_file(file, "".join(f"{record['text']}\n" for record in records))
+        case _:
+            write_file(file, "".join(json.dumps(record) + "\n" for record in records))
+
+
 @script
 def main(argv: Sequence[str] | None = None) -> None:
     settings = parse(Settings, argv, aliases={"m": "model"})
-    require_at_least(settings, 1, "num_samples", "max_new_tokens", "stride")
+    require_at_least(settings, 1, "stride")
+    require_between(settings, 1, MAX_BATCH, "num_samples")
+    require_between(settings, 1, MAX_LENGTH, "max_new_tokens")
+    require_extension(settings, "html", ".html", ".htm")
+    require_extension(settings, "output_file", ".jsonl", ".ndjson", ".json", ".txt")
     prepare_output(settings.html)
     prepare_output(settings.output_file)
     overrides = {} if settings.delta_ratio is None else {"delta_ratio": settings.delta_ratio}
-    model, tokenizer = open_model(settings.model, settings.tokenizer, settings.device, **overrides)
-    model.to(getattr(torch, settings.dtype))
+    model, tokenizer = open_model(
+        settings.model, settings.tokenizer, settings.device, getattr(torch, settings.dtype), **overrides
+    )
     prompts = read_prompts(settings, model, tokenizer)
     if settings.seed is None:
         torch.seed()
@@ -214,8 +234,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         columns = continue_left_to_right(settings, model, tokenizer, prompts)
     rows = show(columns, prompts, tokenizer, settings.suffix or "")
     if settings.output_file:
-        records = [{"format_version": FORMAT_VERSION, "text": _text(ids, tokenizer), "ids": ids} for ids in rows]
-        write_file(settings.output_file, "".join(json.dumps(record) + "\n" for record in records))
+        write_samples(settings.output_file, rows, tokenizer)
 
 
 if __name__ == "__main__":

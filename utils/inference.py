@@ -7,26 +7,38 @@ from typing import Any
 import torch
 
 from ..models.base import LanguageModel
-from ..models.loading import ModelPlan, plan_model
+from ..models.loading import ModelPlan, plan_loading
+from .cli import flag
+from .data import Corpus
 from .errors import UserError
-from .tokenizer import Tokenizer, choose_tokenizer, own_tokenizer
+from .tokenizer import START_KEY, Tokenizer, choose_tokenizer, own_tokenizer
 
 
-def plan_trained(source: str, tokenizer: str | None = None, **overrides: Any) -> tuple[ModelPlan, Tokenizer]:
+def plan_trained(
+    source: str,
+    tokenizer: str | None = None,
+    device: torch.device | None = None,
+    dtype: torch.dtype | None = None,
+    **overrides: Any,
+) -> tuple[ModelPlan, Tokenizer]:
     """Check a model and its tokenizer against each other without loading the weights."""
-    plan = plan_model(source, **overrides)
+    plan = plan_loading(source, overrides, dtype, device)
     if not plan.pretrained:
         raise UserError(f"{source} is a preset, which has no trained weights; give a model folder or a hub id")
     return plan, fitting_tokenizer(tokenizer, plan.model)
 
 
 def open_model(
-    source: str, tokenizer: str | None = None, device: str | None = None, **overrides: Any
+    source: str,
+    tokenizer: str | None = None,
+    device: str | None = None,
+    dtype: torch.dtype | None = None,
+    **overrides: Any,
 ) -> tuple[LanguageModel, Tokenizer]:
-    """A trained model in float32 on `device`, by default a GPU if there is one, and a tokenizer that fits it."""
+    """A trained model on `device`, by default a GPU if there is one, and a tokenizer that fits it."""
     place = choose_device(device)
-    plan, chosen = plan_trained(source, tokenizer, **overrides)
-    return plan.build().to(place), chosen
+    plan, chosen = plan_trained(source, tokenizer, place, dtype, **overrides)
+    return plan.load(dtype, place), chosen
 
 
 def fitting_tokenizer(name: str | None, model: LanguageModel) -> Tokenizer:
@@ -51,16 +63,40 @@ def choose_device(name: str | None) -> torch.device:
     return torch.device(name)
 
 
-def start_id(tokenizer: Tokenizer) -> int | None:
-    """What comes before a document: the start token or else, as between packed documents, the end token."""
-    return tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
+def name_special_tokens(model: LanguageModel, tokenizer: Tokenizer, learnt_from: Corpus | None = None) -> None:
+    """Have the files that `model` saves name the tokenizer's special tokens, and every end token that it had.
+
+    A model that starts from random weights gives its data, and records what comes before a document there.
+    """
+    if model.byte_ids is not None:  # its config decides the tokenizer's ids
+        return
+    tokenizer = tokenizer.for_model(model)
+    ends, pad = tokenizer.end_ids, tokenizer.pad_id
+    ids: dict[str, Any] = {"eos_token_id": ends if len(ends) > 1 else next(iter(ends), None)}
+    if tokenizer.reads_text:
+        if pad in (tokenizer.bos_id, *ends) and pad != getattr(model.config, "pad_token_id", None):
+            pad = None  # a Llama's padding token does not learn
+        model.special_ids = ids = ids | {"bos_token_id": tokenizer.bos_id, "pad_token_id": pad}
+    if learnt_from is not None and tokenizer.bos_id not in (None, tokenizer.eos_id) and tokenizer.eos_id is not None:
+        seen = learnt_from.read(0, min(len(learnt_from), 2**20))[0]
+        starts, stops = (int((seen == token).sum()) for token in (tokenizer.bos_id, tokenizer.eos_id))
+        has_starts = not learnt_from.is_text and 2 * starts >= stops  # text gets end tokens only
+        ids = ids | {START_KEY: tokenizer.bos_id if has_starts else tokenizer.eos_id}
+    if model.generation_config or START_KEY in ids or {*ends} - {tokenizer.eos_id}:
+        model.generation_config = model.generation_config | ids
 
 
 def banned_ids(tokenizer: Tokenizer, model: LanguageModel) -> set[int]:
-    """Padding, ids that the tokenizer lacks and, for bytes, every special id but the end token."""
+    """Padding, ids that the tokenizer lacks and, for bytes, every special id. An end token is never among them."""
     special = range(256, tokenizer.vocab_size) if tokenizer.is_bytes else ()
-    banned = {*special, *range(tokenizer.vocab_size, model.vocab_size), tokenizer.pad_id}
-    return {token for token in banned if token is not None and token != tokenizer.eos_id}
+    banned = {*special, *range(tokenizer.vocab_size, model.vocab_size), tokenizer.pad_id} - {*tokenizer.end_ids}
+    return {token for token in banned if token is not None}
+
+
+def require_extension(settings: Any, field: str, *extensions: str) -> None:
+    """Refuse a file whose name promises another format than it would hold."""
+    if (file := getattr(settings, field)) and file.suffix.lower() not in ("", *extensions):
+        raise UserError(f"{flag(field)} cannot be a {file.suffix} file; end its name in {' or '.join(extensions)}")
 
 
 def prepare_output(file: Path | None) -> None:

@@ -1,5 +1,7 @@
 """Bytes and Hugging Face tokenizers behind one interface."""
 
+import contextlib
+import copy
 import functools
 import hashlib
 import itertools
@@ -8,13 +10,15 @@ import os
 import re
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..models.errors import ModelError
+from ..models.formats.hub import download, fetch_once
 from .errors import UserError
 
 if TYPE_CHECKING:
@@ -22,6 +26,8 @@ if TYPE_CHECKING:
 
 __all__ = ["ByteTokenizer", "Tokenizer", "check_fits", "choose_tokenizer", "load_tokenizer", "tokenizer_of"]
 
+START_KEY = "longzoo_start_token_id"  # in generation_config.json: what came before a document in training
+_NEOX, _NEOX_IDS = "EleutherAI/gpt-neox-20b", 50277  # state-spaces' checkpoints use this tokenizer, but ship none
 _BYTES_KEY = "longzoo_bytes"  # in tokenizer_config.json: lets us read a byte tokenizer without transformers
 _PIECE = 1 << 16  # characters tokenized at once; the library needs about 100 bytes of memory for each
 _LONGEST_WORD = 1 << 22
@@ -38,8 +44,43 @@ class Tokenizer(ABC):
     eos_id: int | None
     pad_id: int | None
     is_bytes: bool = False
-    adds_bos: bool = False  # its model expects `bos_id` in front of a prompt
+    adds_bos: bool = False  # its model expects a start token in front of a prompt
     reads_text: bool = True
+    unk_id: int | None = None
+    special_tokens: Mapping[str, int] = {}  # those that a text can spell
+    # What `for_model` learns
+    _trained_start: int | None = None
+    _other_ends: tuple[int, ...] = ()
+
+    @property
+    def start_id(self) -> int | None:
+        """What comes before a document: as in training, else the start token, else the end of the one before."""
+        return next((i for i in (self._trained_start, self.bos_id, self.eos_id) if i is not None), None)
+
+    @property
+    def prompt_start(self) -> list[int]:
+        return [self.start_id] if self.adds_bos and self.start_id is not None else []
+
+    @property
+    def end_ids(self) -> list[int]:
+        """Every id that ends generation."""
+        return [i for i in dict.fromkeys((self.eos_id, *self._other_ends)) if i is not None]
+
+    def for_model(self, model: "LanguageModel") -> Self:
+        """This tokenizer, with the start and end tokens that the model's config and generation config name."""
+        defaults = [getattr(c, "eos_token_id", None) for c in (model.config_class, *model.presets.values())]
+        markers = {*self.special_tokens.values()} - {self.bos_id, self.pad_id, self.unk_id}
+        ends: list[Any] = []
+        for named in (getattr(model.config, "eos_token_id", None), model.generation_config.get("eos_token_id")):
+            if isinstance(named, list | tuple):
+                ends += named
+            # A lone id may be a preset's, left from another tokenizer, and here a letter.
+            elif named not in defaults or (model.tokenizer_files and named in markers):
+                ends.append(named)
+        fitted = copy.copy(self)
+        fitted._trained_start = model.generation_config.get(START_KEY)
+        fitted._other_ends = tuple(i for i in ends if isinstance(i, int) and 0 <= i < model.vocab_size)
+        return fitted
 
     @property
     @abstractmethod
@@ -51,8 +92,8 @@ class Tokenizer(ABC):
         """The ids of `text`, with no start or end token added."""
 
     @abstractmethod
-    def decode(self, ids: Iterable[int]) -> str:
-        """Drops special and unknown ids, and shows broken UTF-8 as U+FFFD."""
+    def decode(self, ids: Iterable[int], keep: Collection[int] = ()) -> str:
+        """Drops unknown ids and the special ones that are not in `keep`. Shows broken UTF-8 as U+FFFD."""
 
     @abstractmethod
     def files(self) -> dict[str, bytes]:
@@ -71,6 +112,11 @@ class Tokenizer(ABC):
     def to_bytes(self, ids: Iterable[int]) -> bytes:
         spellings = self._spellings
         return b"".join(spellings[i] for i in map(int, ids) if 0 <= i < self.vocab_size)
+
+    def measure_piece(self, context: str, piece: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """`encode_piece`, and how many of the piece's own bytes each id covers, as far as that can be told."""
+        ids = self.encode_piece(context, piece)
+        return ids, self.token_bytes[ids]
 
     def encode_stream(self, parts: Iterable[str]) -> Iterator[NDArray[np.int64]]:
         """The ids of `"".join(parts)`, a few at a time and in bounded memory."""
@@ -138,7 +184,7 @@ class ByteTokenizer(Tokenizer):
     def cut(self, parts: Iterable[str]) -> Iterator[tuple[str, str]]:
         return (("", part) for part in parts if part)
 
-    def decode(self, ids: Iterable[int]) -> str:
+    def decode(self, ids: Iterable[int], keep: Collection[int] = ()) -> str:
         return self.to_bytes(ids).decode(errors="replace")
 
     def files(self) -> dict[str, bytes]:
@@ -177,10 +223,8 @@ class ByteTokenizer(Tokenizer):
 
 class _HuggingFaceTokenizer(Tokenizer):
     def __init__(self, source: str, name: str) -> None:
-        from transformers import AutoTokenizer
-
         try:
-            self._inner: Any = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+            self._inner: Any = _auto_tokenizer(source)
         except Exception as error:  # the hub client, transformers and the Rust library share no error type
             reason = str(error).strip().partition("\n")[0] or type(error).__name__
             raise UserError(
@@ -194,6 +238,8 @@ class _HuggingFaceTokenizer(Tokenizer):
             raise UserError(f"{name} holds no tokenizer; name one with --tokenizer")
         self.vocab_size = max(self._vocab.values()) + 1
         self.bos_id, self.eos_id, self.pad_id = (getattr(self._inner, f"{r}_token_id") for r in ("bos", "eos", "pad"))
+        self.unk_id = self._inner.unk_token_id
+        self.special_tokens = {token: index for token, index in self._vocab.items() if index in self._special_ids}
         self.adds_bos = self._inner.encode("a")[:1] == [self.bos_id]
 
     @functools.cached_property
@@ -230,8 +276,19 @@ class _HuggingFaceTokenizer(Tokenizer):
     def encode(self, text: str) -> list[int]:
         return list(self._inner.encode(text, add_special_tokens=False, verbose=False))
 
-    def decode(self, ids: Iterable[int]) -> str:
-        known = [i for i in map(int, ids) if 0 <= i < self.vocab_size and i not in self._special_ids]
+    def measure_piece(self, context: str, piece: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        if not self._inner.is_fast:  # which alone knows offsets
+            return super().measure_piece(context, piece)
+        skipped = len(self.encode(context)) if context else 0
+        found = self._inner(context + piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        ends = np.array([max(0, end - len(context)) for _, end in found["offset_mapping"][skipped:]], np.int64)
+        data = np.frombuffer(piece.encode() + b" ", np.uint8)
+        character_starts = np.flatnonzero(data & 0xC0 != 0x80)
+        sizes = np.diff(character_starts[np.maximum.accumulate(ends)], prepend=0)
+        return np.array(found["input_ids"][skipped:], np.int64), sizes
+
+    def decode(self, ids: Iterable[int], keep: Collection[int] = ()) -> str:
+        known = [i for i in map(int, ids) if 0 <= i < self.vocab_size and (i not in self._special_ids or i in keep)]
         return str(self._inner.decode(known, clean_up_tokenization_spaces=False))
 
     def files(self) -> dict[str, bytes]:
@@ -247,7 +304,8 @@ class _HuggingFaceTokenizer(Tokenizer):
 class _IdsOnly(Tokenizer):
     """Stands in for the unknown tokenizer of data that arrives as ids."""
 
-    def __init__(self, vocab_size: int) -> None:
+    def __init__(self, vocab_size: int, complaint: str = _NO_TOKENIZER) -> None:
+        self._complaint = complaint
         self.name, self.vocab_size, self.reads_text = "none", vocab_size, False
         self.bos_id = self.eos_id = self.pad_id = None
 
@@ -260,9 +318,9 @@ class _IdsOnly(Tokenizer):
         return [b""] * self.vocab_size
 
     def encode(self, text: str) -> list[int]:
-        raise UserError(_NO_TOKENIZER)
+        raise UserError(self._complaint)
 
-    def decode(self, ids: Iterable[int]) -> str:
+    def decode(self, ids: Iterable[int], keep: Collection[int] = ()) -> str:
         return " ".join(str(int(i)) for i in ids)
 
     def files(self) -> dict[str, bytes]:
@@ -286,9 +344,9 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
 
 def tokenizer_of(model: "LanguageModel") -> Tokenizer:
     """The tokenizer that was saved with `model`, or that its family always uses."""
-    if (own := own_tokenizer(model)) is None:
-        raise UserError(_NO_TOKENIZER)
-    return own
+    tokenizer = own_tokenizer(model) or _usual_tokenizer(model)
+    tokenizer.encode("")  # the stand-in for none says why
+    return tokenizer.for_model(model)
 
 
 def own_tokenizer(model: "LanguageModel") -> Tokenizer | None:
@@ -300,11 +358,20 @@ def own_tokenizer(model: "LanguageModel") -> Tokenizer | None:
 def choose_tokenizer(name: str | None, model: "LanguageModel") -> Tokenizer:
     """The tokenizer called `name`, else the model's own, else one that serves token ids and refuses text."""
     own = own_tokenizer(model)
-    tokenizer = (own or _IdsOnly(model.vocab_size)) if name is None else load_tokenizer(name)
+    tokenizer = (own or _usual_tokenizer(model)) if name is None else load_tokenizer(name)
     if own and own.is_bytes and tokenizer.is_bytes:  # only the model's own knows its special ids
         tokenizer = own
     check_fits(tokenizer, model)
-    return tokenizer
+    return tokenizer.for_model(model)
+
+
+def _usual_tokenizer(model: "LanguageModel") -> Tokenizer:
+    if not hasattr(model, "to_state_spaces") or model.config.vocab_size != _NEOX_IDS:
+        return _IdsOnly(model.vocab_size)
+    try:
+        return load_tokenizer(_NEOX)
+    except UserError:  # which token ids can do without
+        return _IdsOnly(model.vocab_size, f"{_NO_TOKENIZER}. Its usual one, {_NEOX}, could not be fetched")
 
 
 def check_fits(tokenizer: Tokenizer, model: "LanguageModel") -> None:
@@ -314,8 +381,25 @@ def check_fits(tokenizer: Tokenizer, model: "LanguageModel") -> None:
             f"the tokenizer {tokenizer.name} has {tokenizer.vocab_size} ids, but the model's vocabulary has only "
             f"{model.vocab_size}; name the model's own with --tokenizer"
         )
-    if model.tokenizer_files and tokenizer_of(model).fingerprint != tokenizer.fingerprint:
+    if model.tokenizer_files and (own := own_tokenizer(model)) and own.fingerprint != tokenizer.fingerprint:
         raise UserError(f"the tokenizer {tokenizer.name} differs from the one saved with the model; drop --tokenizer")
+
+
+def _auto_tokenizer(source: str) -> Any:
+    from transformers import AutoTokenizer
+
+    def load(local: bool) -> Any:
+        return AutoTokenizer.from_pretrained(source, trust_remote_code=False, local_files_only=local)
+
+    if Path(source).is_dir():
+        return load(True)
+    try:
+        download(source, None, [])  # with no network this fails at once, where transformers retries for a minute
+    except ModelError:
+        with contextlib.suppress(OSError, ValueError):
+            return load(True)
+        raise
+    return fetch_once(("tokenizer", source), load)
 
 
 def _from_files(files: Mapping[str, bytes], model_type: str | None) -> Tokenizer:

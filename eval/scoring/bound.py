@@ -13,6 +13,7 @@ from ...utils.ranks import Ranks
 from ...utils.tokenizer import Tokenizer
 from .held_out import spread
 from .rows import Score, Tally
+from .sizes import Measured
 
 
 class Pieces:
@@ -28,15 +29,19 @@ class Pieces:
     def __len__(self) -> int:
         return int(self._first_rows[-1])
 
+    def place(self, index: int) -> tuple[int, int]:
+        """A row's start in the corpus, and its length."""
+        document = int(self._first_rows.searchsorted(index, "right")) - 1
+        start, stop = self.corpus.document_span(document)
+        start += (index - int(self._first_rows[document])) * self.length
+        return start, min(self.length, stop - start)
+
     def read(self, indices: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Ids (rows, length), padded on the right, and the mask of the real ones."""
         ids = torch.zeros(len(indices), self.length, dtype=torch.int64)
         mask = torch.zeros_like(ids, dtype=torch.bool)
         for row, index in enumerate(indices):
-            document = int(self._first_rows.searchsorted(index, "right")) - 1
-            start, stop = self.corpus.document_span(document)
-            start += (index - int(self._first_rows[document])) * self.length
-            size = min(self.length, stop - start)
+            start, size = self.place(index)
             ids[row, :size], mask[row, :size] = torch.from_numpy(self.corpus.read(start, size)[0]), True
         return ids, mask
 
@@ -52,13 +57,14 @@ def score_bound(
     draws: int = 4,
     seed: int = 0,
     batch_size: int = 8,
+    text: Measured | None = None,
 ) -> Score:
     """The upper bound on all pieces, or on `rows` of them at even distances. Its error covers both text and noise.
 
     A piece's noise depends on the seed and its index alone. All ranks make the same calls of the model.
     """
     device = next(model.parameters()).device
-    chosen, sizes, tally = spread(len(pieces), rows), torch.from_numpy(tokenizer.token_bytes), Tally()
+    chosen, text, tally = spread(len(pieces), rows), text or Measured(pieces.corpus, tokenizer), Tally()
     for batch in ranks.deal(len(chosen), batch_size):
         indices = [chosen[item or 0] for item in batch]
         clean, mask = pieces.read(indices)
@@ -70,7 +76,8 @@ def score_bound(
 
         lengths, generators = mask.sum(1), [np.random.default_rng([seed, index]) for index in indices]
         nats = estimate_bound(model.process, logits, clean.to(device), lengths.tolist(), generators, steps, draws).cpu()
-        totals = torch.stack([nats, lengths.double(), nats, (sizes[clean] * mask).sum(1).double()], -1)
+        sizes = nats.new_tensor([int(text.sizes(*pieces.place(index)).clip(0).sum()) for index in indices])
+        totals = torch.stack([nats, lengths.double(), nats, sizes], -1)
         tally.add(totals[[row for row, item in enumerate(batch) if item is not None], None])
     tally.sums = ranks.sum(tally.sums)
     return tally.score()

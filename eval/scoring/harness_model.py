@@ -1,6 +1,7 @@
 """A causal model as lm-evaluation-harness sees it. Importing this module needs the `eval` extra."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -11,14 +12,19 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm import tqdm
 
 from ...models.base import LanguageModel
-from ...models.generation import stream
+from ...models.generation import beam_search, require_room, stream
+from ...models.limits import MAX_BATCH, MAX_LENGTH
 from ...utils.errors import UserError
-from ...utils.inference import banned_ids, start_id
+from ...utils.inference import banned_ids
 from ...utils.tokenizer import Tokenizer
 from .rows import Ids, Row, predict
 
 T = TypeVar("T")
 Pair = tuple[list[int], list[int]]  # context, continuation
+_OPTIONS = {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p", "num_beams"}
+# transformers' settings at the values that turn them off
+_OFF = dict(repetition_penalty=1, length_penalty=1, typical_p=1, num_return_sequences=1, use_cache=True)
+_OFF |= dict.fromkeys(("min_p", "min_length", "min_new_tokens", "no_repeat_ngram_size", "early_stopping"), 0)
 
 
 class HarnessModel(TemplateLM):  # type: ignore[misc]
@@ -30,10 +36,10 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         super().__init__()
         if not model.causal:
             raise UserError(f"the harness needs a causal model; eval/perplexity.py gives the bound of {model.family}")
-        for name, value in [("--batch-size", batch_size), ("--max-length", max_length)]:
-            if value is not None and value < 1:
-                raise UserError(f"{name} must be at least 1, not {value}")
-        self.model, self.codec, self.batch_size = model, tokenizer, batch_size
+        for name, value, most in [("--batch-size", batch_size, MAX_BATCH), ("--max-length", max_length, MAX_LENGTH)]:
+            if value is not None and not 1 <= value <= most:
+                raise UserError(f"{name} must be at least 1 and at most {most:,}, not {value}")
+        self.model, self.codec, self.batch_size = model, tokenizer.for_model(model), batch_size
         self.max_length = max_length or model.max_length or getattr(model.config, "max_position_embeddings", None)
         self.cut_requests = 0  # how many lost the start of their context
 
@@ -43,19 +49,36 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
     @property
     def prefix_token_id(self) -> int:
-        if (start := start_id(self.codec)) is None:
+        if (start := self.codec.start_id) is None:
             raise UserError(f"an empty context needs a start or end token, and {self.codec.name} has neither")
         return start
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         ids = self.codec.encode(string)
-        wanted = self.codec.adds_bos and add_special_tokens is not False
-        return [self.prefix_token_id, *ids] if wanted and ids[:1] != [self.codec.bos_id] else ids
+        start = self.codec.prompt_start if add_special_tokens is not False else []
+        return ids if ids[:1] == start else start + ids
+
+    def _encode_pair(self, context: str, continuation: str) -> Pair:
+        """A continuation keeps the ids that it has behind its context, unless a token would span the two."""
+        before = context.rstrip()
+        continuation = context[len(before) :] + continuation
+        if not before and (ids := self.codec.encode(continuation))[:1] == [self.prefix_token_id]:
+            return ids[:1], ids[1:]
+        for lead in (before, "\n", "."):  # some lead, since a tokenizer may put a space before a text's start
+            known, whole = self.codec.encode(lead), self.codec.encode(lead + continuation)
+            if len(whole) > len(known) and whole[: len(known)] == known:
+                return self.tok_encode(before), whole[len(known) :]
+        return self.tok_encode(before), self.codec.encode(continuation)
+
+    def loglikelihood(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        encoded = [(request.args, *self._encode_pair(*request.args)) for request in requests]
+        return self._loglikelihood_tokens(encoded, disable_tqdm)
 
     def loglikelihood_rolling(self, requests: Sequence[Any], disable_tqdm: bool = False) -> list[float]:
         owners, pairs = [], []
         for index, request in enumerate(requests):
-            ids = self.tok_encode(request.args[0])
+            # The harness's own backends score a tokenizer's BOS too, and published figures count it.
+            ids = self.tok_encode(request.args[0], self.codec.start_id == self.codec.bos_id)
             for window in get_rolling_token_windows(ids, self.prefix_token_id, self.max_length or len(ids) + 1, 1):
                 owners.append(index)
                 pairs.append(make_disjoint_window(window))
@@ -95,8 +118,10 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         for index, (context, continuation) in enumerate(pairs):
             if continuation:
                 readers[tuple(self._fit(context, len(continuation) - 1) + continuation[:-1])].append(index)
-        likelihoods, greedy = [0.0] * len(pairs), [True] * len(pairs)
+        greedy = [bool(continuation) for _, continuation in pairs]
+        likelihoods = [0.0 if has_tokens else -math.inf for has_tokens in greedy]  # else an empty choice would win
         for batch in self._batches(sorted(readers, key=len, reverse=True), quiet):
+            require_room(self.model, len(batch), len(batch[0]))
             for piece in predict(self.model, [Row(Ids((*ids, 0)), 0, len(ids) + 1) for ids in batch]):
                 for logits, ids in zip(piece.logits, batch, strict=True):
                     for index in readers[ids]:
@@ -111,31 +136,44 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return list(zip(likelihoods, greedy, strict=True))
 
     def _generate(self, prompts: Sequence[list[int]], options: dict[str, Any]) -> list[str]:
-        if unknown := options.keys() - {"until", "max_gen_toks", "do_sample", "temperature", "top_k", "top_p"}:
+        if unknown := [
+            key for key, value in options.items() if key not in _OPTIONS and value not in (None, _OFF.get(key))
+        ]:
             raise UserError(f"the task asks for generation options that longzoo lacks: {', '.join(sorted(unknown))}")
-        stops, count = [stop for stop in options["until"] if stop], options["max_gen_toks"]
-        rows: list[list[int]] = [[] for _ in prompts]
-        open_rows = set(range(len(prompts)))
+        stops, ends, count = [stop for stop in options["until"] if stop], self.codec.end_ids, options["max_gen_toks"]
+        named = {index for token, index in self.codec.special_tokens.items() if any(token in stop for stop in stops)}
+        banned, prompts = banned_ids(self.codec, self.model) - named, [self._fit(prompt, count) for prompt in prompts]
+
+        def answer(ids: list[int]) -> tuple[str, bool]:
+            """The text before the first stop, and whether there is one."""
+            text = self.codec.decode(ids[:-1] if (ended := bool(ids) and ids[-1] in ends) else ids, keep=named)
+            stop = min((text.index(stop) for stop in stops if stop in text), default=None)
+            return text[:stop], ended or stop is not None
+
+        if (width := options.get("num_beams") or 1) > 1:
+            if options["do_sample"]:
+                raise UserError("the task asks for beams that sample; set its do_sample to false or num_beams to 1")
+            rows = [beam_search(self.model, ids, count, width, lambda new: answer(new)[1], banned) for ids in prompts]
+            return [answer(row)[0] for row in rows]
+        rows, open_rows = [[] for _ in prompts], set(range(len(prompts)))
         for tokens in stream(
             self.model,
-            [self._fit(prompt, count) for prompt in prompts],
+            prompts,
             count,
             temperature=options.get("temperature", 1.0) if options["do_sample"] else 0.0,
             top_k=options.get("top_k") or None,
             top_p=options.get("top_p"),
-            eos_id=self.codec.eos_id,
-            banned_ids=banned_ids(self.codec, self.model),
+            eos_id=ends,
+            banned_ids=banned,
         ):
             for row in sorted(open_rows):
                 if (token := tokens[row]) is not None:
                     rows[row].append(token)
-                text = self.codec.decode(rows[row])
-                if token is None or any(stop in text for stop in stops):
+                if token is None or answer(rows[row])[1]:
                     open_rows.remove(row)
             if not open_rows:
                 break
-        texts = [self.codec.decode(row) for row in rows]
-        return [text[: min((text.index(stop) for stop in stops if stop in text), default=None)] for text in texts]
+        return [answer(row)[0] for row in rows]
 
     def _fit(self, context: list[int], following: int) -> list[int]:
         """The end of `context` that leaves room for `following` more inputs."""

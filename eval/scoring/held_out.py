@@ -9,6 +9,7 @@ from ...utils.errors import UserError
 from ...utils.ranks import Ranks
 from ...utils.tokenizer import Tokenizer
 from .rows import Row, Score, Tally, score_rows
+from .sizes import Measured
 
 
 def spread(count: int, most: int | None) -> list[int]:
@@ -34,6 +35,7 @@ def tally_rows(
     model: LanguageModel, rows: Sequence[Row], tokenizer: Tokenizer, ranks: Ranks, batch_size: int, window: int
 ) -> Tally:
     """Score rows of equal length, `window` tokens at a time. All ranks share the work and make the same calls."""
+    rows = [replace(row, source=Measured(row.source, tokenizer)) for row in rows]
     filler = replace(rows[0], scored_from=len(rows[0]))
     own = [filler if index is None else rows[index] for batch in ranks.deal(len(rows), batch_size) for index in batch]
     tally = score_rows(model, own, tokenizer.token_bytes, batch_size=batch_size, slice_length=window)

@@ -8,10 +8,10 @@ import torch
 
 from ...models.base import LanguageModel
 from ...utils.data import Corpus
-from ...utils.inference import start_id
 from ...utils.ranks import Ranks
 from ...utils.tokenizer import Tokenizer
 from .rows import Row, Score, Tally, score_rows
+from .sizes import Measured
 
 Span = tuple[int, int]
 
@@ -28,7 +28,7 @@ def text_span(corpus: Corpus, tokenizer: Tokenizer, document: int) -> Span:
 
 def text_tokens(length: int, tokenizer: Tokenizer) -> int:
     """How many tokens of text a row of `length` ids holds."""
-    return length - (start_id(tokenizer) is not None)
+    return length - (tokenizer.start_id is not None)
 
 
 def cut(spans: Sequence[Span], size: int) -> list[Span]:
@@ -42,7 +42,7 @@ class Scorer:
 
     model: LanguageModel
     tokenizer: Tokenizer
-    corpus: Corpus
+    text: Measured
     ranks: Ranks
     batch_size: int = 8
     slice_length: int = 4096
@@ -50,7 +50,7 @@ class Scorer:
     def by_position(self, spans: Sequence[Span], buckets: Sequence[Span]) -> list[Score]:
         """One pass over each span, tallied in each range of positions."""
         longest_first = sorted(spans, key=lambda span: span[0] - span[1])  # so that a batch holds little filler
-        rows = (Row(self.corpus, start, stop, start_id(self.tokenizer)) for start, stop in longest_first)
+        rows = (Row(self.text, start, stop, self.tokenizer.start_id) for start, stop in longest_first)
         tally = self._score_share(rows, buckets)
         tally.sums = self.ranks.sum(tally.sums)
         return tally.scores()
@@ -68,11 +68,11 @@ class Scorer:
         return tally.score()
 
     def _windows(self, span: Span, length: int, stride: int) -> Iterator[Row]:
-        bos_id = start_id(self.tokenizer)
+        bos_id = self.tokenizer.start_id
         size, scored_to = text_tokens(length, self.tokenizer), span[0]
         for start in range(span[0], span[1], min(stride, length - 1)):  # a longer stride would skip tokens
             stop = min(start + size, span[1])
-            yield Row(self.corpus, start, stop, bos_id, scored_from=max(1, scored_to - start + (bos_id is not None)))
+            yield Row(self.text, start, stop, bos_id, scored_from=max(1, scored_to - start + (bos_id is not None)))
             if (scored_to := stop) == span[1]:
                 return
 

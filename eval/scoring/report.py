@@ -47,7 +47,7 @@ def format_table(curve: Curve) -> str:
 
 
 def write_report(file: Path, curves: Sequence[Curve], settings: Mapping[str, Any], notes: Sequence[str]) -> None:
-    """Write `file` as a CSV of perplexities and, beside it, every figure as JSON and a plot."""
+    """Write `file` as a CSV or TSV of perplexities and, beside it, every figure as JSON and a plot."""
     results = [
         {
             "model": curve.name,
@@ -68,7 +68,7 @@ def write_report(file: Path, curves: Sequence[Curve], settings: Mapping[str, Any
 
 def _write_chart(file: Path, curves: Sequence[Curve]) -> None:
     columns, text = sorted({key for curve in curves for key in curve.scores}), io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
+    writer = csv.writer(text, delimiter="\t" if file.suffix.lower() == ".tsv" else ",", lineterminator="\n")
     writer.writerow(["", *columns])
     for curve in curves:
         cells = [curve.scores[key].perplexity if key in curve.scores else "" for key in columns]

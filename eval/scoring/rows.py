@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,12 +14,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...models.base import LanguageModel
+from .sizes import NO_TEXT, Measured, TokenSource, size_table
 
 MAX_LOGITS = 2**25  # per call of the model: 128 MiB
-
-
-class TokenSource(Protocol):
-    def read(self, start: int, length: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]: ...
 
 
 @dataclass(frozen=True)
@@ -56,6 +53,12 @@ class Row:
         first += len(head)
         ids = self.source.read(self.start + first - shift, stop - first)[0]
         return np.concatenate([np.array(head, dtype=np.int64), ids])
+
+    def sizes(self, first: int, stop: int, table: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The bytes of text at those positions, from 1 on. `table` serves if the source does not know better."""
+        if isinstance(self.source, Measured):
+            return self.source.sizes(self.start + first - (self.bos_id is not None), stop - first)
+        return table.take(self.read(first, stop), mode="clip")
 
     def starts(self, first: int, stop: int) -> NDArray[np.bool_]:
         """Whether the state is dropped before each of those positions."""
@@ -187,16 +190,17 @@ def score_rows(
     edges = sorted({edge for bucket in buckets for edge in bucket})
     lower, upper = torch.tensor([[bisect.bisect_left(edges, edge) for edge in bucket] for bucket in buckets]).T
     edge_positions = torch.tensor(edges)
-    sizes = torch.zeros(max(model.vocab_size, len(token_bytes)), dtype=torch.float64)
-    sizes[: len(token_bytes)] = torch.from_numpy(token_bytes.astype(np.float64))
-    tally, remaining = Tally(len(buckets)), iter(rows)
+    table, tally, remaining = size_table(token_bytes), Tally(len(buckets)), iter(rows)
     while batch := list(itertools.islice(remaining, batch_size)):
         between = torch.zeros(len(batch), len(edges) + 1, 4, dtype=torch.float64)  # totals between adjacent edges
         for piece in predict(model, batch, slice_length):
             nats, scored = piece.losses().cpu().double(), piece.scored.cpu().double()
-            size = sizes[piece.targets.cpu()] * scored
+            size = torch.zeros_like(nats)
+            for index, row in enumerate(batch):
+                if (count := min(nats.shape[1], len(row) - piece.first)) > 0:
+                    size[index, :count] = torch.from_numpy(row.sizes(piece.first, piece.first + count, table))
             positions = torch.arange(piece.first, piece.first + nats.shape[1])
-            values = torch.stack([nats, scored, nats.masked_fill(size == 0, 0.0), size], -1)
+            values = torch.stack([nats, scored, nats.masked_fill(size == NO_TEXT, 0.0), size.clamp(min=0) * scored], -1)
             between.index_add_(1, torch.bucketize(positions, edge_positions, right=True), values)
         before = between.cumsum(1)  # totals of the positions before each edge
         tally.add(before[:, upper] - before[:, lower])

@@ -16,7 +16,7 @@ VOCABULARY = 2000  # of the frequent-words task
 class Needles:
     def __init__(self, tokenizer: Tokenizer, key_length: int = 10) -> None:
         self.tokenizer, self.key_length = tokenizer, key_length
-        self._start = [tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else []
+        self._start = tokenizer.prompt_start
         self._end = [] if tokenizer.eos_id is None else [tokenizer.eos_id]
         self._delimiter = tokenizer.encode("|")
         self._announcement = self._delimiter + tokenizer.encode("Passkey:")

@@ -30,7 +30,7 @@ def write_prompt(tokenizer: Tokenizer, length: int, depth: float, rng: np.random
         first, second = (" ".join(FILLER[i % len(FILLER)] for i in range(n)) for n in (before, sentences - before))
         return "\n".join((INSTRUCTION, first, FACT.format(key=key), second, QUESTION))
 
-    start = [tokenizer.bos_id] if tokenizer.adds_bos and tokenizer.bos_id is not None else []
+    start = tokenizer.prompt_start
     fixed = len(start + tokenizer.encode(text(0)))
     if fixed > length:
         raise UserError(f"the instruction, needle and question take {fixed} tokens and cannot fit in {length}")

@@ -8,16 +8,18 @@ from typing import Any, TypeVar
 
 from ...files import write_json
 from ...models.base import LanguageModel
-from ...utils.cli import require_at_least
+from ...models.generation import require_room
+from ...models.limits import MAX_BATCH, MAX_LENGTH, require_memory
+from ...utils.cli import require_at_least, require_between
 from ...utils.data import DataSettings
 from ...utils.errors import UserError
 from ...utils.inference import open_model
 from ...utils.plots import save_figure
 from ...utils.text import printable
 from ...utils.tokenizer import Tokenizer
+from .answers import check_reads
 
 FORMAT_VERSION = 1
-LONGEST = 2**28  # tokens in a row
 BATCH_TOKENS = 2**14  # in one forward pass, unless --batch-size says otherwise
 T = TypeVar("T")
 
@@ -25,7 +27,7 @@ T = TypeVar("T")
 @dataclass(kw_only=True)
 class TrialSettings(DataSettings):
     model: str
-    """A model folder or a hub id."""
+    """A model folder, a run, a checkpoint or a hub id."""
     lengths: tuple[int, ...] = (1024, 4096, 16384)
     """Row lengths in tokens."""
     trials: int = 5
@@ -48,11 +50,12 @@ class TrialSettings(DataSettings):
     """RAMba: skip retrieval on the prompt but for its last token, an approximation."""
 
     def check(self) -> None:
-        require_at_least(self, 1, "trials", "batch_size", "slice_length")
+        require_at_least(self, 1, "trials", "slice_length")
+        require_between(self, 1, MAX_BATCH, "batch_size")
         require_at_least(self, 0, "seed")
         for length in self.lengths:
-            if not 1 <= length <= LONGEST:
-                raise UserError(f"--lengths must be from 1 to {LONGEST:,} tokens, not {length:,}")
+            if not 1 <= length <= MAX_LENGTH:
+                raise UserError(f"--lengths must be from 1 to {MAX_LENGTH:,} tokens, not {length:,}")
 
     def open_model(self) -> tuple[LanguageModel, Tokenizer]:
         names = ("offloading_to_cpu", "flash_inference")
@@ -61,7 +64,13 @@ class TrialSettings(DataSettings):
             overrides["offload_dir"] = str(self.offload_dir)
         if self.delta_ratio is not None:
             overrides["delta_ratio"] = self.delta_ratio
-        return open_model(self.model, self.tokenizer, self.device, **overrides)
+        model, tokenizer = open_model(self.model, self.tokenizer, self.device, **overrides)
+        rows, length = min(self.batch_size or 1, self.trials), max(self.lengths)
+        check_reads(model, length)
+        require_room(model, rows, length, min(self.slice_length, length))
+        # A row's ids are held whole: as text, with its needle, and in the batch.
+        require_memory(24 * rows * length, f"the ids of {rows:,} rows of {length:,} tokens", "lower --lengths")
+        return model, tokenizer
 
 
 def batches(items: Iterable[T], length: int, batch_size: int | None) -> Iterator[list[T]]:

@@ -1,13 +1,14 @@
 """Reading and writing model folders: config.json, the weights and the tokenizer's files."""
 
 import json
+import math
 import os
 import pickle
 import zipfile
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from ...files import publishing, write_file, write_json
 from ..errors import ModelError
+from .checkpoint import LAYOUT, Checkpoint, DamagedCheckpoint, list_checkpoints
 
 FORMAT_VERSION = 1
 WEIGHT_FILES = (
@@ -35,15 +37,34 @@ TOKENIZER_FILES = (
     "merges.txt",
     "chat_template.jinja",
 )
+GENERATION_CONFIG = "generation_config.json"
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 
+class Description(NamedTuple):
+    """All of a model folder but its weights."""
+
+    family: str
+    config: Mapping[str, Any]
+    tokenizer_files: Mapping[str, bytes]
+    generation_config: Mapping[str, Any]
+
+
 class ModelFolder:
-    """A folder, a config file or a weights file, opened lazily: a tensor is read when it is asked for."""
+    """A folder, a checkpoint, a config file or a weights file, opened lazily: a tensor is read when it is asked for.
+
+    A run that has no model yet stands for its newest checkpoint.
+    """
 
     def __init__(self, path: Path) -> None:
+        if not _weight_files(path) and (saved := list_checkpoints(path)):
+            path = saved[-1]
         self.path = path
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._readers: dict[str, Callable[[], Tensor]] = {}
+        if not _weight_files(path) and ((path / LAYOUT).is_file() or path in list_checkpoints(path.parent.parent)):
+            self._open_checkpoint()
         folder = path if path.is_dir() else path.parent
         names_config = path.is_file() and path.suffix.lower() == ".json"
         config_file = path if names_config else folder / "config.json"
@@ -55,14 +76,31 @@ class ModelFolder:
             raise ModelError(f"{path} has model format {stamp['format']}, from a newer longzoo; upgrade to open it")
         self.family: str | None = stamp.get("family")
         self.tokenizer_files = {n: (folder / n).read_bytes() for n in TOKENIZER_FILES if (folder / n).is_file()}
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self._readers: dict[str, Callable[[], Tensor]] = {}
+        self.generation_config = read_json(file) if (file := folder / GENERATION_CONFIG).is_file() else {}
         if not names_config:
             for file in _weight_files(path):
                 self._open(file)
 
     def tensor(self, key: str) -> Tensor:
         return self._readers[key]()
+
+    def _open_checkpoint(self) -> None:
+        checkpoint = Checkpoint(self.path)
+
+        def verify(files: list[str]) -> None:
+            try:
+                checkpoint.verify(files)
+            except DamagedCheckpoint as error:
+                raise ModelError(f"{error}; name an earlier checkpoint of {self.path.parent}") from error
+
+        def read(key: str) -> Tensor:
+            verify(checkpoint.files)  # only now, as they are large and a plan does not need them
+            return checkpoint.read(key)
+
+        verify([name for name in checkpoint.files if not name.endswith(".distcp")])
+        for key, shape in checkpoint.shapes("model/").items():
+            self.shapes[key.removeprefix("model/")] = tuple(shape)
+            self._readers[key.removeprefix("model/")] = partial(read, key)
 
     def _open(self, file: Path) -> None:
         try:
@@ -75,7 +113,9 @@ class ModelFolder:
             tensors = torch.load(file, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(file))
         except pickle.UnpicklingError as error:
             raise ModelError(f"{file} is damaged or holds objects other than tensors, so it is not opened") from error
-        except (SafetensorError, OSError, RuntimeError, EOFError, LookupError) as error:
+        except (SafetensorError, OSError, RuntimeError, EOFError, LookupError, MemoryError) as error:
+            if isinstance(error, MemoryError) or "allocate memory" in str(error):
+                raise ModelError(f"{file} does not fit in this process's memory; raise its limit") from error
             raise ModelError(f"{file} is missing, cut short or damaged ({error}); fetch or save it again") from error
         if not isinstance(tensors, Mapping) or not all(isinstance(tensor, Tensor) for tensor in tensors.values()):
             raise ModelError(f"{file} is not a state dict, which maps names to tensors")
@@ -109,29 +149,35 @@ def read_json(file: Path) -> dict[str, Any]:
     return value
 
 
-def write_description(path: Path, family: str, config: Mapping[str, Any], tokenizer_files: Mapping[str, bytes]) -> None:
-    """Write all of a model folder but its weights; config.json, which marks a folder as whole, comes last."""
+def spell_floats(value: Any) -> Any:
+    """`value` as strict JSON can hold it, with infinity and NaN in the form that transformers and `read_json` read."""
+    if isinstance(value, Mapping):
+        return {key: spell_floats(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [spell_floats(item) for item in value]
+    return {"__float__": json.dumps(value)} if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_description(path: Path, description: Description) -> None:
+    """config.json, which marks a folder as whole, comes last."""
+    family, config, tokenizer_files, generation_config = description
     if tokenizer_files:
         for name in set(TOKENIZER_FILES) - set(tokenizer_files):  # parts of the tokenizer being replaced
             (path / name).unlink(missing_ok=True)
     for name, content in tokenizer_files.items():
         write_file(path / name, content)
-    write_json(path / "config.json", {**config, "longzoo": {"format": FORMAT_VERSION, "family": family}})
+    if generation_config or (path / GENERATION_CONFIG).exists():  # an earlier model's must not apply to this one
+        write_json(path / GENERATION_CONFIG, spell_floats(generation_config))
+    write_json(path / "config.json", spell_floats({**config, "longzoo": {"format": FORMAT_VERSION, "family": family}}))
 
 
-def write_folder(
-    folder: str | os.PathLike[str],
-    family: str,
-    config: Mapping[str, Any],
-    weights: Mapping[str, Tensor],
-    tokenizer_files: Mapping[str, bytes],
-) -> None:
+def write_folder(folder: str | os.PathLike[str], description: Description, weights: Mapping[str, Tensor]) -> None:
     path = Path(folder)
     tensors = {key: weight.detach().cpu().contiguous() for key, weight in weights.items()}
     try:
         with publishing(path / "model.safetensors") as draft:
             save_file(tensors, draft, metadata={"format": "pt"})
-        write_description(path, family, config, tokenizer_files)
+        write_description(path, description)
         # safetensors creates private files; whoever may read the config may read the weights.
         (path / "model.safetensors").chmod((path / "config.json").stat().st_mode)
     except (OSError, SafetensorError) as error:

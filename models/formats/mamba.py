@@ -1,5 +1,6 @@
 """Mamba in transformers' format, which is ours too, and in state-spaces'."""
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Mapping
@@ -133,11 +134,13 @@ def _from_transformers(raw: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def unpad_vocabulary(values: dict[str, Any]) -> dict[str, Any]:
-    """transformers' vocab_size counts the padding."""
-    if "unpadded_vocab_size" not in values:
-        return values | {"pad_vocab_size_multiple": 1}
-    values["vocab_size"] = values.pop("unpadded_vocab_size")
-    return values
+    """transformers' vocab_size counts the padding. When it resizes a model, it leaves our two keys as they were."""
+    rows, real = values.get("vocab_size"), values.pop("unpadded_vocab_size", None)
+    multiple = values.get("pad_vocab_size_multiple", 1)
+    with contextlib.suppress(TypeError, ZeroDivisionError):
+        if rows == real + -real % multiple:
+            return values | {"vocab_size": real}
+    return values | {"pad_vocab_size_multiple": 1}
 
 
 def pad_vocabulary(config: Any) -> dict[str, int]:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..config import build_config
@@ -115,4 +116,6 @@ class Mamba2Format(StateSpacesFormat):
             raise ModelError(f"state-spaces' format fixes layer_norm_epsilon at 1e-05, not {epsilon}")
         config = {key: values[name] for key, (name, _) in _MODEL_KEYS.items()}
         mixer = {key: values[name] for key, (name, default) in _MIXER_KEYS.items() if values[name] != default}
+        if "dt_limit" in mixer:  # JSON has no infinity, and their reader no other spelling of it
+            mixer["dt_limit"] = [min(limit, torch.finfo(torch.float32).max) for limit in mixer["dt_limit"]]
         return config | {"rms_norm": True, "fused_add_norm": True, "ssm_cfg": {"layer": "Mamba2", **mixer}}

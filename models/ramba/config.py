@@ -16,7 +16,7 @@ class CommonConfig:
     tie_word_embeddings: bool = True
     initializer_range: float = 0.02
     bos_token_id: int | None = 0
-    eos_token_id: int | None = 0
+    eos_token_id: int | tuple[int, ...] | None = 0
     pad_token_id: int | None = 0
 
     # Mamba-2 blocks

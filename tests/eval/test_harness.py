@@ -2,11 +2,13 @@
 
 import json
 import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from run_checks import refusal
+from scripted import scripted
 from zoo import CAUSAL, losses, saved, tiny
 
 from longzoo.eval import perplexity
@@ -143,5 +145,72 @@ def test_mistakes_end_in_one_line(tmp_path, tasks, capsys):
     unsafe = json.loads((tasks / "write.yaml").read_text()) | {"unsafe_code": True}
     (tmp_path / "unsafe.yaml").write_text(json.dumps(unsafe))
     assert "would run code" in refusal(capsys, main, [*model, "--tasks", tmp_path / "unsafe.yaml"])
+    assert "end its name in .json" in refusal(capsys, main, [*model, *task, "--output-file", tmp_path / "out.csv"])
+    assert "takes a JSON object" in refusal(capsys, main, [*model, *task, "--metadata", "[4096]"])
     assert "leaves no context" in refusal(capsys, main, [*model, *task, "--max-length", 3])
     assert "needs a causal model" in refusal(capsys, main, ["-m", saved("d3pm", tmp_path / "d"), *task])
+
+
+def ask(adapter, kind, *arguments):
+    return getattr(adapter, kind)([SimpleNamespace(args=pair) for pair in arguments])
+
+
+def adapter_of(folder):
+    from longzoo.eval.scoring.harness_model import HarnessModel
+
+    return HarnessModel(*open_model(folder, device="cpu"))
+
+
+@pytest.mark.parametrize(
+    ("config", "settings", "expected"),
+    [
+        ({}, {"until": ["|"]}, "rz"),
+        ({}, {"until": ["<|end|>"]}, "r"),
+        ({}, {"until": ["r<|end|>z"], "num_beams": 1, "repetition_penalty": 1.0}, ""),
+        ({"generation": {"eos_token_id": [2, 3]}}, {"until": []}, "r"),
+        ({"eos_token_id": [8]}, {"until": [], "num_beams": 2}, "r"),
+    ],
+)
+def test_generation_stops_at_special_tokens(tmp_path, config, settings, expected):
+    adapter = adapter_of(scripted(tmp_path, "▁p r <|end|> z </s>", **config))
+    assert ask(adapter, "generate_until", ("p", settings | {"max_gen_toks": 4})) == [expected]
+
+
+@pytest.mark.parametrize("kind", ["llama", "mamba"])
+def test_beams_find_what_transformers_finds(tmp_path, kind):
+    from transformers import AutoModelForCausalLM
+
+    from longzoo.models.generation import beam_search
+
+    model, theirs = tiny(kind), AutoModelForCausalLM.from_pretrained(saved(kind, tmp_path))
+    for prompt in ([1, 2, 3], [70], [9, 200]):
+        end = beam_search(model, prompt, 8, 4, lambda ids: False)[3]
+        for ends in ([256], [end]):
+            options = dict(
+                num_beams=4, max_new_tokens=8, eos_token_id=ends, suppress_tokens=[*model.reserved_ids] or None
+            )
+            ids = torch.tensor([prompt])
+            expected = theirs.generate(ids, attention_mask=torch.ones_like(ids), **options)[0, len(prompt) :].tolist()
+            assert beam_search(model, prompt, 8, 4, lambda ids, ends=ends: ids[-1] in ends) == expected
+
+
+def test_a_choice_is_scored_by_tokens_of_its_own(tmp_path):
+    adapter = adapter_of(scripted(tmp_path, "▁p q r"))  # "pq" is one token
+    pairs = [("p", "q"), ("p", "qr"), ("p", "z"), ("p", ""), ("", "")]
+    expected = [-losses(adapter.model, [1, 9, *ids])[1:].sum() for ids in ([6], [6, 7], [8])] + [-math.inf] * 2
+    assert [score for score, _ in ask(adapter, "loglikelihood", *pairs)] == pytest.approx(expected, abs=1e-5)
+
+
+def test_a_task_that_makes_its_own_data_gets_the_tokenizer_and_metadata(tmp_path):
+    (tmp_path / "maker.py").write_text(
+        "import datasets, transformers\n"
+        "def rows(tokenizer, ids, **_):\n"
+        "    text = transformers.AutoTokenizer.from_pretrained(tokenizer).decode(ids)\n"
+        "    return {'test': datasets.Dataset.from_list([{'text': text}])}\n"
+    )
+    task = "task: made\ncustom_dataset: !function maker.rows\ntest_split: test\noutput_type: generate_until\n"
+    task += "doc_to_text: p\ndoc_to_target: text\nmetric_list: [{metric: exact_match}]\n"
+    (tmp_path / "made.yaml").write_text(task)
+    flags = ["-m", scripted(tmp_path / "m", "▁p r z </s>"), "--tasks", tmp_path / "made.yaml"]
+    main([*flags, "--metadata", '{"ids": [7, 8]}', "--output-file", tmp_path / "out.json"])
+    assert json.loads((tmp_path / "out.json").read_text())["scores"]["made"]["exact_match"] == 1

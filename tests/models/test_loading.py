@@ -1,9 +1,14 @@
 import json
+import math
 import os
+import shutil
+import tarfile
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from zoo import saved
 
 from longzoo import load_model
 from longzoo.models.errors import ModelError
@@ -111,3 +116,65 @@ def test_a_pickle_cannot_run_code(folder):
     with pytest.raises(ModelError, match="objects other than tensors"):
         load_model(folder)
     assert not (folder / "ran").exists()
+
+
+def test_dtype_and_device(model, folder):
+    assert_same(load_model(folder, torch.bfloat16, "cpu"), model.bfloat16())
+    assert load_model(folder, device="meta").lm_head.weight.is_meta
+    with pytest.raises(ModelError, match="floating-point"):
+        load_model(folder, dtype="int8")
+    with pytest.raises(ModelError, match="revision is for hub models"):
+        load_model(folder, revision="main")
+
+
+def test_a_run_without_a_model_opens_at_its_newest_checkpoint(tmp_path):
+    with tarfile.open(Path(__file__).parents[1] / "formats/v1/runs.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    for run in (tmp_path / "finished").iterdir():
+        finished = load_model(run)
+        for name in ("model.safetensors", "config.json"):
+            (run / name).unlink()
+        assert_same(load_model(run), finished)
+        assert load_model(run).tokenizer_files == finished.tokenizer_files
+    os.truncate(max(run.glob("checkpoints/step-*")) / "__0_0.distcp", 500)
+    with pytest.raises(ModelError, match=r"__0_0\.distcp is missing, cut short or altered; name an earlier"):
+        load_model(run)
+    shutil.rmtree(run / "checkpoints")
+    with pytest.raises(ModelError, match="no checkpoint yet"):
+        load_model(run)
+
+
+@pytest.mark.parametrize("rows", [None, 260, 300])
+@pytest.mark.parametrize("kind", ["mamba", "mamba2", "llama"])
+@torch.no_grad()
+def test_a_model_that_transformers_resized_or_saved_again(tmp_path, kind, rows):
+    from transformers import AutoModelForCausalLM
+
+    theirs = AutoModelForCausalLM.from_pretrained(saved(kind, tmp_path / "ours"))
+    theirs.resize_token_embeddings(rows, mean_resizing=False)
+    theirs.save_pretrained(tmp_path / "theirs")
+    ids = torch.tensor([[5, (rows or 257) - 1, 7]])
+    torch.testing.assert_close(load_model(tmp_path / "theirs")(ids).logits, theirs(ids).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_transformers_configs_may_hold_harmless_keys(model, folder):
+    edit_config(folder, transformers_version="4.40.0", id2label={"0": "x"}, _flash_attn_2_enabled=True, rotary_pct=1.0)
+    with pytest.warns(UserWarning, match=r"ignored: \['_flash_attn_2_enabled', 'id2label', 'rotary_pct'\]"):
+        assert_same(load_model(folder), model)
+        with pytest.raises(ModelError, match="unknown config key 'id2label'"):
+            load_model(folder, id2label={})
+    edit_config(folder, quantization_config={"bits": 4})
+    with pytest.raises(ModelError, match="'quantization_config' changes what the model computes"):
+        load_model(folder)
+
+
+@pytest.mark.parametrize("kind", ["mamba2", "ramba"])
+def test_an_infinite_setting_is_saved_as_strict_json(tmp_path, kind):
+    from transformers import AutoConfig
+
+    saved(kind, tmp_path, time_step_limit=(0.01, math.inf))
+    json.loads((tmp_path / "config.json").read_text(), parse_constant=pytest.fail)
+    assert load_model(tmp_path).config.time_step_limit == (0.01, math.inf)
+    if kind == "mamba2":
+        assert list(AutoConfig.from_pretrained(tmp_path).time_step_limit) == [0.01, math.inf]
+        json.dumps(load_model(tmp_path).to_state_spaces()[0], allow_nan=False)

@@ -4,6 +4,7 @@ from html.parser import HTMLParser
 
 import pytest
 from run_checks import refusal
+from scripted import scripted
 from zoo import CAUSAL, saved, tiny
 
 from longzoo import generate
@@ -80,6 +81,14 @@ def test_infilling_and_its_page(tmp_path, capsys, chain):
     assert ("░" * 9 in page.texts[0]) == (chain == "absorbing")
 
 
+def test_the_output_follows_its_extension(tmp_path):
+    flags = ["-m", scripted(tmp_path / "m", "▁p r z </s>"), "--prompt", "p", "pr", "--temperature", 0, "--output-file"]
+    for name in ("out.json", "out.txt"):
+        main([*flags, tmp_path / name])
+    assert [record["ids"] for record in json.loads((tmp_path / "out.json").read_text())] == [[7, 8], [8]]
+    assert (tmp_path / "out.txt").read_text() == "rz\nz\n"
+
+
 def test_pages_escape_everything_and_keep_a_character_whole():
     assert "script" not in Page(samples_page(HOSTILE, [HOSTILE])).tags
     page = denoising_page("", [(1, [[0xC3, 256, 0xFF]]), (0, [[0xC3, 0xA9, 0xFF]])], ByteTokenizer(None), 256)
@@ -101,6 +110,9 @@ def test_a_sample_may_be_cut_inside_a_character_but_not_broken_within():
         ("mamba", ["--top-p", 2], "top_p"),
         ("mamba", ["--device", "abacus"], "--device abacus"),
         ("mamba", ["--output-file", "."], "cannot write"),
+        ("mamba", ["--output-file", "out.csv"], "--output-file cannot be a .csv file"),
+        ("mamba", ["--num-samples", 10**9], "--num-samples must be between 1 and 65,536"),
+        ("d3pm", ["--html", "steps.png"], "end its name in .html"),
         ("d3pm", ["--prompt", "x" * 32], "set --max-new-tokens"),
         ("d3pm", ["--steps", 0], "steps must be from 1"),
     ],

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...models.formats.checkpoint import Checkpoint
 from ...models.state import map_tensors, tensors
-from .checkpoint import Checkpoint
 
 
 class CarryStore:

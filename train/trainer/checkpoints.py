@@ -1,6 +1,5 @@
 """A run's checkpoints: publishing them atomically, keeping the newest few, and finding one to resume from."""
 
-import re
 import shutil
 import time
 from collections.abc import Callable
@@ -8,15 +7,10 @@ from pathlib import Path
 
 from ...files import DRAFT, remove
 from ...models.errors import ModelError
+from ...models.formats.checkpoint import Checkpoint, DamagedCheckpoint, list_checkpoints
 from ...utils.errors import UserError
 from ...utils.ranks import Ranks
-from .checkpoint import Checkpoint, DamagedCheckpoint
-
-
-def list_checkpoints(run_folder: Path) -> list[Path]:
-    """A run's published checkpoints, oldest first."""
-    found = [path for path in (run_folder / "checkpoints").glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+from .checkpoint import open_checkpoint
 
 
 def newest_checkpoint(run_folder: Path, ranks: Ranks, say: Callable[[str], None]) -> Checkpoint | None:
@@ -24,7 +18,7 @@ def newest_checkpoint(run_folder: Path, ranks: Ranks, say: Callable[[str], None]
     damaged: dict[Path, str] = {}
     for folder in reversed(ranks.on_main(lambda: list_checkpoints(run_folder))):
         try:
-            checkpoint = Checkpoint(folder, ranks)
+            checkpoint = open_checkpoint(folder, ranks)
         except DamagedCheckpoint as error:
             damaged[folder] = str(error)
             continue

@@ -18,6 +18,7 @@ from ...models.loading import load_model
 from ...utils.cli import read_flags, script
 from ...utils.errors import UserError
 from ...utils.extras import require
+from ...utils.inference import name_special_tokens
 from ...utils.metrics import read_metrics
 from ...utils.ranks import Ranks
 from .checkpoints import newest_checkpoint
@@ -53,6 +54,7 @@ def train(recipe_class: type[Recipe[Any]], argv: Sequence[str] | None = None) ->
     recipe.load_data()
     settings.freeze()  # not earlier, as a released recipe may fill one in from its model or data
     recipe.prepare_parts()
+    name_special_tokens(recipe.plan.model, recipe.tokenizer, None if recipe.plan.pretrained else recipe.typical_data())
     recipe.plan.model.tokenizer_files = recipe.tokenizer.files()
     recipe.total_steps, shortfall = _count_steps(recipe)
     with contextlib.ExitStack() as held:

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor
 
 from ...models.bptt import seed_torch
+from ...models.formats.checkpoint import Checkpoint, list_checkpoints
 from ...utils.errors import UserError
 from .carry import CarryStore
-from .checkpoint import Checkpoint, write_checkpoint
-from .checkpoints import list_checkpoints, publish_checkpoint
+from .checkpoint import write_checkpoint
+from .checkpoints import publish_checkpoint
 from .engines import engine_class
 from .recipe import Recipe
 

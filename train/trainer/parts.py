@@ -16,6 +16,7 @@ from ...eval.scoring.held_out import score_metrics, tally_rows, tile
 from ...models.base import IGNORE, LanguageModel
 from ...models.bptt import backward_windows
 from ...models.state import to
+from ...utils.data import Corpus
 from .engines import Engine
 from .settings import TrainSettings
 
@@ -94,6 +95,10 @@ class Rows(Part[S]):
         """Digests of the data, which a resumed run must repeat."""
         recipe = self.recipe
         return {"training data": recipe.train_data.fingerprint, "validation data": recipe.valid_data.fingerprint}
+
+    def typical_data(self) -> Corpus | None:
+        """Shows what comes before a document in these rows. None: the tokenizer's own start token."""
+        return getattr(self.recipe, "train_data", None)
 
 
 class Objective(Part[S]):

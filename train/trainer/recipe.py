@@ -122,6 +122,7 @@ class Recipe(Generic[S]):
     planned_steps = _of("rows", Rows.planned_steps)
     available_steps = _of("rows", Rows.available_steps)
     fingerprints = _of("rows", Rows.fingerprints)
+    typical_data = _of("rows", Rows.typical_data)
     loss = _of("objective", Objective.loss)
     count = _of("objective", Objective.count)
     backward_passes = _of("objective", Objective.backward_passes)

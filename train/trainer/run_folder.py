@@ -98,4 +98,6 @@ def _differences(old: Mapping[str, Any], new: Mapping[str, Any], free: frozenset
 
     settings = [f"{flag(key)} was {was}, now {now}" for key, was, now in changed("settings") if key not in free]
     model = [f"the model's {key} was {was}, now {now}" for key, was, now in changed("model")]
-    return settings + [f"the {key} has changed" for key, _, _ in changed("data")] + ([] if settings else model)
+    # A run on token ids is the same with and without a tokenizer, which may be within reach on one day only.
+    data = [f"the {key} has changed" for key, was, now in changed("data") if "none" not in (was, now)]
+    return settings + data + ([] if settings else model)

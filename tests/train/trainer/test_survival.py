@@ -19,9 +19,8 @@ from probe_recipe import TINY, as_argument, run
 from run_checks import PROBE, assert_identical, refusal
 
 from longzoo import load_model
-from longzoo.train.trainer.checkpoint import read_model
-from longzoo.train.trainer.checkpoints import list_checkpoints
-from longzoo.utils.errors import UserError
+from longzoo.models.errors import ModelError
+from longzoo.models.formats.checkpoint import list_checkpoints
 
 
 def saved_steps(folder):
@@ -142,7 +141,7 @@ def test_a_non_finite_step_changes_no_weight(flags, tmp_path, capsys):
     assert [(line["loss"] is None, "skipped" in line) for line in lines] == [(n == 3, n == 3) for n in range(1, 6)]
     assert "NaN" not in (tmp_path / "longer/metrics.jsonl").read_text()
     run(*flags, "--max-steps", 3, "--poison", 3)
-    before, after = map(read_model, list_checkpoints(tmp_path / "run"))
+    before, after = map(load_model, list_checkpoints(tmp_path / "run"))
     torch.testing.assert_close(after.state_dict(), before.state_dict(), rtol=0, atol=0)
     torch.testing.assert_close(after.state_dict(), load_model(tmp_path / "run").state_dict(), rtol=0, atol=0)
 
@@ -171,8 +170,8 @@ def test_a_checkpoint_cannot_run_code(flags, tmp_path):
     del manifest["crc32"]
     manifest["crc32"] = zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
     (folder / "manifest.json").write_text(json.dumps(manifest))
-    with pytest.raises(UserError, match=r"asks for \w+\.mkdir"):
-        read_model(folder)
+    with pytest.raises(ModelError, match=r"asks for \w+\.mkdir"):
+        load_model(folder)
     assert not (tmp_path / "ran").exists()
 
 

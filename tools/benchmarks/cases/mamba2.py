@@ -80,7 +80,7 @@ def _mamba_ssm(*inputs: Tensor) -> Tensor:
 
 def _byte_model(setup: Setup) -> tuple[LanguageModel, str]:
     width, layers, state = setup.pick((256, 4, 64), smoke=(32, 2, 16))
-    sizes = {"hidden_size": width, "num_heads": width // 32, "num_hidden_layers": layers, "state_size": state}
+    sizes: Any = {"hidden_size": width, "num_heads": width // 32, "num_hidden_layers": layers, "state_size": state}
     return load_model("mamba2-130m", **sizes, vocab_size=256), f"width {width}, {layers} layers, state {state}"
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -64,7 +65,8 @@ def _watched_ramba(setup: Setup) -> tuple[LanguageModel, list[Tensor]]:
     """The model, and a list that collects the ids of its first calls."""
     width, mamba, sparse = _sizes(setup)
     layers = {"num_lower_layers": 2, "num_upper_layers": 2, "num_mamba_per_gca": 1, "retrieval_dim": width}
-    model = load_model("ramba-370m", **mamba, **sparse, **layers)
+    sizes: dict[str, Any] = mamba | sparse | layers
+    model = load_model("ramba-370m", **sizes)
     inputs: list[Tensor] = []
     model.register_forward_pre_hook(lambda _, args: inputs.append(args[0]) if len(inputs) < 64 else None)
     return model, inputs
@@ -82,7 +84,7 @@ def _beside_baselines(
     width, mamba, sparse = _sizes(setup)
     llama = {"hidden_size": width, "intermediate_size": 3 * width, "num_attention_heads": 4, "num_key_value_heads": 1}
 
-    def baseline(name: str, preset: str, longest: int | None = None, **sizes: object) -> Entrant:
+    def baseline(name: str, preset: str, longest: int | None = None, **sizes: Any) -> Entrant:
         return Entrant(
             name,
             lambda: build(load_model(preset, **sizes), setup, "").ours.prepare(),

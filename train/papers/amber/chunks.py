@@ -31,6 +31,7 @@ class Chunks(ABC):
     held_out: dict[str, HeldOut]  # by source
     census: list[Census]  # tells whether a chunk has changed
     description: str
+    typical: Corpus | None  # data of the same kind that is open already
     _recorded: Sequence[Census] = ()
 
     @abstractmethod
@@ -73,6 +74,7 @@ class ChunkFiles(Chunks):
             raise UserError(f"{files[self.rows.index(0)]} has no rows; fill it, or stop before it with --n-chunks")
         self.held_out = held_out_from_files(files, settings, tokenizer, vocab_size)
         self._skipped = np.array([row for held in self.held_out.values() for row in held.picked or ()], np.int64)
+        self.typical = next((held.corpus for held in self.held_out.values()), None)
         self.rows[0] -= len(self._skipped)
         self.description = f"{files[0].parent}: {len(self._files)} chunks, {sum(self.rows):,} rows"
         if len(self._skipped):
@@ -110,7 +112,7 @@ class CorpusChunks(Chunks):
 
     def __init__(self, settings: ChunkSettings, tokenizer: Tokenizer, vocab_size: int, rows_per_step: int) -> None:
         self._corpus, self.held_out = corpus_and_held_out(settings, tokenizer, vocab_size)
-        self._size = settings.seq_length + 1
+        self._size, self.typical = settings.seq_length + 1, self._corpus
         total = self._total = len(self._corpus) // self._size
         count, each = settings.n_chunks, settings.train_examples_per_chunk
         if total < (count or 1) * (each or 1):

@@ -12,10 +12,11 @@ from ....eval.chunks.held_out import ChunkSettings, score_sources
 from ....eval.chunks.snapshots import refuse_foreign_snapshots, save_snapshot
 from ....eval.scoring.held_out import score_metrics
 from ....models.base import IGNORE, LanguageModel
+from ....models.formats.checkpoint import list_checkpoints
+from ....utils.data import Corpus
 from ....utils.errors import UserError
 from ....utils.shuffle import shuffled
 from ...trainer import Batch, Engine, ModelSettings, Recipe, Rows, Validation
-from ...trainer.checkpoints import list_checkpoints
 from .chunks import open_chunks
 from .timetable import Timetable
 
@@ -51,6 +52,9 @@ class ChunkRows(Rows[RowSettings]):
 
     def fingerprints(self) -> dict[str, str]:
         return {"validation data": " ".join(held.fingerprint for held in self.chunks.held_out.values())}
+
+    def typical_data(self) -> Corpus | None:
+        return self.chunks.typical
 
     def planned_steps(self) -> int | None:
         s = self.settings

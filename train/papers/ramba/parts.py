@@ -7,10 +7,11 @@ from typing import Any
 from torch import nn
 
 from ....models.base import LanguageModel
+from ....models.formats.checkpoint import list_checkpoints
 from ....models.ramba.base import PiecewiseModel
+from ....utils.data import Corpus
 from ....utils.errors import UserError
 from ...trainer import Batch, Carry, Loss, NextToken, Recipe, Rows, Validation
-from ...trainer.checkpoints import list_checkpoints
 from .rows import Collator, Prefetcher
 from .settings import RambaSettings
 
@@ -22,6 +23,9 @@ class NeedleRows(Rows[RambaSettings]):
             raise UserError(f"--continue-training: {s.folder} holds no checkpoint; drop the flag to start a run")
         self.collator = Collator(s, recipe.tokenizer, recipe.train_data, recipe.valid_data)
         self.prefetcher = Prefetcher(self.collator.batch, s.num_workers)
+
+    def typical_data(self) -> Corpus | None:
+        return None if self.collator.needles and self.recipe.tokenizer.adds_bos else super().typical_data()
 
     def planned_steps(self) -> int | None:
         s = self.settings

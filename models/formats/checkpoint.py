@@ -1,0 +1,134 @@
+"""Reading a checkpoint: torch.distributed.checkpoint's files, a model's config and tokenizer, and a manifest."""
+
+import contextlib
+import json
+import pickle
+import re
+import warnings
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...files import write_json
+from ..errors import ModelError
+
+FORMAT_VERSION = 1
+MANIFEST, LAYOUT = "manifest.json", ".metadata"
+
+
+class DamagedCheckpoint(ModelError):
+    """Files are missing, cut short or altered."""
+
+
+class Checkpoint:
+    """A finished checkpoint, whichever engine and however many ranks saved it. `verify` a file before using it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, manifest = folder, _read_manifest(folder)
+        self.progress: dict[str, int] = manifest["progress"]
+        self.files = sorted(manifest["files"])
+        self._unverified: dict[str, int] = manifest["files"]
+
+    def verify(self, files: Iterable[str]) -> None:
+        for name in filter(self._unverified.__contains__, files):
+            if not (self.folder / name).is_file() or crc32(self.folder / name) != self._unverified[name]:
+                raise DamagedCheckpoint(f"{self.folder / name} is missing, cut short or altered")
+            del self._unverified[name]
+
+    def shapes(self, prefix: str) -> dict[str, torch.Size]:
+        return {key: entry.size for key, entry in self._layout.state_dict_metadata.items() if key.startswith(prefix)}
+
+    def empty(self, key: str) -> Tensor:
+        entry = self._layout.state_dict_metadata[key]
+        return torch.empty(entry.size, dtype=entry.properties.dtype)
+
+    def read(self, key: str) -> Tensor:
+        tensor = self.empty(key)
+        self.read_into({key: tensor})
+        return tensor
+
+    def read_into(self, tensors: Mapping[str, Tensor]) -> None:
+        """Fill tensors or shards in place. Ranks read on their own, whatever their number was when saving."""
+        from torch.distributed.checkpoint import filesystem, state_dict_loader  # slow to import
+
+        reader: Any = filesystem.FileSystemReader(self.folder)
+        reader.read_metadata = lambda *_, **__: self._layout  # its own would unpickle anything
+        with without_ranks():
+            state_dict_loader.load(dict(tensors), storage_reader=reader, no_dist=True)
+
+    @cached_property
+    def _layout(self) -> Any:
+        try:
+            with (self.folder / LAYOUT).open("rb") as file:
+                return _MetadataUnpickler(file).load()
+        except pickle.UnpicklingError as error:
+            raise ModelError(
+                f"{self.folder / LAYOUT} is not a checkpoint's layout, so it is not opened: {error}"
+            ) from None
+
+
+def list_checkpoints(run_folder: Path) -> list[Path]:
+    """A run's published checkpoints, oldest first."""
+    found = [path for path in (run_folder / "checkpoints").glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+
+
+def write_manifest(folder: Path, progress: Mapping[str, int], checksums: Mapping[str, int]) -> None:
+    manifest = {"format": FORMAT_VERSION, "progress": dict(progress), "files": checksums}
+    write_json(folder / MANIFEST, {**manifest, "crc32": _digest(manifest)})
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest: dict[str, Any] = json.loads((folder / MANIFEST).read_bytes())
+        if (version := manifest["format"]) <= FORMAT_VERSION and manifest.pop("crc32") != _digest(manifest):
+            raise ValueError
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise DamagedCheckpoint(f"{folder / MANIFEST} is missing or damaged") from error
+    if version > FORMAT_VERSION:
+        raise ModelError(f"{folder} has checkpoint format {version}, from a newer longzoo; upgrade to open it")
+    return manifest
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    """Builds the classes that describe a checkpoint's layout, and nothing else."""
+
+    _ALLOWED = {  # noqa: RUF012
+        "torch.distributed.checkpoint.metadata": {"Metadata", "MetadataIndex", "StorageMeta", "TensorProperties"}
+        | {"TensorStorageMetadata", "ChunkStorageMetadata", "_MEM_FORMAT_ENCODING"},
+        "torch.distributed.checkpoint.filesystem": {"_StorageInfo"},
+        "torch.serialization": {"_get_layout"},
+        "torch": {"Size"} | {name for name, value in vars(torch).items() if isinstance(value, torch.dtype)},
+    }
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name in ("PosixPath", "WindowsPath") and module.partition(".")[0] == "pathlib":
+            return Path
+        if name not in self._ALLOWED.get(module, ()):
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}")
+        return super().find_class(module, name)
+
+
+@contextlib.contextmanager
+def without_ranks() -> Iterator[None]:
+    """Silences the warning that a lone process saves or loads."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+        yield
+
+
+def crc32(file: Path) -> int:
+    crc = 0
+    with file.open("rb") as stream:
+        while block := stream.read(1 << 24):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def _digest(manifest: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())

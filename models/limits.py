@@ -1,0 +1,55 @@
+"""How large a request may be: fixed limits well above real use, and this machine's memory."""
+
+import contextlib
+import resource
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil  # type: ignore[import-untyped,unused-ignore]
+import torch
+
+from .errors import ModelError
+
+MAX_LENGTH = 2**28  # tokens in a row
+MAX_BATCH = 2**16  # rows
+MAX_WIDTH = 2**18  # channels of any layer
+MAX_DEPTH = 2**10  # layers
+MAX_VOCABULARY = 2**24
+
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def available_memory() -> int:
+    """The bytes that this process can still take: the least that the machine, its cgroups and its rlimits allow."""
+    used = psutil.Process().memory_info()
+    room = [psutil.virtual_memory().available + psutil.swap_memory().free]
+    # Not less the cgroup's own usage, which counts cached files that the kernel would drop.
+    room += [limit - used.rss + getattr(used, "shared", 0) for limit in _cgroup_limits()]
+    for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, getattr(used, "data", 0))):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            room.append(limit - taken)
+    return max(0, int(min(room)))
+
+
+def require_memory(size: float, what: str, remedy: str, device: torch.device | str | None = None) -> None:
+    """Refuse `size` bytes that the host, or a GPU, does not have. `what` is a plural."""
+    if size < 2**26:  # not worth the asking
+        return
+    if device is not None and torch.device(device).type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        room, place = torch.cuda.mem_get_info(device)[0] + cached, str(device)
+    else:
+        room, place = available_memory(), "this machine"
+    if size > room:
+        raise ModelError(f"{what} need {size / 1e9:,.1f} GB of memory, but {place} has {room / 1e9:,.1f} GB; {remedy}")
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """Of both versions of cgroups. A parent's limit binds its children."""
+    for line in _OWN_CGROUPS.read_text().splitlines() if _OWN_CGROUPS.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if controllers in ("", "memory"):
+            group, file = Path(name.lstrip("/")), "memory.limit_in_bytes" if controllers else "memory.max"
+            for folder in (group, *group.parents):
+                with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+                    yield int((_CGROUPS / controllers / folder / file).read_text())
