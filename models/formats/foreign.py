@@ -23,14 +23,14 @@ def import_config(family: type[LanguageModel], folder: ModelFolder) -> Any:
     """Passes over such keys with a warning. Our own configs, and those of programs that are strict, stay strict."""
     raw = dict(folder.config)
     lenient = "transformers_version" in raw or ("model_type" in raw and folder.family is None)
-    absent = family.config_class.__dataclass_fields__.keys() - raw.keys()
+    fields = family.config_class.__dataclass_fields__
     while True:
         try:
             config = family.import_config(raw, folder.shapes)
             break
         except UnknownKey as error:
             key = error.key
-            if not lenient or key not in raw or difflib.get_close_matches(key, absent, cutoff=0.9):  # a misspelling
+            if not lenient or key not in raw or difflib.get_close_matches(key, fields, cutoff=0.9):  # a misspelling
                 raise
             if key in _COMPUTING and (raw[key] is True or (raw[key] and raw[key] != 1)):
                 raise ModelError(f"config key {key!r} changes what the model computes, and is not supported") from None
