@@ -90,12 +90,6 @@ class MambaInfinite(lm.LanguageModelling):
     @classmethod
     def fresh_defaults(cls, s: Any) -> dict[str, Any]:
         defaults = super().fresh_defaults(s) if s.model else {"tokenizer": s.tokenizer or "bytes"}
-        if defaults["tokenizer"] is None and not s.dry_run:
-            source = find_start(s, weights=False)
-            if getattr(source.config, "vocab_size", 0) == 50277 and not (
-                source.folder and source.folder.tokenizer_files
-            ):
-                defaults["tokenizer"] = "EleutherAI/gpt-neox-20b"  # state-spaces' checkpoints use it but lack it
         if s.preset == "demo" and s.device_kind == "cpu" and default_backend("cpu") == "reference":
             defaults |= {"max_steps": 100, "eval_tokens": 2**16}  # a short demo, as each step is slow
         if s.window_from_rows and not s.dry_run:

@@ -47,6 +47,12 @@ def script(main: Main) -> Main:
                 raise
             sys.stderr.write(f"error: {printable(str(error))}\n")
             raise SystemExit(2) from None
+        except (MemoryError, RuntimeError) as error:
+            if not isinstance(error, MemoryError) and not re.search("allocate memory|out of memory", str(error)):
+                raise
+            reason = printable(str(error).partition("\n")[0][:200])
+            sys.stderr.write(f"error: out of memory; ask for a smaller batch, length or model\n{reason}\n")
+            raise SystemExit(2) from None
         except KeyboardInterrupt:
             raise SystemExit(130) from None
 

@@ -46,8 +46,16 @@ def format_table(curve: Curve) -> str:
     return "\n".join([printable(curve.label), *rows])
 
 
+def report_files(file: Path, both_kinds: bool) -> list[Path]:
+    """The JSON, then a table and its plot. Beside causal models, diffusion models get a second pair."""
+    table = file.with_suffix(".csv") if file.suffix.lower() == ".json" else file
+    tables = [table, table.with_stem(f"{table.stem}-bounds")][: 1 + both_kinds]
+    numbers = table.with_suffix(".json") if table == file else file
+    return [numbers, *(path for each in tables for path in (each, each.with_suffix(".png")))]
+
+
 def write_report(file: Path, curves: Sequence[Curve], settings: Mapping[str, Any], notes: Sequence[str]) -> None:
-    """Write `file` as a CSV of perplexities and, beside it, every figure as JSON and a plot."""
+    """Write `file` as a CSV or TSV of perplexities and, beside it, every figure as JSON and a plot."""
     results = [
         {
             "model": curve.name,
@@ -59,16 +67,17 @@ def write_report(file: Path, curves: Sequence[Curve], settings: Mapping[str, Any
         for curve in curves
     ]
     report = {"format_version": FORMAT_VERSION, "settings": settings, "notes": notes, "results": results}
-    write_json(file.with_suffix(".json"), report)
     causal, bounds = ([curve for curve in curves if (curve.by == "steps") == wanted] for wanted in (False, True))
-    _write_chart(file, causal or bounds)
-    if causal and bounds:
-        _write_chart(file.with_stem(f"{file.stem}-bounds"), bounds)
+    numbers, table, _, *more = report_files(file, both_kinds=bool(causal and bounds))
+    write_json(numbers, report)
+    _write_chart(table, causal or bounds)
+    if more:
+        _write_chart(more[0], bounds)
 
 
 def _write_chart(file: Path, curves: Sequence[Curve]) -> None:
     columns, text = sorted({key for curve in curves for key in curve.scores}), io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
+    writer = csv.writer(text, delimiter="\t" if file.suffix.lower() == ".tsv" else ",", lineterminator="\n")
     writer.writerow(["", *columns])
     for curve in curves:
         cells = [curve.scores[key].perplexity if key in curve.scores else "" for key in columns]

@@ -145,7 +145,10 @@ def test_two_ranks_match_one(tmp_path, data):
         ("mamba", ["--rows", "stream", "--max-tokens", 9000], "shorter than one row"),
         ("mamba", ["--min-tokens", 64, "--max-tokens", 32], "above --max-tokens"),
         ("mamba", ["--steps", 5], "for diffusion models"),
-        ("mamba", ["--batch-size", 0], "--batch-size must be at least 1"),
+        ("mamba", ["--batch-size", 0], "--batch-size must be between 1 and 65,536"),
+        ("mamba", ["--max-tokens", 10**12], "--max-tokens must be between 2 and 268,435,456"),
+        ("mamba", ["--max-tokens", 10**8, "--tokens-step", 1], "more than 10,000 lengths"),
+        ("mamba", ["--output-file", "scores.xlsx"], "end its name in .csv or .tsv"),
         ("llama", ["--delta-ratio", 0.5], "for Mamba models"),
         ("megabyte-paper", [], "at most 128 tokens"),
         ("d3pm", ["--steps", 1001], "1000 timesteps"),
@@ -161,3 +164,25 @@ def test_a_tokenizer_that_does_not_fit_is_refused(tmp_path, data, capsys, vocabu
     load_model("llama-tiny", vocab_size=vocabulary).save_pretrained(tmp_path / "m")
     assert message in refusal(capsys, main, ["-m", tmp_path / "m", "-d", data, "--tokenizer", "bytes"])
     assert "--tokenizer" in refusal(capsys, main, ["-m", tmp_path / "m", "-d", data])
+
+
+@pytest.mark.parametrize("taken", ["texts.json", "out.png", "out.csv"])
+def test_no_part_of_a_report_replaces_a_users_file(tmp_path, data, capsys, taken):
+    (file := tmp_path / taken).write_bytes(data.read_bytes())
+    flags = ["-m", saved("llama", tmp_path / "m"), "-d", data, "--output-file", file.with_suffix(".csv")]
+    assert taken in refusal(capsys, main, [*map(str, flags)])
+    assert file.read_bytes() == data.read_bytes()
+
+
+def test_a_datasets_test_split_is_scored_and_named(tmp_path, capsys):
+    import datasets
+
+    splits = {"train": ["a" * 50], "validation": ["b" * 40], "test": ["c" * 30]}
+    rows = {name: datasets.Dataset.from_dict({"text": texts}) for name, texts in splits.items()}
+    datasets.DatasetDict(rows).save_to_disk(tmp_path / "set")
+    model = saved("llama", tmp_path / "m")
+    for flag, split, size in (("--data", "test", 30), ("--valid-data", "validation", 40)):
+        report = score(tmp_path, "-m", model, flag, tmp_path / "set")
+        assert report["results"][0]["overall"]["bytes"] == size
+        assert report["settings"]["scored_data"] == [f"{tmp_path / 'set'} ({split})"]
+        assert f"({split})" in capsys.readouterr().out

@@ -3,7 +3,9 @@
 import dataclasses
 from typing import Any
 
+from ...models.limits import MAX_LENGTH, require_memory
 from ...utils.cli import flag
+from ...utils.errors import UserError
 from .recipe import Recipe
 
 _GIB = 2**30
@@ -28,6 +30,19 @@ def describe_plan(recipe: Recipe[Any]) -> str:
         *(f"  {name}: {size / _GIB:.2f} GiB" for name, size in memory.items()),
     ]
     return "\n".join(lines)
+
+
+def require_room(recipe: Recipe[Any]) -> None:
+    """Refuse a run that is past the limits or, by our estimate, past the memory, before anything is allocated."""
+    s, ranks = recipe.settings, recipe.ranks
+    if recipe.row_length > MAX_LENGTH:
+        raise UserError(f"rows of {recipe.row_length:,} tokens are over the limit, {MAX_LENGTH:,}; lower --seq-length")
+    memory = estimate_memory(recipe)
+    memory["batches (host)"] = 16 * s.rows_per_step // ranks.world_size * recipe.row_length
+    on_host = {name: size for name, size in memory.items() if "host" in name or recipe.device.type == "cpu"}
+    remedy = "lower --micro-batch-size, --seq-length or the model's size; --dry-run shows the parts"
+    require_memory(sum(on_host.values()) * ranks.local_size, "the run's tensors", remedy)
+    require_memory(sum(memory.values()) - sum(on_host.values()), "the run's tensors", remedy, recipe.device)
 
 
 def estimate_memory(recipe: Recipe[Any]) -> dict[str, float]:

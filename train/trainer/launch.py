@@ -18,10 +18,11 @@ from ...models.loading import load_model
 from ...utils.cli import read_flags, script
 from ...utils.errors import UserError
 from ...utils.extras import require
+from ...utils.inference import name_special_tokens
 from ...utils.metrics import read_series
 from ...utils.ranks import Ranks
 from .checkpoints import newest_checkpoint
-from .dry_run import describe_plan
+from .dry_run import describe_plan, require_room
 from .loop import Loop
 from .recipe import Recipe
 from .resolve import resolve
@@ -67,9 +68,11 @@ def _prepare(recipe: Recipe[Any]) -> Recipe[Any]:
     recipe.say(f"{recipe.name}, preset {settings.preset}, in {settings.folder}")
     if "TORCHELASTIC_RUN_ID" in os.environ and torch.__version__ < "2.12":
         recipe.say("warning: before torch 2.12, torchrun gives a run only 30 seconds to save after a signal")
+    require_room(recipe)
     recipe.load_data()
     settings.freeze()  # not earlier, as a released recipe may fill one in from its model or data
     recipe.prepare_parts()
+    name_special_tokens(recipe.plan.model, recipe.tokenizer, None if recipe.plan.pretrained else recipe.typical_data())
     recipe.plan.model.tokenizer_files = recipe.tokenizer.files()
     return recipe
 

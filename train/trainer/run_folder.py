@@ -15,7 +15,13 @@ from filelock import FileLock, Timeout
 from ... import __version__
 from ...files import adopt, claim
 from ...models.errors import ModelError
-from ...models.formats.folder import WEIGHT_FILES, read_json, read_tokenizer_files
+from ...models.formats.folder import (
+    GENERATION_CONFIG,
+    WEIGHT_FILES,
+    read_generation_config,
+    read_json,
+    read_tokenizer_files,
+)
 from ...utils.cli import flag
 from ...utils.errors import UserError
 from ...utils.metrics import last_line
@@ -108,7 +114,8 @@ def claim_outputs(recipe: "Recipe[Any]") -> None:
     with contextlib.suppress(FileNotFoundError, ModelError):
         if read_json(files[0]).keys() >= _KEYS:
             adopt(*files, *folder.glob("*.png"))  # a recipe need not name its plots
-    claim(*files)
+    differs = read_generation_config(folder) != recipe.plan.model.generation_config
+    claim(*files, folder / GENERATION_CONFIG if differs else None)
     recipe.tracker.claim_loss_file()
 
 
@@ -135,4 +142,6 @@ def _differences(old: Mapping[str, Any], new: Mapping[str, Any], free: frozenset
 
     settings = [f"{flag(key)} was {was}, now {now}" for key, was, now in changed("settings") if key not in free]
     model = [f"the model's {key} was {was}, now {now}" for key, was, now in changed("model")]
-    return settings + [f"the {key} has changed" for key, _, _ in changed("data")] + ([] if settings else model)
+    # A run on token ids is the same with and without a tokenizer, which may be within reach on one day only.
+    data = [f"the {key} has changed" for key, was, now in changed("data") if "none" not in (was, now)]
+    return settings + data + ([] if settings else model)

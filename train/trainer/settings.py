@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal
 
 import torch
 
+from ...models.limits import MAX_BATCH, MAX_LENGTH
 from ...utils.cli import flag, require_between
 from ...utils.data import DataSettings
 from ...utils.errors import UserError
@@ -111,6 +112,9 @@ class TrainSettings(DataSettings):
         self.require_positive("max_bad_steps", "threads", "eval_tokens", "eval_batch_size", "adam_eps")
         self.require_between(0, math.inf, "seed", "learning_rate", "warmup_steps", "weight_decay", "grad_clip")
         self.require_between(0, math.inf, "save_every", "keep_checkpoints", "eval_every")
+        self.require_between(1, MAX_LENGTH, "seq_length")
+        self.require_between(1, MAX_BATCH, "micro_batch_size", "accumulation_steps", "eval_batch_size", "threads")
+        self.require_between(1, 16 * MAX_BATCH, "global_batch_size")
         self.require_between(0, 1, "min_lr_ratio")
         self.require_between(0, math.nextafter(1, 0), "beta1", "beta2")
         if self.offload and not self.shards_optimizer:
