@@ -22,7 +22,7 @@ from typing import Any
 DRAFT = ".partial-"
 LEDGER = ".longzoo-files"
 _HOST = socket.gethostname()
-_LOG = "log"  # in place of the digest of a file that is appended to
+_ANY = "any"  # in place of the digest of a reserved file
 _REPORT = re.compile(rb'\{\s*"format_version": 1,\s*"(settings|model|text|command)"')
 
 _command: ContextVar[str | None] = ContextVar("command", default=None)
@@ -67,12 +67,11 @@ def adopt(marker: Path, *files: Path) -> None:
             _list(file, _digest(file))
 
 
-def open_log(file: Path) -> None:
-    """Own a file that will be appended to, and create it if need be."""
+def reserve(file: Path) -> None:
+    """Own a file whatever it comes to hold: a log, or a result that is made again if damaged."""
     _refuse_foreign(file)
     file.parent.mkdir(parents=True, exist_ok=True)
-    _list(file, _LOG)
-    file.touch()
+    _list(file, _ANY)
 
 
 @contextlib.contextmanager
@@ -147,7 +146,7 @@ def _refuse_foreign(file: Path) -> None:
     if not _command.get() or not file.exists():
         return
     if file.is_file():
-        marks = (_LOG, _digest(file))
+        marks = (_ANY, _digest(file))
         if not file.stat().st_size or any(_is_listed(file.parent, file.name, _command.get(), mark) for mark in marks):
             return
     raise FileExistsError(

@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 from longzoo.eval.chunks.held_out import ChunkSettings, HeldOut, open_held_out, score_sources
 from longzoo.eval.chunks.snapshots import Snapshot, list_snapshots
 from longzoo.eval.harness import run_tasks
-from longzoo.files import adopt, claim, finite, write_file, write_json
+from longzoo.files import adopt, claim, finite, reserve, write_file, write_json
 from longzoo.models.base import LanguageModel
 from longzoo.models.errors import ModelError
 from longzoo.models.formats.folder import read_json
@@ -145,6 +145,7 @@ def score_snapshot(snapshot: Snapshot, measures: Sequence[Measure], s: Settings,
         if result.keys() >= stamp.keys():
             adopt(file)
         if "scores" not in result or any(result.get(key) != value for key, value in stamp.items()):
+            reserve(file)
             found = with_smaller_batches(partial(measure.run, load()), s.batch_size)
             write_json(file, result := stamp | {"scores": finite(found)})
         scores |= result["scores"]
@@ -186,7 +187,7 @@ def has_finished(workdir: Path) -> bool:
     if not (workdir / "run.json").is_file():
         return False
     last = read_json(workdir / "run.json").get("total_steps")
-    return last_line(workdir)[0].get("step", 0) == last
+    return bool(last_line(workdir)[0].get("step", 0) == last)
 
 
 def follow(s: Settings, folder: Path) -> None:

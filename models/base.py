@@ -100,6 +100,10 @@ class LanguageModel(nn.Module):
         """The units of sharding and activation checkpointing. Each is called as a module and shares no weight."""
         raise NotImplementedError
 
+    def block_strides(self) -> Sequence[int]:
+        """For each block, the tokens that one of its positions stands for."""
+        return [1] * len(self.blocks())
+
     def flops_per_token(self, length: int) -> float:
         """Forward and backward FLOPs per token, for rows of `length` tokens."""
         raise NotImplementedError

@@ -294,6 +294,9 @@ class Megabyte(MegabyteFormat):
     def blocks(self) -> Sequence[nn.Module]:
         return [*self.global_stack.layers, *self.local_stack.layers]
 
+    def block_strides(self) -> Sequence[int]:
+        return [self.config.P] * len(self.global_stack.layers) + [1] * len(self.local_stack.layers)
+
     def flops_per_token(self, length: int) -> float:
         c = self.config
         joints = c.D_G * c.D_L * (2 if c.variant == "alibi" else 1) + c.D_L * c.V

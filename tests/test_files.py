@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from longzoo.files import LEDGER, claim, discard, open_log, publishing, spelled, write_file, write_json, writing_as
+from longzoo.files import LEDGER, claim, discard, publishing, reserve, spelled, write_file, write_json, writing_as
 from longzoo.models.formats.folder import read_json
 
 
@@ -17,7 +17,7 @@ def names(folder):
     return sorted(path.name for path in folder.iterdir())
 
 
-@pytest.mark.parametrize("act", [lambda file: write_file(file, "ours"), claim, discard, open_log])
+@pytest.mark.parametrize("act", [lambda file: write_file(file, "ours"), claim, discard, reserve])
 @pytest.mark.parametrize("author", ["the user", "another command", "the user, later"])
 def test_a_command_leaves_what_it_did_not_write(tmp_path, act, author):
     file = tmp_path / "out.txt"

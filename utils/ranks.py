@@ -101,7 +101,7 @@ class Ranks:
         try:
             store.add("ready", 1)
             with _announcing(f"rank {self.rank} is waiting for the others to load their model and data"):
-                deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()  # type: ignore[attr-defined]
+                deadline = time.monotonic() + dist.default_pg_timeout.total_seconds()  # type: ignore[attr-defined,unused-ignore]
                 while store.add("ready", 0) < self.world_size:
                     if store.check(["failed"]):
                         raise UserError(store.get("failed").decode())

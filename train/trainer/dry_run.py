@@ -52,10 +52,11 @@ def estimate_memory(recipe: Recipe[Any]) -> dict[str, float]:
     whole = 4 * sum(parameter.numel() for parameter in model.parameters())
     blocks = [list(block.parameters()) for block in model.blocks()]
     sizes = [4 * sum(parameter.numel() for parameter in block) for block in blocks]
-    matrices = [[parameter.shape for parameter in block if parameter.dim() == 2] for block in blocks]
-    widths = [2 * sum(shape[0] for shape in block) for block in matrices]
+    shapes = [[parameter.shape for parameter in block if parameter.dim() == 2] for block in blocks]
+    matrices = list(zip(shapes, model.block_strides(), strict=True))
+    widths = [2 * sum(shape[0] for shape in block) / stride for block, stride in matrices]
     if settings.activation_checkpointing:  # each block's input, in float32, and one block in full
-        widths = [max(widths), *(2 * max((shape[1] for shape in block[:1]), default=0) for block in matrices)]
+        widths = [max(widths), *(2 * block[0][1] / stride for block, stride in matrices if block)]
     number = 2 if settings.precision == "bf16-mixed" else 4
     host = " (host)" if settings.offload else ""
     memory = {

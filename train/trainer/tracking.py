@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from tqdm import tqdm
 
-from ...files import adopt, finite, open_log, writing_as
+from ...files import adopt, finite, reserve, writing_as
 from ...utils.extras import require
 from ...utils.metrics import each_line, last_line, read_series
 from ...utils.plots import line_plot
@@ -48,12 +48,13 @@ class Tracker:
                 with contextlib.suppress(OSError), file.open("rb") as earlier:
                     if first and earlier.read(len(first)) == first:
                         adopt(file)
-                open_log(file)
+                reserve(file)
 
     def start(self, record: Mapping[str, Any], step: int) -> None:
         """Forget the steps after `step`, which are about to be repeated."""
-        open_log(self._file)
-        os.truncate(self._file, last_line(self._settings.folder, step)[1])
+        reserve(self._file)
+        with self._file.open("ab") as log:
+            log.truncate(last_line(self._settings.folder, step)[1])
         if self._loss_file:
             with self._loss_file.open("w") as file:
                 file.writelines(map(_loss_line, each_line(self._settings.folder)))
