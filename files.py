@@ -23,7 +23,12 @@ DRAFT = ".partial-"
 LEDGER = ".longzoo-files"
 _HOST = socket.gethostname()
 _ANY = "any"  # in place of the digest of a reserved file
-_REPORT = re.compile(rb'\{\s*"format_version": 1,\s*"(settings|model|text|command)"')
+# How files begin that are ours though no ledger lists them: a report, and what may stand beside one.
+_REPORT = re.compile(
+    rb'(\[\s*)?\{\s*"format_version": 1,\s*"(settings|model|text|command)"|'
+    rb'<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta [^>]*>\n<title>.*, \d+ steps</title>'
+)
+_SIDE_FILES = {".png": rb"(?s)\x89PNG.*Matplotlib", ".csv": rb"(,\d+)+\n|chunk,step,tokens"}
 
 _command: ContextVar[str | None] = ContextVar("command", default=None)
 
@@ -46,7 +51,8 @@ def writing_as(command: str | None) -> Iterator[None]:
 
 def claim(*outputs: Path | None, inputs: Iterable[Path | None] = ()) -> None:
     """Find out before the work, not after it, that a result could not be written. Name all files of one report."""
-    files, sources = [file for file in outputs if file], [file for file in inputs if file and file.exists()]
+    files = [file for file in outputs if file and not _is_stream(file)]
+    sources = [file for file in inputs if file and file.exists()]
     for file in files:
         if file.exists() and any(map(file.samefile, sources)):
             raise FileExistsError(f"{file} is an input of this command, so it is not replaced; choose another output")
@@ -54,7 +60,7 @@ def claim(*outputs: Path | None, inputs: Iterable[Path | None] = ()) -> None:
         if file.is_dir() or not os.access(file.parent, os.W_OK):
             raise PermissionError(f"cannot write the file {file}: it is a folder, or its folder is read-only")
     for file in files:
-        if file.is_file() and _REPORT.match(_head(file, 64)):
+        if file.is_file() and _REPORT.match(_head(file, 1024)):
             adopt(file, *files)
     for file in files:
         _refuse_foreign(file)
@@ -64,14 +70,16 @@ def adopt(marker: Path, *files: Path) -> None:
     """Own a copy's or an earlier release's files, which no ledger lists. The caller knows `marker` by its content."""
     if _command.get() and not _is_listed(marker.parent, marker.name):
         for file in filter(Path.is_file, (*(set(files) - {marker}), marker)):  # the marker last, in case of a crash
-            _list(file, _digest(file))
+            if re.match(_SIDE_FILES.get(file.suffix, b""), _head(file, 256)):
+                _list(file, _digest(file))
 
 
 def reserve(file: Path) -> None:
     """Own a file whatever it comes to hold: a log, or a result that is made again if damaged."""
-    _refuse_foreign(file)
-    file.parent.mkdir(parents=True, exist_ok=True)
-    _list(file, _ANY)
+    if not _is_stream(file):
+        _refuse_foreign(file)
+        file.parent.mkdir(parents=True, exist_ok=True)
+        _list(file, _ANY)
 
 
 @contextlib.contextmanager
@@ -81,6 +89,9 @@ def publishing(target: Path, *, folder: bool = False, keep_first: bool = False) 
     A crash leaves the old one or the new one. A folder keeps those of its files that the new one lacks. With
     `keep_first`, a folder that another process has published meanwhile stays as it is.
     """
+    if not folder and _is_stream(target):
+        yield target
+        return
     if not folder:
         _refuse_foreign(target)
     draft = target.with_name(f"{DRAFT}{target.name[:50]}.{uuid.uuid4().hex[:8]}@{_HOST}@{os.getpid()}")
@@ -140,6 +151,11 @@ def remove(*paths: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
         with contextlib.suppress(OSError):
             path.unlink()
+
+
+def _is_stream(file: Path) -> bool:
+    """Such as /dev/null, /dev/stdout or a pipe, which are written to and never replaced."""
+    return file.is_char_device() or file.is_fifo() or (file.parent == Path("/dev") and file.is_file())
 
 
 def _refuse_foreign(file: Path) -> None:

@@ -114,7 +114,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     s.check()
     model, tokenizer = s.open_model()
     results, picture = s.output_dir / "passkey.json", s.output_dir / "passkey.png"
-    claim(results, picture)
+    claim(results, picture, inputs=s.named_files)
     corpus = load_corpus(s, tokenizer, vocab_size=model.vocab_size, evaluation=True) if s.form == "ids" else None
     details = {"form": s.form} | ({} if corpus is None else {"data": corpus.name, "key_length": s.key_length})
     options = {name: getattr(s, name) for name in ("key_length", "seed", "batch_size", "slice_length")}

@@ -240,7 +240,10 @@ def evaluate(settings: Settings, ranks: Ranks, device: torch.device) -> None:
         entries, notes = list(plan_entries(settings)), list[str]()
         causal = [entry for entry in entries if entry.plan.model.causal]
         if settings.output_file and ranks.is_main:
-            claim(*report_files(settings.output_file, both_kinds=0 < len(causal) < len(entries)))
+            claim(
+                *report_files(settings.output_file, both_kinds=0 < len(causal) < len(entries)),
+                inputs=settings.named_files,
+            )
     if settings.delta_ratio and not any(hasattr(entry.plan.model.config, "delta_ratio") for entry in entries):
         raise UserError("--delta-ratio is for Mamba models, and none of these is one")
     if settings.steps and len(causal) == len(entries):

@@ -83,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     tasks, lengths = [RULER_TASKS[number] for number in sorted(set(s.task_id))], sorted(set(s.lengths))
     model, tokenizer = s.open_model()
     results, picture = s.output_dir / "ruler.json", s.output_dir / "ruler.png"
-    claim(results, picture)
+    claim(results, picture, inputs=s.named_files)
     corpus = load_corpus(s, tokenizer, vocab_size=model.vocab_size, evaluation=True)
     options = {name: getattr(s, name) for name in ("key_length", "seed", "batch_size", "slice_length")}
 

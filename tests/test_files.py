@@ -11,6 +11,8 @@ import pytest
 
 from longzoo.files import LEDGER, claim, discard, publishing, reserve, spelled, write_file, write_json, writing_as
 from longzoo.models.formats.folder import read_json
+from longzoo.train.papers.d3pm.pages import denoising_page
+from longzoo.utils.tokenizer import ByteTokenizer
 
 
 def names(folder):
@@ -51,12 +53,15 @@ def test_a_report_from_before_ledgers_is_replaced_with_its_side_files(tmp_path):
     write_json(tmp_path / "a.json", {"format_version": 1, "settings": {}})
     write_json(tmp_path / "b.json", {"format_version": 1, "blocks": {}})
     for name in ("a.csv", "b.csv"):
-        write_file(tmp_path / name, "old")
+        write_file(tmp_path / name, ",128,256\nmodel,9.5,9.1\n")
+    write_json(tmp_path / "c.json", {"format_version": 1, "settings": {}})
+    write_file(tmp_path / "c.csv", "my,own")
     with writing_as("this"):
         claim(tmp_path / "a.csv", tmp_path / "a.json")
         write_file(tmp_path / "a.csv", "new")
-        with pytest.raises(FileExistsError):
-            claim(tmp_path / "b.csv", tmp_path / "b.json")
+        for name in "bc":
+            with pytest.raises(FileExistsError):
+                claim(tmp_path / f"{name}.csv", tmp_path / f"{name}.json")
     assert (tmp_path / "a.csv").read_text() == "new"
 
 
@@ -79,6 +84,24 @@ def test_only_a_dead_writers_draft_is_cleared(tmp_path):
         (tmp_path / name).touch()
     write_file(tmp_path / "out", "whole")
     assert names(tmp_path) == sorted([*live, "out"])
+
+
+def test_a_pipe_is_written_to_and_stays(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    reader = os.open(pipe, os.O_RDONLY | os.O_NONBLOCK)
+    with writing_as("this"):
+        claim(pipe)
+        write_file(pipe, "ours")
+    assert os.read(reader, 9) == b"ours" and pipe.is_fifo()
+    os.close(reader)
+
+
+def test_a_page_from_before_ledgers_is_replaced(tmp_path):
+    write_file(page := tmp_path / "steps.html", denoising_page("runs/a, 2 steps", [(0, [[97]])], ByteTokenizer(), None))
+    with writing_as("this"):
+        claim(page)
+        write_file(page, "new")
+    assert page.read_text() == "new"
 
 
 def test_json_is_valid_whatever_the_numbers(tmp_path):

@@ -10,7 +10,7 @@ from longzoo.train.trainer.initial_state import InitialState, StateSettings
 from longzoo.train.trainer.lanes import Lanes
 from longzoo.train.trainer.reports import LossByPosition, Sample
 from longzoo.train.trainer.starting_model import require_causal
-from longzoo.utils.cli import flag, require_at_least
+from longzoo.utils.cli import flag
 
 
 @dataclass(kw_only=True)
@@ -31,7 +31,7 @@ class Settings(StateSettings):
     def check(self) -> None:
         super().check()
         self.require_positive("epochs", "eval_windows")
-        require_at_least(self, 0, "sample_tokens")
+        self.require_between(0, 2**20, "sample_tokens")
 
 
 class LongRows(Validation[Settings]):

@@ -337,6 +337,8 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
         raise UserError(f"the tokenizer {name} is a file; give the folder that holds it")
     if not path.is_dir() and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise UserError(f'the tokenizer {name} is not "bytes", a folder or a hub id')
+    if not any(path.glob("tokenizer*")):  # an unfinished run has it in its checkpoints
+        path = max(path.glob("checkpoints/step-*"), default=path)
     config = path / "tokenizer_config.json"
     found = _byte_tokenizer(config.read_bytes(), str(config)) if config.is_file() else None
     return found or _HuggingFaceTokenizer(str(path), name)

@@ -50,7 +50,8 @@ class TrialSettings(DataSettings):
     """RAMba: skip retrieval on the prompt but for its last token, an approximation."""
 
     def check(self) -> None:
-        require_at_least(self, 1, "trials", "slice_length")
+        require_at_least(self, 1, "slice_length")
+        require_between(self, 1, 2**20, "trials")
         require_between(self, 1, MAX_BATCH, "batch_size")
         require_at_least(self, 0, "seed")
         for length in self.lengths:

@@ -96,3 +96,11 @@ def test_the_benchmark_prepares_what_it_wrote(tmp_path, capsys):
 
     bench_train.main(["--cases", "prepare_data_tenfold", "prepare_formats", "--smoke", "--output-dir", str(tmp_path)])
     assert "peak MB" in capsys.readouterr().out
+
+
+def test_a_store_is_not_replaced_by_what_was_to_be_added_to_it(tmp_path, capsys):
+    (text := tmp_path / "a.txt").write_text("first\n")
+    prepare("--data", text, "--output-dir", store := tmp_path / "store")
+    text.write_text("second\n")
+    assert "is in --data" in refusal(capsys, "--data", store, text, "--output-dir", store).err
+    assert (store / "tokens.bin").read_bytes() == b"first\n"

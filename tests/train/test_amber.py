@@ -253,3 +253,15 @@ def test_continued_training_equals_stock_transformers_under_torchs_adamw(tmp_pat
     held = torch.tensor(rows_of(data / "valid" / "a.jsonl"))
     assert stock_loss(run, held.tolist()) == pytest.approx(stock(held, labels=held).loss.item(), rel=1e-4)
     shutil.rmtree(run)  # two gigabytes
+
+
+def test_other_data_does_not_replace_the_chunks_models_once_checkpoints_are_gone(tmp_path, capsys):
+    for name, text in (("a", "one " * 70), ("b", "two " * 70), ("valid", "three " * 20)):
+        (tmp_path / f"{name}.txt").write_text(text)
+    more, run = ("--n-chunks", 2, "--valid-data", tmp_path / "valid.txt"), tmp_path / "run"
+    main(flags(tmp_path / "a.txt", run, *more))
+    weights = (run / "ckpt_0/model.safetensors").read_bytes()
+    shutil.rmtree(run / "checkpoints")
+    (run / "model.safetensors").unlink()
+    assert "has changed in chunk 0" in refusal(capsys, main, flags(tmp_path / "b.txt", run, *more))
+    assert (run / "ckpt_0/model.safetensors").read_bytes() == weights

@@ -73,6 +73,7 @@ def _fit_offload(s: S, given: Collection[str]) -> S:
 
 
 def _recorded(s: TrainSettings, recorded: Mapping[str, Any]) -> dict[str, Any]:
+    recorded = {"keep_repeats": True, **recorded}  # as every run did before there was a choice
     hints, values = typing.get_type_hints(type(s)), {}
     for name in recorded.keys() & vars(s).keys() - _OF_ONE_COMMAND:
         if recorded[name] != json.loads(json.dumps(getattr(s, name), default=str)):

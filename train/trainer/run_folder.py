@@ -116,7 +116,7 @@ def claim_outputs(recipe: "Recipe[Any]") -> None:
             adopt(*files, *folder.glob("*.png"))  # a recipe need not name its plots
     differs = read_generation_config(folder) != recipe.plan.model.generation_config
     claim(*files, folder / GENERATION_CONFIG if differs else None)
-    recipe.tracker.claim_loss_file()
+    recipe.tracker.claim_loss_file([*files, *recipe.settings.named_files])
 
 
 def refuse_lesser_model(recipe: "Recipe[Any]", step: int) -> None:

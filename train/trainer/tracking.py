@@ -4,14 +4,16 @@ import contextlib
 import json
 import math
 import os
+import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
 from tqdm import tqdm
 
 from ...files import adopt, finite, reserve, writing_as
+from ...utils.errors import UserError
 from ...utils.extras import require
 from ...utils.metrics import each_line, last_line, read_series
 from ...utils.plots import line_plot
@@ -40,15 +42,20 @@ class Tracker:
         """Also keep each update's loss, one per line, in `file`."""
         self._loss_file = file
 
-    def claim_loss_file(self) -> None:
-        """Under a name of its own, so that it cannot land on any of a run's other files."""
-        if file := self._loss_file:
-            first = _loss_line(next(each_line(self._settings.folder), {})).encode()
-            with writing_as("train --log-loss"):
-                with contextlib.suppress(OSError), file.open("rb") as earlier:
-                    if first and earlier.read(len(first)) == first:
-                        adopt(file)
-                reserve(file)
+    def claim_loss_file(self, taken: Iterable[Path]) -> None:
+        """It may replace only a list of losses that a run wrote. `taken` are this run's other files and its data."""
+        if not (file := self._loss_file):
+            return
+        head, first = b"", _loss_line(next(each_line(self._settings.folder), {})).encode()
+        if file.is_file():
+            with file.open("rb") as earlier:
+                head = earlier.read(1 << 16)
+        if file.resolve() in {path.resolve() for path in taken} or not re.fullmatch(rb"[-+.\denaif\n]*", head):
+            raise UserError(f"--log-loss {file} holds, or is to hold, something else; choose another file")
+        with writing_as("train --log-loss"):
+            if first and head.startswith(first):
+                adopt(file)
+            reserve(file)
 
     def start(self, record: Mapping[str, Any], step: int) -> None:
         """Forget the steps after `step`, which are about to be repeated."""

@@ -45,7 +45,7 @@ def load_corpus(
     """
     finder = Finder(settings)
     sources = finder.sources(settings.data, evaluation=evaluation)
-    if settings.valid_data and not evaluation:
+    if settings.valid_data and not (evaluation or settings.keep_repeats):
         sources = _apart_from(sources, finder.sources(settings.valid_data, validation=True))
     return corpus_of(sources, name_of(settings.data, sources), settings, make_encoder(settings, tokenizer, vocab_size))
 
@@ -64,8 +64,8 @@ def load_corpora(
     valid_sources = finder.sources(valid_names, validation=True) if valid_names else []
     read = partial(corpus_of, name=name_of(settings.data, sources), settings=settings, encoder=encoder)
     if not valid_sources:
-        return _hold_out_unseen(sources, read, settings)
-    corpus = read(_apart_from(sources, valid_sources))
+        return hold_out(read(sources), settings) if settings.keep_repeats else _hold_out_unseen(sources, read, settings)
+    corpus = read(sources if settings.keep_repeats else _apart_from(sources, valid_sources))
     return corpus, corpus_of(valid_sources, name_of(valid_names, valid_sources), settings, encoder)
 
 
@@ -74,6 +74,8 @@ def write_store(
 ) -> Corpus:
     """Convert all of `--data` into one store that is itself a source. It replaces a store, and nothing else."""
     encoder, folder = make_encoder(settings, tokenizer, vocab_size), folder.expanduser().resolve()
+    if folder in (path.resolve() for path in settings.named_files) and is_store(folder):
+        raise UserError(f"{folder} is in --data, so it is not replaced; choose another --output-dir")
     # An earlier result inside the source folder is not a source.
     sources = [s for s in Finder(settings).sources(settings.data) if not (isinstance(s, Store) and _is_at(s, folder))]
     for source in sources:

@@ -30,9 +30,15 @@ class DataSettings:
     """Without validation data, this share of --data is held out from its end."""
     holdout_max_tokens: int = 4_000_000
     """The held-out part is at most this long."""
+    keep_repeats: bool = False
+    """Train on every source as listed, even one that is also held out."""
     num_proc: int | None = None
     """Processes that convert data. Default: one per core, at most 16."""
     cache_dir: Path | None = None
     """Where converted data is kept. Default: $LONGZOO_CACHE, or longzoo in $XDG_CACHE_HOME or ~/.cache."""
     overwrite_cache: bool = False
     """Convert the data again although it is cached."""
+
+    @property
+    def named_files(self) -> list[Path]:
+        return [Path(name).expanduser() for name in (*self.data, *self.valid_data)]

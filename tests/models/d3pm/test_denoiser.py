@@ -154,7 +154,7 @@ def test_generate_obeys_seed_and_banned_ids(chain):
         (lambda ids: tiny(n_heads=5), "5 heads"),
         (lambda ids: tiny(chain="gaussian"), "uniform or absorbing"),
         (lambda ids: generate(tiny(), [[300]]), "outside the model's 256"),
-        (lambda ids: generate(tiny(), [[]], 10**9), "past the diffusion sampler's"),
+        (lambda ids: generate(tiny(), [[]], 10**6), "past the diffusion sampler's"),
     ],
 )
 def test_mistakes_are_named(call, message):

@@ -17,6 +17,7 @@ from longzoo.models.base import IGNORE
 from longzoo.train import mamba_infinite
 from longzoo.train.trainer import TrainSettings, tracking
 from longzoo.utils.metrics import read_series
+from longzoo.utils.tokenizer import load_tokenizer
 
 
 @pytest.fixture
@@ -65,6 +66,33 @@ def test_the_loss_file_replaces_nothing_else(flags, folder, capsys, name):
     before = (folder / name).read_bytes()
     assert name in refusal(capsys, run, *flags, "--log-loss", folder / name)
     assert (folder / name).read_bytes() == before
+
+
+def test_the_loss_file_is_none_of_a_new_runs_files_nor_what_took_its_place(flags, folder, corpus, tmp_path, capsys):
+    assert "--log-loss" in refusal(capsys, run, *flags, "--log-loss", folder / "config.json")
+    run(*flags, "--log-loss", file := tmp_path / "losses.txt")
+    shutil.copy(corpus, file)
+    assert "--log-loss" in refusal(capsys, run, *flags)
+    assert file.read_bytes() == corpus.read_bytes()
+
+
+def test_an_older_run_that_trained_on_its_validation_data_resumes(flags, folder, corpus, tmp_path):
+    flags += ["--data", shutil.copy(corpus, tmp_path / "twice.jsonl"), "--valid-data", tmp_path / "twice.jsonl"]
+    run(*flags, "--keep-repeats")
+    record = json.loads((folder / "run.json").read_text())
+    del record["settings"]["keep_repeats"]
+    (folder / "run.json").write_text(json.dumps(record))
+    (folder / LEDGER).unlink()
+    run(*flags, "--max-steps", 6)
+    assert len(updates(folder)) == 6
+
+
+def test_an_unfinished_run_lends_its_tokenizer(flags, folder):
+    run(*flags)
+    expected = load_tokenizer(folder).fingerprint
+    for file in (*folder.glob("tokenizer*"), folder / "model.safetensors", folder / "config.json"):
+        file.unlink()
+    assert load_tokenizer(folder).fingerprint == expected
 
 
 @pytest.mark.parametrize(("lost", "steps"), [("", 4), ("", 9), ("step-00000004", 3)])

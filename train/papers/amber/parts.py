@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ....eval.chunks.held_out import ChunkSettings, score_sources
-from ....eval.chunks.snapshots import refuse_foreign_snapshots, save_snapshot
+from ....eval.chunks.snapshots import list_snapshots, refuse_foreign_snapshots, save_snapshot
 from ....eval.scoring.held_out import score_metrics
 from ....models.base import IGNORE, LanguageModel
 from ....models.formats.checkpoint import list_checkpoints
@@ -42,7 +42,8 @@ class ChunkRows(Rows[RowSettings]):
         self.chunks = open_chunks(s, tokenizer, model.vocab_size, s.rows_per_step, self.ranks.local_rank == 0)
         self.timetable = Timetable(self.chunks.rows, s.rows_per_step, s.drop_remainder)
         saved = max((int(path.name.removeprefix("step-")) for path in list_checkpoints(s.folder)), default=0)
-        self.chunks.check_unchanged(s.folder, self.timetable.chunks_begun(saved))
+        ended = [snapshot.chunk + 1 for snapshot in list_snapshots(s.folder)]  # their checkpoints may be gone
+        self.chunks.check_unchanged(s.folder, max([self.timetable.chunks_begun(saved), *ended]))
         if saved < min(self.available_steps(), s.max_steps or math.inf):  # converted before any rank waits for another
             self.chunks.read(self.timetable.place(saved + 1)[0], 0)
         say(f"Training on {self.chunks.description}")

@@ -40,4 +40,5 @@ class Settings(ModelSettings):
     def check(self) -> None:
         super().check()
         self.require_positive("num_train_epochs", "num_samples", "sample_steps")
+        self.require_between(1, 2**16, "num_samples")
         self.require_between(0, math.inf, "hybrid_loss_coeff", "sample_every")
