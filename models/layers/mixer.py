@@ -53,6 +53,10 @@ class Mixer(nn.Module):
         """Whether the state keeps its size. One that starts with an empty axis is taken to grow along it."""
         return all(tensor.numel() for tensor in tensors(self.blank_state))
 
+    def log_decay(self, x: Tensor, state: Any, context: Context) -> Tensor | None:
+        """For `trace`, (batch, length, units): the log of the share that each head or channel keeps at each token."""
+        return None
+
     def flops_per_token(self, length: int) -> float:
         """Forward and backward, for rows of `length` tokens. By default those of the matrices alone."""
         return matrix_flops(self)

@@ -22,7 +22,7 @@ from .run_folder import read_record
 from .settings import TrainSettings
 
 _BATCH = ("global_batch_size", "micro_batch_size", "accumulation_steps")
-_OF_ONE_COMMAND = {"output_dir", "dry_run", "overwrite_cache", "device", "local_rank"}  # never taken from run.json
+_OF_ONE_COMMAND = {"output_dir", "dry_run", "profile", "overwrite_cache", "device", "local_rank"}  # not from run.json
 
 
 def resolve(recipe: type[Recipe[S]], given: Mapping[str, Any], ranks: Ranks) -> tuple[S, Ranks]:

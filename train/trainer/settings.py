@@ -86,6 +86,10 @@ class TrainSettings(DataSettings):
     """Also send metrics to this Weights & Biases project."""
     run_name: str | None = None
     """The run's name there (default: the folder's)."""
+    plot_format: Literal["png", "pdf", "svg"] = "png"
+    """The kind of file that plots are saved as. Each has its numbers beside it, as CSV."""
+    profile: bool = False
+    """Profile a few updates: write a trace to the run folder and print the ops that took longest."""
     dry_run: bool = False
     """Print the settings, parameters, tokens, FLOPs and memory per rank, without allocating the model."""
 
@@ -94,7 +98,7 @@ class TrainSettings(DataSettings):
         {*DataSettings.__dataclass_fields__, "output_dir", "max_steps", "micro_batch_size", "accumulation_steps"}
         | {"max_bad_steps", "strategy", "zero_stage", "activation_checkpointing", "offload", "compile", "device"}
         | {"threads", "local_rank", "save_every", "keep_checkpoints", "eval_every", "eval_tokens", "eval_batch_size"}
-        | {"wandb", "run_name", "dry_run"}
+        | {"wandb", "run_name", "plot_format", "profile", "dry_run"}
     )
 
     def __setattr__(self, name: str, value: Any) -> None:
