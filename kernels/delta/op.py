@@ -1,0 +1,65 @@
+"""The public function of the gated delta rule."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..runtime import check_flags, check_floats, check_rank, compute_dtype
+from ..runtime.autocast import without_autocast
+from . import reference
+
+
+def gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    log_decay: Tensor,
+    beta: Tensor,
+    *,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    reset: Tensor | None = None,
+    mask: Tensor | None = None,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Run S = exp(log_decay)·S, then S += beta·k(v − Sᵀk)ᵀ, per head; return o = scale·Sᵀq and the last S.
+
+    q, k: (batch, length, key heads, K), already normalised. A key head serves adjacent value heads.
+    v, o: (batch, length, value heads, V). o has v's type. `scale` defaults to 1/√K.
+    log_decay, at most 0, and beta: (batch, length, value heads). The state stays bounded while beta·|k|² is in [0, 2].
+    initial_state, state: (batch, value heads, K, V), both differentiable. The state is float32.
+    reset: (batch, length) bool, true where a document starts and the state before it is dropped.
+    mask: (batch, length) bool, false on padding, which leaves the state as it is.
+    """
+    batch, length, key_heads, K = check_rank("q", q, "batch", "length", "key heads", "K")
+    heads, V = check_rank("v", v, "batch", "length", "value heads", "V")[2:]
+    check_rank("k", k, "batch", "length", "key heads", "K")
+    check_rank("log_decay", log_decay, "batch", "length", "value heads")
+    check_rank("beta", beta, "batch", "length", "value heads")
+    check_floats(
+        q.device,
+        q=(q, q.shape),
+        k=(k, q.shape),
+        v=(v, (batch, length, heads, V)),
+        log_decay=(log_decay, (batch, length, heads)),
+        beta=(beta, (batch, length, heads)),
+        initial_state=(initial_state, (batch, heads, K, V)),
+    )
+    check_flags(q.device, (batch, length), reset=reset, mask=mask)
+    if key_heads == 0 or heads % key_heads:
+        raise ValueError(f"the {key_heads} heads of q and k must divide the {heads} heads of v")
+    scale = max(K, 1) ** -0.5 if scale is None else scale
+    if not -math.inf < scale < math.inf:
+        raise ValueError(f"scale must be finite, not {scale}")
+
+    wide = compute_dtype(q, k, v, log_decay, beta, initial_state)
+    log_decay, beta = log_decay.to(wide), beta.to(wide)
+    if reset is not None:
+        log_decay = log_decay.masked_fill(reset[..., None], -torch.inf)
+    if mask is not None:
+        log_decay, beta = (tensor.masked_fill(~mask[..., None], 0) for tensor in (log_decay, beta))
+    initial_state = None if initial_state is None else initial_state.to(wide).contiguous()
+    inputs = (q, k, v, log_decay.contiguous(), beta.contiguous(), initial_state, float(scale))
+    with without_autocast(q.device):
+        return reference.gated_delta_rule(*inputs)
