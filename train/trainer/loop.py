@@ -84,13 +84,14 @@ class Loop:
             start = recipe.carry_in(step, rows, self.carry[rows])
             loss = recipe.backpropagate(engine, batch.to(recipe.device), start, scale)
             self.carry[rows] = loss.carry
-            for name, value in {"loss": loss.sum, "count": loss.count, **loss.metrics}.items():
-                sums[name] = sums.get(name, 0.0) + value.detach().double()
+            for name, value in {"loss": torch.stack((loss.sum.double(), loss.count)), **loss.metrics}.items():
+                pair = value if value.dim() else torch.stack((value, torch.ones_like(value)))  # (sum, count)
+                sums[name] = sums.get(name, 0.0) + pair.detach().double()
         rate = recipe.learning_rate(step)
         norm = engine.step(rate)
 
-        totals = dict(zip(sums, ranks.sum(torch.stack(list(sums.values()))).tolist(), strict=True))
-        mean_loss = totals.pop("loss") / (totals.pop("count") or math.nan)
+        totals = ranks.sum(torch.stack(list(sums.values()))).tolist()
+        means = {name: total / (terms or math.nan) for name, (total, terms) in zip(sums, totals, strict=True)}
         if not count:
             recipe.say(f"warning: step {step} has no targets, so its loss is null and it learned nothing from its rows")
         skipped = not math.isfinite(norm)
@@ -102,7 +103,7 @@ class Loop:
         with self._inference():
             extra = recipe.after_update(step, engine, self.carry.joined())
         return {
-            "loss": mean_loss,
+            "loss": means.pop("loss"),
             "lr": rate,
             "grad_norm": norm,
             "tokens": self.progress.tokens,
@@ -110,7 +111,7 @@ class Loop:
             "model_flops_per_s": speed * self.flops_per_token,
             "data_share": loading / seconds,
             **({"skipped": True} if skipped else {}),
-            **{name: total / (len(batches) * ranks.world_size) for name, total in totals.items()},
+            **means,
             **extra,
         }
 
