@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .models.generation import generate
     from .models.loading import load_model
+    from .train.trainer.fit import fit
 
 __version__ = "0.1.0"
-__all__ = ["generate", "load_model"]
+__all__ = ["fit", "generate", "load_model"]
 
 # Loaded on use, so that `longzoo --help` does not wait for torch.
-_HOMES = {"generate": ".models.generation", "load_model": ".models.loading"}
+_HOMES = {"fit": ".train.trainer.fit", "generate": ".models.generation", "load_model": ".models.loading"}
 
 
 def __getattr__(name: str) -> Any:

@@ -28,7 +28,13 @@ _REPORT = re.compile(
     rb'(\[\s*)?\{\s*"format_version": 1,\s*"(settings|model|text|command)"|'
     rb'<!doctype html>\n<html lang="en"><meta charset="utf-8"><meta [^>]*>\n<title>.*, \d+ steps</title>'
 )
-_SIDE_FILES = {".png": rb"(?s)\x89PNG.*Matplotlib", ".csv": rb"(,\d+)+\n|chunk,step,tokens"}
+_SIDE_FILES = {
+    ".png": rb"(?s)\x89PNG.{,256}Matplotlib",
+    ".pdf": rb"(?s)%PDF.*/Creator \(longzoo\)",
+    ".svg": rb"(?s)<\?xml.*<dc:title>longzoo</dc:title>",
+    ".csv": rb"(,\d+)+\n|chunk,step,tokens|(panel,)?series,.*,standard error\n",
+    ".tsv": rb"(\t\d+)+\n",
+}
 
 _command: ContextVar[str | None] = ContextVar("command", default=None)
 
@@ -70,7 +76,7 @@ def adopt(marker: Path, *files: Path) -> None:
     """Own a copy's or an earlier release's files, which no ledger lists. The caller knows `marker` by its content."""
     if _command.get() and not _is_listed(marker.parent, marker.name):
         for file in filter(Path.is_file, (*(set(files) - {marker}), marker)):  # the marker last, in case of a crash
-            if re.match(_SIDE_FILES.get(file.suffix, b""), _head(file, 256)):
+            if re.match(_SIDE_FILES.get(file.suffix, b""), _head(file, 1 << 24)):
                 _list(file, _digest(file))
 
 

@@ -12,13 +12,14 @@ from longzoo.eval.tasks.answers import check_reads, mark_answers
 from longzoo.eval.tasks.haystack import gather_text
 from longzoo.eval.tasks.needles import Needles
 from longzoo.eval.tasks.prose import recalls, write_prompt
-from longzoo.eval.tasks.trials import TrialSettings, batches, draw_heat_map, print_row, write_results
+from longzoo.eval.tasks.trials import TrialSettings, batches, percent, print_row, write_results
 from longzoo.files import claim
 from longzoo.models.base import LanguageModel
 from longzoo.models.limits import MAX_LENGTH
 from longzoo.utils.cli import parse, require_between, script
 from longzoo.utils.data import Corpus, load_corpus
 from longzoo.utils.errors import UserError
+from longzoo.utils.plots import heat_map, plot_files
 from longzoo.utils.text import printable
 from longzoo.utils.tokenizer import Tokenizer
 
@@ -44,7 +45,7 @@ class Settings(TrialSettings):
     key_length: int = 10
     """Tokens in a key of the ids form."""
     output_dir: Path = Path("runs/passkey")
-    """Gets passkey.json and passkey.png."""
+    """Gets passkey.json, the plot passkey.png and its numbers, passkey.csv."""
 
     def resolved(self) -> "Settings":
         require_between(self, 1, MAX_LENGTH, "max_tokens", "interval", "key_length")
@@ -108,13 +109,29 @@ def measure(
     return Cell(length, depth, trials, int(sum(m.exact for m in marks)), int(sum(m.last for m in marks)), length)
 
 
+def draw(picture: Path, s: Settings, cells: Sequence[Cell]) -> None:
+    shares, errors = np.reshape([percent(cell.hits, cell.trials) for cell in cells], (len(s.lengths), -1, 2)).T
+    heat_map(
+        picture,
+        shares,
+        errors=errors,
+        columns=s.lengths,
+        rows=[round(100 * depth, 9) for depth in s.depths],
+        xlabel="length (tokens)",
+        ylabel="depth of the key (%)",
+        label="whole key recalled (%)",
+        title=Path(s.model).name,
+        limits=(0, 100),
+    )
+
+
 @script
 def main(argv: Sequence[str] | None = None) -> None:
     s = parse(Settings, argv, ALIASES).resolved()
     s.check()
     model, tokenizer = s.open_model()
-    results, picture = s.output_dir / "passkey.json", s.output_dir / "passkey.png"
-    claim(results, picture, inputs=s.named_files)
+    results, picture = s.output_dir / "passkey.json", s.output_dir / f"passkey.{s.plot_format}"
+    claim(results, *plot_files(picture), inputs=s.named_files)
     corpus = load_corpus(s, tokenizer, vocab_size=model.vocab_size, evaluation=True) if s.form == "ids" else None
     details = {"form": s.form} | ({} if corpus is None else {"data": corpus.name, "key_length": s.key_length})
     options = {name: getattr(s, name) for name in ("key_length", "seed", "batch_size", "slice_length")}
@@ -128,7 +145,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print_row(f"{length:,}", (str(cell.hits) for cell in row), width)
         cells += row
         write_results(results, s, details, cells)  # now, so that an interruption keeps the lengths that are done
-    draw_heat_map(picture, {(cell.length, cell.depth): cell.hits / cell.trials for cell in cells}, Path(s.model).name)
+    draw(picture, s, cells)
     share = sum(cell.hits for cell in cells) / (len(cells) * s.trials)
     print(printable(f"Exact match {share:.1%}. Wrote {results} and {picture}"))
 

@@ -30,6 +30,7 @@ from longzoo.utils.data.loading import corpus_of, make_encoder, name_of
 from longzoo.utils.data.sources import Finder
 from longzoo.utils.errors import UserError
 from longzoo.utils.inference import choose_device, plan_trained, require_extension
+from longzoo.utils.plots import PlotFormat
 from longzoo.utils.ranks import Ranks
 from longzoo.utils.text import printable
 from longzoo.utils.tokenizer import Tokenizer
@@ -80,7 +81,9 @@ class Settings(DataSettings):
     """Tokens of each row that the model reads at once."""
     device: Literal["cpu", "cuda"] | None = None
     output_file: Path | None = None
-    """A .csv or .tsv of perplexities. A .json with every figure and a .png plot go beside it."""
+    """A .csv or .tsv of perplexities. A .json with every figure, a plot and its numbers go beside it."""
+    plot_format: PlotFormat = "png"
+    """The kind of file that the plot is saved as."""
 
     @property
     def lengths(self) -> list[int]:
@@ -119,6 +122,8 @@ def read_settings(argv: Sequence[str] | None) -> Settings:
         raise UserError(f"--min-tokens {settings.min_tokens} is above --max-tokens {settings.max_tokens or 8192}")
     if settings.rows == "pieces" and settings.row_length is None:
         raise UserError("--rows pieces needs --max-tokens")
+    if "plot_format" in given and not settings.output_file:
+        raise UserError("--plot-format needs --output-file, beside which the plot goes")
     require_extension(settings, "output_file", ".csv", ".tsv", ".json")
     return settings
 
@@ -241,7 +246,7 @@ def evaluate(settings: Settings, ranks: Ranks, device: torch.device) -> None:
         causal = [entry for entry in entries if entry.plan.model.causal]
         if settings.output_file and ranks.is_main:
             claim(
-                *report_files(settings.output_file, both_kinds=0 < len(causal) < len(entries)),
+                *report_files(settings.output_file, 0 < len(causal) < len(entries), settings.plot_format),
                 inputs=settings.named_files,
             )
     if settings.delta_ratio and not any(hasattr(entry.plan.model.config, "delta_ratio") for entry in entries):

@@ -11,13 +11,13 @@ import numpy as np
 from longzoo.eval.tasks.answers import check_reads, mark_answers
 from longzoo.eval.tasks.haystack import gather_text
 from longzoo.eval.tasks.needles import RULER_TASKS, Needles
-from longzoo.eval.tasks.trials import TrialSettings, batches, print_row, write_results
+from longzoo.eval.tasks.trials import TrialSettings, batches, percent, print_row, write_results
 from longzoo.files import claim
 from longzoo.models.base import LanguageModel
 from longzoo.utils.cli import parse, require_at_least, script
 from longzoo.utils.data import Corpus, load_corpus
 from longzoo.utils.errors import UserError
-from longzoo.utils.plots import line_plot
+from longzoo.utils.plots import line_plot, plot_files
 from longzoo.utils.text import printable
 from longzoo.utils.tokenizer import Tokenizer
 
@@ -37,7 +37,7 @@ class Settings(TrialSettings):
     key_length: int = 7
     """Tokens in the single needle's key."""
     output_dir: Path = Path("runs/ruler")
-    """Gets ruler.json and ruler.png."""
+    """Gets ruler.json, the plot ruler.png and its numbers, ruler.csv."""
 
 
 @dataclass(frozen=True)
@@ -82,8 +82,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     require_at_least(s, 1, "key_length")
     tasks, lengths = [RULER_TASKS[number] for number in sorted(set(s.task_id))], sorted(set(s.lengths))
     model, tokenizer = s.open_model()
-    results, picture = s.output_dir / "ruler.json", s.output_dir / "ruler.png"
-    claim(results, picture, inputs=s.named_files)
+    results, picture = s.output_dir / "ruler.json", s.output_dir / f"ruler.{s.plot_format}"
+    claim(results, *plot_files(picture), inputs=s.named_files)
     corpus = load_corpus(s, tokenizer, vocab_size=model.vocab_size, evaluation=True)
     options = {name: getattr(s, name) for name in ("key_length", "seed", "batch_size", "slice_length")}
 
@@ -95,7 +95,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         print_row(f"{length:,}", (str(cell.hits) for cell in row), 19)
         cells += row
         write_results(results, s, {"data": corpus.name, "key_length": s.key_length}, cells)
-    lines = {task: (lengths, [100 * c.hits / c.trials for c in cells if c.task == task]) for task in tasks}
+    shares = {task: [percent(cell.hits, cell.trials) for cell in cells if cell.task == task] for task in tasks}
+    lines = {task: (lengths, *zip(*shares[task], strict=True)) for task in tasks}
     line_plot(picture, lines, xlabel="length (tokens)", ylabel="right answers (%)", logx=True)
     print(printable(f"Wrote {results} and {picture}"))
 

@@ -1,9 +1,7 @@
 """Score every finished `ckpt_{c}` of a run, once or as they appear, and plot score against tokens."""
 
-import csv
 import dataclasses
 import hashlib
-import io
 import math
 import sys
 import time
@@ -19,7 +17,7 @@ from filelock import FileLock, Timeout
 from longzoo.eval.chunks.held_out import ChunkSettings, HeldOut, open_held_out, score_sources
 from longzoo.eval.chunks.snapshots import Snapshot, list_snapshots
 from longzoo.eval.harness import run_tasks
-from longzoo.files import adopt, claim, finite, reserve, write_file, write_json
+from longzoo.files import adopt, claim, finite, reserve, write_json
 from longzoo.models.base import LanguageModel
 from longzoo.models.errors import ModelError
 from longzoo.models.formats.folder import read_json
@@ -30,13 +28,15 @@ from longzoo.utils.data.sources import short_names
 from longzoo.utils.errors import UserError
 from longzoo.utils.inference import choose_device
 from longzoo.utils.metrics import last_line
-from longzoo.utils.plots import line_plot
+from longzoo.utils.plots import Line, Panel, PlotFormat, plot_panels, plots_in
 from longzoo.utils.ranks import Ranks
-from longzoo.utils.text import csv_cell, printable
+from longzoo.utils.tables import write_csv
+from longzoo.utils.text import printable
 from longzoo.utils.tokenizer import Tokenizer, choose_tokenizer
 
 FORMAT_VERSION = 1
 ATTEMPTS = 3  # at a checkpoint that does not load, when watching
+YLABELS = {"loss": "held-out loss (nats per token)", "bits_per_byte": "held-out loss (bits per byte)"}
 Scores = dict[str, float | None]
 
 
@@ -48,6 +48,8 @@ class Settings:
     """The run's folder."""
     output_dir: Path | None = None
     """Where scores and plots go. Default: the run's folder."""
+    plot_format: PlotFormat = "png"
+    """The kind of file that plots are saved as. trajectory.csv holds the numbers of all."""
     watch: bool = False
     """Wait for further checkpoints until the run has finished."""
     poll_seconds: float = 30.0
@@ -165,21 +167,21 @@ def is_headline(name: str) -> bool:
     return not any(word in name.partition("/")[0] for word in ("_error", "_stderr", "scored_tokens", "sample_"))
 
 
-def write_report(folder: Path, scored: dict[Snapshot, Scores]) -> None:
+def write_report(folder: Path, scored: dict[Snapshot, Scores], kind: PlotFormat) -> None:
     snapshots = sorted(scored, key=lambda snapshot: snapshot.chunk)
     names = list(dict.fromkeys(name for snapshot in snapshots for name in scored[snapshot]))
-    table = io.StringIO()
     rows = [[point.chunk, point.step, point.tokens, *map(scored[point].get, names)] for point in snapshots]
-    csv.writer(table, lineterminator="\n").writerows([["chunk", "step", "tokens", *map(csv_cell, names)], *rows])
-    write_file(folder / "trajectory.csv", table.getvalue())
-    plots: dict[str, dict[str, tuple[list[int], list[Any]]]] = {}
+    write_csv(folder / "trajectory.csv", ["chunk", "step", "tokens", *names], rows)
+    plots: dict[str, dict[str, Line]] = {}
     for name in filter(is_headline, names):
-        metric, _, label = name.partition("/")
+        metric, slash, label = name.partition("/")
         points = [point for point in snapshots if scored[point].get(name) is not None]
-        plots.setdefault(metric, {})[label or "all"] = [p.tokens for p in points], [scored[p][name] for p in points]
+        error = f"{metric}_{'error' if metric == 'loss' else 'stderr'}{slash}{label}"  # ours, or the harness's
+        values, errors = ([scored[point].get(key) for point in points] for key in (name, error))
+        plots.setdefault(metric, {})[label or "all"] = Line([point.tokens for point in points], values, errors)
     for word, (metric, lines) in zip(short_names(list(plots)), plots.items(), strict=True):
-        file = folder / ("trajectory.png" if metric == "loss" else f"trajectory_{word}.png")
-        line_plot(file, lines, xlabel="training tokens", ylabel="held-out loss (nats)" if metric == "loss" else metric)
+        file = folder / (f"trajectory.{kind}" if metric == "loss" else f"trajectory_{word}.{kind}")
+        plot_panels(file, [Panel(lines, xlabel="training tokens", ylabel=YLABELS.get(metric, metric))], table=False)
 
 
 def has_finished(workdir: Path) -> bool:
@@ -210,7 +212,7 @@ def follow(s: Settings, folder: Path) -> None:
             shown = ", ".join(f"{k} {math.nan if v is None else v:.4f}" for k, v in scores.items() if is_headline(k))
             print(printable(f"{snapshot.folder.name}, {snapshot.tokens:,} tokens: {shown}"), flush=True)
         if due and scored:
-            write_report(folder, scored)
+            write_report(folder, scored, s.plot_format)
         if is_last_look:
             break
         time.sleep(s.poll_seconds)
@@ -247,8 +249,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"another process is scoring into {folder}; stop it or choose another --output-dir") from None
     with held:
         if (table := folder / "trajectory.csv").is_file() and table.read_bytes().startswith(b"chunk,step,tokens"):
-            adopt(table, *folder.glob("trajectory*.png"))
-        claim(table, folder / "trajectory.png")
+            adopt(table, *(file for file in plots_in(folder) if file.name.startswith("trajectory")))
+        # The tasks' metrics, which name the other plots, are known only once they are scored.
+        claim(table, folder / f"trajectory.{s.plot_format}", *folder.glob(f"trajectory_*.{s.plot_format}"))
         follow(s, folder)
 
 

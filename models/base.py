@@ -1,9 +1,11 @@
 """What every model offers to callers, to `load_model` and to the trainer."""
 
+import contextlib
 import dataclasses
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -18,9 +20,11 @@ from .formats.folder import Description, Shapes, write_folder
 from .formats.state_file import read_state, write_state
 from .layers.linear import is_plain
 from .registry import FAMILIES
+from .roles import Role, role_of
 from .state import tensors
 
 IGNORE = -100
+_watched: ContextVar[list[Tensor] | None] = ContextVar("token losses", default=None)
 
 
 class Output(NamedTuple):
@@ -108,8 +112,18 @@ class LanguageModel(nn.Module):
         """Forward and backward FLOPs per token, for rows of `length` tokens."""
         raise NotImplementedError
 
+    def get_output_embeddings(self) -> nn.Module | None:
+        """The linear layer that gives the logits: by default the last one outside the blocks."""
+        inner = {module for block in self.blocks() for module in block.modules()}
+        layers = [module for module in self.modules() if isinstance(module, nn.Linear) and module not in inner]
+        return layers[-1] if layers else None
+
+    def role(self, name: str) -> Role:
+        """What the parameter called `name` is: matrix, embedding, head, recurrence or vector."""
+        return role_of(self, name, self.get_output_embeddings())
+
     def decays(self, name: str) -> bool:
-        """Whether weight decay applies to the parameter called `name`."""
+        """Whether AdamW's weight decay applies to the parameter called `name`. Other optimisers go by its role."""
         return True
 
     # Files. The classes of formats/ override these.
@@ -193,13 +207,37 @@ def check_shapes(shape: Sequence[int], **alike: Tensor | None) -> None:
             raise ModelError(f"{name} has shape {tuple(tensor.shape)}, but the input calls for {tuple(shape)}")
 
 
+@contextlib.contextmanager
+def watching_losses() -> Iterator[list[Tensor]]:
+    """Each call with `targets` adds its nats by token to the list, (batch, length) and detached, at no cost."""
+    token = _watched.set(seen := list[Tensor]())
+    try:
+        yield seen
+    finally:
+        _watched.reset(token)
+
+
+def _room_for_losses(targets: Tensor) -> Tensor | None:
+    if torch.compiler.is_compiling() or (seen := _watched.get()) is None:
+        return None
+    seen.append(targets.new_empty(targets.shape, dtype=torch.float32))
+    return seen[-1].flatten()
+
+
 def head_output(
     hidden: Tensor, weight: Tensor, state: Any, targets: Tensor | None, bias: Tensor | None = None
 ) -> Output:
     """The last step of `forward`: logits or, given targets, the fused loss. `hidden` is (batch, length, width)."""
     if targets is None:
         return Output(linear(hidden, weight, bias), state)
-    loss_sum = linear_cross_entropy(hidden.flatten(0, 1), weight, targets.flatten(), bias=bias, reduction="sum")
+    loss_sum = linear_cross_entropy(
+        hidden.flatten(0, 1),
+        weight,
+        targets.flatten(),
+        bias=bias,
+        token_losses=_room_for_losses(targets),
+        reduction="sum",
+    )
     return Output(None, state, loss_sum, (targets != IGNORE).sum())
 
 
@@ -213,5 +251,7 @@ def apply_head(head: nn.Linear, hidden: Tensor, state: Any, targets: Tensor | No
 def logits_output(logits: Tensor, state: Any, targets: Tensor | None) -> Output:
     if targets is None:
         return Output(logits, state)
-    loss_sum = cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="sum")
-    return Output(None, state, loss_sum, (targets != IGNORE).sum())
+    losses = cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none")
+    if (room := _room_for_losses(targets)) is not None:
+        room.copy_(losses.detach())
+    return Output(None, state, losses.sum(), (targets != IGNORE).sum())

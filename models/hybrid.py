@@ -19,6 +19,7 @@ from .layers.rope import Rope
 from .mamba import MambaConfig, MambaMixer, init_mamba_weight
 from .mamba2 import Mamba2Config, Mamba2Mixer, init_mamba2_weight
 from .registry import MIXERS
+from .roles import DECAYING
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Hybrid(CausalModel):
                 weight.normal_(std=0.02)
 
     def decays(self, name: str) -> bool:
-        return self.get_parameter(name).dim() > 1 and not name.endswith(".A_log")
+        return self.role(name) in DECAYING
 
     def export_config(self) -> dict[str, Any]:
         return {"model_type": "longzoo_hybrid", **super().export_config()}

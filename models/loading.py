@@ -80,8 +80,7 @@ class ModelPlan:
         """A whole model, in eval mode. `weight` stands in for this plan's own weights."""
         if weight is None:
             return self.load()
-        with torch.device("meta"):
-            model = type(self.model)(self.model.config)
+        model = self._construct()
         model.inherit(self.model)
         made: dict[Tensor, Tensor] = {}  # so that tied weights stay one
         for name, old in list(named_weights(model, remove_duplicate=False)):
@@ -92,6 +91,14 @@ class ModelPlan:
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, made[old])
         return model.eval()
+
+    def flops_per_token(self, length: int) -> float:
+        """Of training."""
+        return self.model.flops_per_token(length)
+
+    def _construct(self) -> LanguageModel:
+        with torch.device("meta"):
+            return type(self.model)(self.model.config)
 
     def _match_keys(self, folder: ModelFolder) -> dict[str, list[str]]:
         first_names = {weight: name for name, weight in self._blanks.items()}

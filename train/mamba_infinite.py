@@ -41,6 +41,7 @@ class Settings(lm.Settings):
     """A trial run: at most 5 updates and a short validation."""
 
     free = lm.Settings.free | {"log_loss", "debug", "window_from_rows"}
+    own = lm.Settings.own | {"log_loss"}
 
     def check(self) -> None:
         super().check()
@@ -84,7 +85,7 @@ class MambaInfinite(lm.LanguageModelling):
         if s.debug:
             folder = s.folder if "output_dir" in given else s.folder.with_name(f"{s.folder.name}-debug")
             s = replace(s, output_dir=folder, max_steps=min(s.max_steps or 5, 5), eval_windows=2, eval_tokens=4096)
-            s = replace(s, sample_tokens=min(s.sample_tokens, 32))
+            s = replace(s, max_tokens=None, sample_tokens=min(s.sample_tokens, 32))
         return replace(s, window_from_rows=s.window_from_rows and "seq_length" not in given)
 
     @classmethod
@@ -97,6 +98,9 @@ class MambaInfinite(lm.LanguageModelling):
             corpus = load_corpora(s, choose_tokenizer(defaults["tokenizer"], model), vocab_size=model.vocab_size)[0]
             defaults["seq_length"] = common_row_length(corpus) or s.seq_length
         return defaults
+
+    def unused_settings(self) -> Collection[str]:
+        return ("model_type", *SIZES) if self.settings.model or self.settings.set else ()
 
     def plan_model(self) -> ModelPlan:
         return starting_model(self.settings)

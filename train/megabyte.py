@@ -87,7 +87,7 @@ class MegabyteRecipe(Recipe[Settings]):
 
     def optimizer(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
         s = self.settings
-        if s.optimizer == "adamw":
+        if s.optimizer != "adafactor":
             return super().optimizer(parameters)
         return Adafactor(
             [parameter for _, parameter in parameters],

@@ -13,7 +13,6 @@ from longzoo.train.papers.ramba.model_types import find_type
 from longzoo.train.papers.ramba.parts import Answers, MemoryReset, NeedleRows, PassedPieces
 from longzoo.train.papers.ramba.settings import RambaSettings as Settings
 from longzoo.train.trainer import Parts, Recipe, train
-from longzoo.train.trainer.recipe import scheduled_rate
 from longzoo.train.trainer.starting_model import plan_start, require_causal
 from longzoo.utils.errors import UserError
 
@@ -52,6 +51,8 @@ class RambaPasskey(Recipe[Settings]):
     def adjust(cls, s: Settings, given: Collection[str]) -> Settings:
         if "total_steps" in given and "max_steps" in given:
             raise UserError("--total-steps counts rows and --max-steps updates; give one of the two")
+        if "total_steps" in given and "max_tokens" in given:
+            raise UserError("--total-steps counts rows and --max-tokens tokens; give one of the two")
         if "task_id" in given and "task" in given and s.task != "ruler":
             raise UserError(f"--task-id picks one of RULER's tasks, so it does not go with --task {s.task}")
         if "primer_steps" in given and s.primer_steps and (s.task != "passkey" or "task_id" in given):
@@ -88,10 +89,9 @@ class RambaPasskey(Recipe[Settings]):
         groups = [{key: group[key] for key in ("params", "weight_decay")} for group in adamw.param_groups]
         return (torch.optim.SGD if s.optim == "sgd" else torch.optim.Adafactor)(groups, lr=s.learning_rate)
 
-    def learning_rate(self, step: int) -> float:
+    def warmup_length(self) -> int:
         s = self.settings
-        warmup = s.warmup_steps if s.warmup_ratio is None else math.ceil(s.warmup_ratio * self.total_steps)
-        return scheduled_rate(step, self.total_steps, s.learning_rate, warmup, s.lr_schedule, s.min_lr_ratio)
+        return s.warmup_steps if s.warmup_ratio is None else math.ceil(s.warmup_ratio * self.total_steps)
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         super().log(step, metrics)

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import dataclasses
+import difflib
 import functools
 import importlib.util
 import io
@@ -13,7 +14,7 @@ import re
 import sys
 import traceback
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -23,6 +24,7 @@ import tyro
 from ..files import writing_as
 from ..models.errors import ModelError
 from .errors import UserError
+from .help import format_help
 from .text import printable
 
 Settings = TypeVar("Settings")
@@ -88,6 +90,23 @@ def flag(field: str) -> str:
     return ("-" if len(field) == 1 else "--") + field.replace("_", "-")
 
 
+def flag_names(settings_class: Any, aliases: Mapping[str, str]) -> dict[str, str]:
+    """Each flag and the field that it sets. A field's own flag comes before its aliases."""
+    own = {flag(field.name): field.name for field in _flag_fields(settings_class)} | {"--import": "import"}
+    return own | {flag(alias.lstrip("-")): own[flag(name)] for alias, name in aliases.items() if flag(name) in own}
+
+
+def nearest(word: str, known: Iterable[str]) -> str:
+    """The end of a complaint about a word that is not known."""
+    close = difflib.get_close_matches(word, known, 1, 0.7)
+    return f"; did you mean {close[0]}?" if close else "; --help lists them"
+
+
+def _flag_fields(settings_class: Any) -> list[dataclasses.Field[Any]]:
+    hints = typing.get_type_hints(settings_class, include_extras=True)
+    return [f for f in dataclasses.fields(settings_class) if tyro.conf.Positional not in typing.get_args(hints[f.name])]
+
+
 def require_between(settings: Any, low: float, high: float, *fields: str) -> None:
     for field in fields:
         if (value := getattr(settings, field)) is not None and not (low <= value <= high and math.isfinite(value)):
@@ -119,18 +138,20 @@ def read_flags(
     """
     words = [str(word) for word in (sys.argv[1:] if argv is None else argv)]
     hints, flags = typing.get_type_hints(settings_class, include_extras=True), []
-    fields = [
-        f for f in dataclasses.fields(settings_class) if tyro.conf.Positional not in typing.get_args(hints[f.name])
-    ]
+    fields, names = _flag_fields(settings_class), flag_names(settings_class, aliases or {})
+    if {"-h", "--help"} & {*words}:
+        print(format_help(settings_class, names, defaults or {}))
+        raise SystemExit(0)
+    for word in (word.partition("=")[0] for word in words if re.match(r"--[a-zA-Z][\w-]*(=|$)", word)):
+        if not {flag(word[2:]), flag(re.sub("^--no[-_]", "", word))} & names.keys():
+            raise UserError(f"there is no flag {word}{nearest(flag(word[2:]), names)}")
     for field in fields:  # tyro lists each flag's uses, so that we see which were given
         others = [alias for alias, name in (aliases or {}).items() if flag(name) == flag(field.name)]
         if switch := hints[field.name] is bool:
             others += [f"no_{name}" for name in (field.name, *others)]
-        default = (defaults or {}).get(field.name, field.default)
-        shown = "(required)" if _is_required(field) else "" if default in (None, ()) else f"(default: {default})"
-        option = tyro.conf.arg(aliases=[*map(flag, others)] or None, help_behavior_hint=shown)
+        option = tyro.conf.arg(aliases=[*map(flag, others)] or None)
         flags.append(_repeatable(field.name, Annotated[bool, _SWITCH] if switch else hints[field.name], option))
-    flags.append(_repeatable("import_", tuple[Path, ...], _IMPORT))
+    flags.append(_repeatable("import_", tuple[Path, ...], tyro.conf.arg(name="import")))
     given = dict(vars(_run_tyro(settings_class, flags, words)))
     for file in sum(given.pop("import_"), ()):
         _import_file(file.expanduser())
@@ -170,7 +191,16 @@ def _truth(words: list[str]) -> bool:
 
 
 _SWITCH = tyro.constructors.PrimitiveConstructorSpec("*", "[true|false]", _truth, lambda _: True, lambda x: [str(x)])
-_IMPORT = tyro.conf.arg(name="import", help="Python files to run first, such as one that registers a mixer.")
+
+
+def _whole_number(words: list[str]) -> int:
+    if not float(words[0]).is_integer():
+        raise ValueError(f"it takes a whole number, not {words[0]!r}")
+    return int(float(words[0]))
+
+
+_COUNT = tyro.constructors.PrimitiveConstructorSpec(1, "INT", _whole_number, lambda _: True, lambda x: [str(x)])
+Count = Annotated[int, _COUNT]  # may be written as 2e9
 
 
 def _run_tyro(settings_class: Any, flags: list[Any], words: list[str]) -> Any:
@@ -180,11 +210,11 @@ def _run_tyro(settings_class: Any, flags: list[Any], words: list[str]) -> Any:
     )
     try:
         with contextlib.redirect_stderr(panel):
-            return tyro.cli(line, args=words, description=settings_class.__doc__)
+            return tyro.cli(line, args=words)
     except SystemExit as stop:
         if not stop.code:
             raise
-    # The complaint and tyro's suggestion as one line, without the frame and the help that follows.
+    # The complaint as one line, without the frame and the help that follows.
     lines = re.sub(r"\x1b\[[\d;]*m", "", panel.getvalue()).strip().splitlines()[1:]  # the first is its title
     text = " ".join(re.sub("[─-╿]|-{3,}", " ", " ".join(lines)).split())
     raise UserError(re.split(" (?:For full helptext|Argument helptext|Got errors)", text)[0])

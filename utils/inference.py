@@ -8,8 +8,9 @@ from ..models.base import LanguageModel
 from ..models.loading import ModelPlan, plan_loading
 from .cli import flag
 from .data import Corpus
+from .data.chat import Chat, choose_template
 from .errors import UserError
-from .tokenizer import START_KEY, Tokenizer, choose_tokenizer, own_tokenizer
+from .tokenizer import CHAT_TEMPLATE, START_KEY, Tokenizer, choose_tokenizer, own_tokenizer
 
 
 def plan_trained(
@@ -82,6 +83,20 @@ def name_special_tokens(model: LanguageModel, tokenizer: Tokenizer, learnt_from:
         ids = ids | {START_KEY: tokenizer.bos_id if has_starts else tokenizer.eos_id}
     if model.generation_config or START_KEY in ids or {*ends} - {tokenizer.eos_id}:
         model.generation_config = model.generation_config | ids
+
+
+def keep_chat_template(model: LanguageModel, tokenizer: Tokenizer, name: str | None) -> None:
+    """Have `model` save the template that it is trained with, and stop generating where that ends a turn."""
+    if not (template := choose_template(name, tokenizer)) or not tokenizer.reads_text:
+        return
+    if name or tokenizer.is_bytes:  # else it is among the tokenizer's own files
+        model.tokenizer_files = model.tokenizer_files | {CHAT_TEMPLATE: template.encode()}
+    try:
+        ends = tokenizer.encode(Chat(template, tokenizer).closing.strip())[:1] if name else []
+    except ValueError as error:
+        raise UserError(f"--chat-template {name}: {error}") from None
+    if {*ends} & {*tokenizer.special_tokens.values()} - {*tokenizer.end_ids}:
+        model.generation_config = model.generation_config | {"eos_token_id": [*tokenizer.end_ids, *ends]}
 
 
 def banned_ids(tokenizer: Tokenizer, model: LanguageModel) -> set[int]:

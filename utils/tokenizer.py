@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 __all__ = ["ByteTokenizer", "Tokenizer", "check_fits", "choose_tokenizer", "load_tokenizer", "tokenizer_of"]
 
 START_KEY = "longzoo_start_token_id"  # in generation_config.json: what came before a document in training
+CHAT_TEMPLATE = "chat_template.jinja"
 _NEOX, _NEOX_IDS = "EleutherAI/gpt-neox-20b", 50277  # state-spaces' checkpoints use this tokenizer, but ship none
 _BYTES_KEY = "longzoo_bytes"  # in tokenizer_config.json: lets us read a byte tokenizer without transformers
 _PIECE = 1 << 16  # characters tokenized at once; the library needs about 100 bytes of memory for each
@@ -48,6 +49,8 @@ class Tokenizer(ABC):
     reads_text: bool = True
     unk_id: int | None = None
     special_tokens: Mapping[str, int] = {}  # those that a text can spell
+    chat_template: str | None = None
+    named_tokens: Mapping[str, str] = {}  # what a template may use, such as eos_token
     # What `for_model` learns
     _trained_start: int | None = None
     _other_ends: tuple[int, ...] = ()
@@ -78,6 +81,8 @@ class Tokenizer(ABC):
             elif named not in defaults or (model.tokenizer_files and named in markers):
                 ends.append(named)
         fitted = copy.copy(self)
+        if template := model.tokenizer_files.get(CHAT_TEMPLATE):
+            fitted.chat_template = template.decode()
         fitted._trained_start = model.generation_config.get(START_KEY)
         fitted._other_ends = tuple(i for i in ends if isinstance(i, int) and 0 <= i < model.vocab_size)
         return fitted
@@ -240,6 +245,8 @@ class _HuggingFaceTokenizer(Tokenizer):
         self.bos_id, self.eos_id, self.pad_id = (getattr(self._inner, f"{r}_token_id") for r in ("bos", "eos", "pad"))
         self.unk_id = self._inner.unk_token_id
         self.special_tokens = {token: index for token, index in self._vocab.items() if index in self._special_ids}
+        template, self.named_tokens = self._inner.chat_template, self._inner.special_tokens_map
+        self.chat_template = template.get("default") if isinstance(template, dict) else template
         self.adds_bos = self._inner.encode("a")[:1] == [self.bos_id]
 
     @functools.cached_property

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ...models.base import LanguageModel
 from ...utils.data import Corpus, DataSettings, load_corpora, load_corpus
-from ...utils.data.loading import corpus_of, make_encoder
+from ...utils.data.loading import corpus_of, load_mixture, make_encoder
 from ...utils.data.sources import File, Finder, Source, short_names
 from ...utils.ranks import Ranks
 from ...utils.tokenizer import Tokenizer
@@ -22,6 +22,7 @@ from .files import Converter, chunks_home, find_chunk_files
 class ChunkSettings(DataSettings):
     seq_length: int = 2048
     """Tokens per row."""
+    data_weights: tuple[float, ...] = ()
     n_chunks: int | None = None
     """Train on the first so many files train_{c}.jsonl (default: all), or cut other data into so many chunks."""
     train_examples_per_chunk: int | None = None
@@ -61,6 +62,9 @@ class _Packed:
         behind = min(1, start)
         ids = self.corpus.read(start - behind, length + behind)[0]
         return ids[behind:], np.pad(ids == self.eos_id, (1, 0))[behind:-1]
+
+    def ignored(self, start: int, length: int) -> NDArray[np.bool_]:
+        return self.corpus.ignored(start, length)
 
 
 def score_sources(
@@ -113,6 +117,10 @@ def held_out_from_files(
 def corpus_and_held_out(
     settings: ChunkSettings, tokenizer: Tokenizer, vocab_size: int
 ) -> tuple[Corpus, dict[str, HeldOut]]:
+    if settings.data_weights:
+        mixture, held_out = load_mixture(settings, settings.data_weights, tokenizer, vocab_size=vocab_size)
+        own = {name: HeldOut(corpus) for name, corpus in held_out.sources.items()}
+        return mixture, _by_source(settings, tokenizer, vocab_size) if settings.valid_data else own
     if not settings.valid_data:
         corpus, valid = load_corpora(settings, tokenizer, vocab_size=vocab_size)
         return corpus, {"held_out": HeldOut(valid)} if len(valid) > 1 else {}

@@ -1,6 +1,6 @@
 """Held-out loss during training, shared among the ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from ...models.base import LanguageModel
@@ -24,8 +24,14 @@ def tile(corpus: Corpus, row_length: int, most_tokens: int | None = None, resets
     if targets < 1:
         raise UserError("the validation data has fewer than two tokens; give more with --valid-data")
     length = min(row_length, targets, most_tokens or targets)
-    rows = []
-    for index in spread(-(-targets // length), most_tokens and most_tokens // length):
+    rows, most = [], most_tokens and most_tokens // length
+    if resets and corpus.has_masks:  # no example is cut from its prompt, unless it is longer than a row
+        packs = corpus.pack(length + 1)
+        for first, stop in (packs[index] for index in spread(len(packs), most)):
+            start = min(first, targets - length)
+            rows.append(Row(corpus, start, start + length + 1, None, 1 + first - start, True, stop - start))
+        return rows
+    for index in spread(-(-targets // length), most):
         start = min(index * length, targets - length)  # the last row reaches back and scores only what is new
         rows.append(Row(corpus, start, start + length + 1, scored_from=1 + index * length - start, resets=resets))
     return rows
@@ -43,6 +49,16 @@ def tally_rows(
     return tally
 
 
+def metrics_by_source(tallies: Mapping[str, Tally]) -> dict[str, float]:
+    """Of all sources together, and the loss of each that has a name."""
+    total = Tally()
+    total.sums += sum(tally.sums for tally in tallies.values())
+    return score_metrics(total.score()) | {
+        f"eval_loss/{name}": own.score().loss for name, own in tallies.items() if name
+    }
+
+
 def score_metrics(score: Score) -> dict[str, float]:
     bits = {"eval_bits_per_byte": score.bits_per_byte} if score.bytes else {}
-    return {"eval_loss": score.loss, "eval_tokens": score.tokens, **bits}
+    error = {} if score.loss_error is None else {"eval_loss_error": score.loss_error}
+    return {"eval_loss": score.loss, **error, "eval_tokens": score.tokens, **bits}

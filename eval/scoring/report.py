@@ -1,18 +1,19 @@
 """The results of eval/perplexity.py as a table, a CSV, JSON and a plot."""
 
-import csv
-import io
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ...files import finite, write_file, write_json
-from ...utils.plots import line_plot
-from ...utils.text import csv_cell, printable
+from ...files import finite, write_json
+from ...utils.plots import Line, Panel, PlotFormat, plot_panels
+from ...utils.tables import write_csv
+from ...utils.text import printable
 from .rows import Score
 
 FORMAT_VERSION = 1
+_XLABELS = {"position": "position (tokens, end of range)", "length": "length (tokens)", "steps": "denoising steps"}
 
 
 @dataclass(frozen=True)
@@ -46,12 +47,13 @@ def format_table(curve: Curve) -> str:
     return "\n".join([printable(curve.label), *rows])
 
 
-def report_files(file: Path, both_kinds: bool) -> list[Path]:
-    """The JSON, then a table and its plot. Beside causal models, diffusion models get a second pair."""
+def report_files(file: Path, both_kinds: bool, kind: PlotFormat) -> list[Path]:
+    """The JSON, then a table, its plot and the plot's numbers. Diffusion models beside causal ones get 3 more."""
     table = file.with_suffix(".csv") if file.suffix.lower() == ".json" else file
     tables = [table, table.with_stem(f"{table.stem}-bounds")][: 1 + both_kinds]
     numbers = table.with_suffix(".json") if table == file else file
-    return [numbers, *(path for each in tables for path in (each, each.with_suffix(".png")))]
+    charts = [(each, each.with_suffix(f".{kind}"), each.with_name(f"{each.stem}-plot.csv")) for each in tables]
+    return [numbers, *itertools.chain(*charts)]
 
 
 def write_report(file: Path, curves: Sequence[Curve], settings: Mapping[str, Any], notes: Sequence[str]) -> None:
@@ -68,32 +70,30 @@ def write_report(file: Path, curves: Sequence[Curve], settings: Mapping[str, Any
     ]
     report = {"format_version": FORMAT_VERSION, "settings": settings, "notes": notes, "results": results}
     causal, bounds = ([curve for curve in curves if (curve.by == "steps") == wanted] for wanted in (False, True))
-    numbers, table, _, *more = report_files(file, both_kinds=bool(causal and bounds))
+    numbers, *charts = report_files(file, bool(causal and bounds), settings["plot_format"])
     write_json(numbers, report)
-    _write_chart(table, causal or bounds)
-    if more:
-        _write_chart(more[0], bounds)
+    _write_chart(causal or bounds, *charts[:3])
+    if causal and bounds:
+        _write_chart(bounds, *charts[3:])
 
 
-def _write_chart(file: Path, curves: Sequence[Curve]) -> None:
-    columns, text = sorted({key for curve in curves for key in curve.scores}), io.StringIO()
-    writer = csv.writer(text, delimiter="\t" if file.suffix.lower() == ".tsv" else ",", lineterminator="\n")
-    writer.writerow(["", *columns])
-    for curve in curves:
-        cells = [curve.scores[key].perplexity if key in curve.scores else "" for key in columns]
-        writer.writerow([csv_cell(printable(curve.label)), *cells])
-    write_file(file, text.getvalue())
+def _write_chart(curves: Sequence[Curve], table: Path, picture: Path, points: Path) -> None:
+    columns = sorted({key for curve in curves for key in curve.scores})
+    rows = [[c.label, *(c.scores[key].perplexity if key in c.scores else None for key in columns)] for c in curves]
+    write_csv(table, ["", *columns], rows)
 
     by = curves[0].by
     has_bytes = all(score.bytes for curve in curves for score in curve.scores.values())
     in_bits = has_bytes and (by != "length" or len({curve.vocabulary for curve in curves}) > 1)
-    lines = {}
-    for curve in curves:
-        keys = sorted(curve.scores)
-        values = [curve.scores[key].bits_per_byte if in_bits else curve.scores[key].perplexity for key in keys]
-        lines[printable(curve.label)] = (keys, values)
-    ylabel = "bits per byte" if in_bits else "perplexity"
-    line_plot(file.with_suffix(".png"), lines, xlabel=by, ylabel=ylabel, logx=True, logy=not in_bits)
+
+    def point(key: int, score: Score) -> tuple[int, float, float | None]:
+        if in_bits:
+            return key, score.bits_per_byte, score.bits_per_byte_error
+        return key, score.perplexity, score.loss_error and score.loss_error * score.perplexity
+
+    lines = {c.label: Line(*zip(*(point(key, c.scores[key]) for key in sorted(c.scores)), strict=True)) for c in curves}
+    ylabel = "loss (bits per byte)" if in_bits else "perplexity per token"
+    plot_panels(picture, [Panel(lines, xlabel=_XLABELS[by], ylabel=ylabel, logx=True, logy=not in_bits)], table=points)
 
 
 def _with_error(value: float, error: float | None) -> str:

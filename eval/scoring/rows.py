@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ...models.base import LanguageModel
-from .sizes import NO_TEXT, Measured, TokenSource, size_table
+from .sizes import NO_TEXT, Measured, TokenSource, ignored_in, size_table
 
 MAX_LOGITS = 2**25  # per call of the model: 128 MiB
 
@@ -42,6 +42,7 @@ class Row:
     bos_id: int | None = None
     scored_from: int = 1  # earlier positions are context only
     resets: bool = False  # each document in the row is read from a fresh state too
+    scored_to: int | None = None  # positions from here on are filler
 
     def __len__(self) -> int:
         return self.stop - self.start + (self.bos_id is not None)
@@ -59,6 +60,12 @@ class Row:
         if isinstance(self.source, Measured):
             return self.source.sizes(self.start + first - (self.bos_id is not None), stop - first)
         return table.take(self.read(first, stop), mode="clip")
+
+    def scored(self, first: int, stop: int) -> NDArray[np.bool_]:
+        """Whether the loss counts each of those positions, from 1 on."""
+        positions = np.arange(first, stop)
+        ignored = ignored_in(self.source, self.start + first - (self.bos_id is not None), stop - first)
+        return (positions >= self.scored_from) & (positions < (self.scored_to or stop)) & ~ignored
 
     def starts(self, first: int, stop: int) -> NDArray[np.bool_]:
         """Whether the state is dropped before each of those positions."""
@@ -151,24 +158,21 @@ def predict(model: LanguageModel, rows: Sequence[Row], slice_length: int = 4096)
     """Run a batch of rows through a causal model slice by slice, carrying its state."""
     device = next(model.parameters()).device
     slice_length = max(1, min(slice_length, MAX_LOGITS // (len(rows) * model.vocab_size)))
-    lengths = torch.tensor([len(row) for row in rows])[:, None]
-    scored_from = torch.tensor([row.scored_from for row in rows])[:, None]
-    longest, state = int(lengths.max()), None
+    longest, state = max(map(len, rows)), None
     for first in range(1, longest, slice_length):
         stop = min(first + slice_length, longest)
         ids = torch.zeros(len(rows), stop - first + 1, dtype=torch.int64)
-        reset = torch.zeros_like(ids, dtype=torch.bool)
+        reset, scored = torch.zeros_like(ids, dtype=torch.bool), torch.zeros_like(ids[:, 1:], dtype=torch.bool)
         for index, row in enumerate(rows):
             if first < len(row):
                 piece = row.read(first - 1, min(stop, len(row)))
                 ids[index, : len(piece)] = torch.from_numpy(piece)
                 reset[index, : len(piece)] = torch.from_numpy(row.starts(first - 1, first - 1 + len(piece)))
+                scored[index, : len(piece) - 1] = torch.from_numpy(row.scored(first, first - 1 + len(piece)))
         ids = ids.to(device)
         # Filler follows all of a row's real tokens, so a causal model needs no mask.
         output = model(ids[:, :-1], state, reset=reset[:, :-1].to(device) if reset.any() else None)
         state = output.state
-        positions = torch.arange(first, stop)
-        scored = (positions >= scored_from) & (positions < lengths)
         yield Slice(first, output.logits, ids[:, 1:], scored.to(device))
 
 

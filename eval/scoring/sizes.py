@@ -21,6 +21,11 @@ class TokenSource(Protocol):
     def read(self, start: int, length: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]: ...
 
 
+def ignored_in(source: Any, start: int, length: int) -> NDArray[np.bool_]:
+    """A source need not have loss masks."""
+    return source.ignored(start, length) if hasattr(source, "ignored") else np.zeros(length, np.bool_)  # type: ignore[no-any-return]
+
+
 def size_table(token_bytes: NDArray[np.integer[Any]]) -> NDArray[np.int64]:
     """The last entry serves every id that the tokenizer lacks."""
     return np.append(np.where(token_bytes > 0, token_bytes, NO_TEXT), NO_TEXT)
@@ -36,6 +41,9 @@ class Measured:
 
     def read(self, start: int, length: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
         return self._source.read(start, length)
+
+    def ignored(self, start: int, length: int) -> NDArray[np.bool_]:
+        return ignored_in(self._source, start, length)
 
     def sizes(self, start: int, length: int) -> NDArray[np.int64]:
         tokenizer, behind = self._tokenizer, min(1, start)
@@ -90,7 +98,7 @@ class _BesideText(Measured):
 
 def measure_text(corpus: Corpus, tokenizer: Tokenizer, read: Callable[[Tokenizer], Corpus]) -> Measured:
     """`read` gave `corpus` for `tokenizer`. Where it can give the same documents as bytes, sizes are exact."""
-    if corpus.is_text and not tokenizer.is_bytes:
+    if corpus.is_text and not tokenizer.is_bytes and not corpus.has_masks:
         with contextlib.suppress(UserError):  # a prepared store keeps its tokens alone
             text = read(ByteTokenizer(eos_id=None))
             twins: Sequence[int] = range(text.document_count)

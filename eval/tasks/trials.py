@@ -1,6 +1,7 @@
 """What eval/passkey.py and eval/ruler.py share: flags, batches of trials, and the report."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +15,7 @@ from ...utils.cli import require_at_least, require_between
 from ...utils.data import DataSettings
 from ...utils.errors import UserError
 from ...utils.inference import open_model
-from ...utils.plots import save_figure
+from ...utils.plots import PlotFormat
 from ...utils.text import printable
 from ...utils.tokenizer import Tokenizer
 from .answers import check_reads
@@ -48,6 +49,8 @@ class TrialSettings(DataSettings):
     """RAMba: keep them in a temporary file in this folder."""
     flash_inference: bool = False
     """RAMba: skip retrieval on the prompt but for its last token, an approximation."""
+    plot_format: PlotFormat = "png"
+    """The kind of file that the plot is saved as."""
 
     def check(self) -> None:
         require_at_least(self, 1, "slice_length")
@@ -91,23 +94,6 @@ def print_row(label: str, entries: Iterable[str], width: int) -> None:
     print(printable(f"{label:>11}" + "".join(f"{entry:>{width}}" for entry in entries)), flush=True)
 
 
-def draw_heat_map(file: Path, shares: Mapping[tuple[int, float], float], title: str) -> None:
-    """`shares` maps each (length, depth) of a grid to its share of hits."""
-    from matplotlib.figure import Figure
-
-    lengths, depths = (sorted({place[axis] for place in shares}) for axis in (0, 1))
-    grid = [[100 * shares[int(length), depth] for length in lengths] for depth in depths]
-    figure = Figure(figsize=(min(24, 4 + 0.45 * len(lengths)), 4.6), dpi=110, layout="constrained")
-    axes = figure.subplots()
-    image = axes.imshow(grid, cmap="RdYlGn", vmin=0, vmax=100, aspect="auto")
-    axes.set_xticks(range(len(lengths)), [f"{length:,}" for length in lengths], rotation=45, ha="right")
-    axes.set_yticks(range(len(depths)), [f"{100 * depth:.3g} %" for depth in depths])
-    axes.set(xlabel="length (tokens)", ylabel="depth of the key")
-    axes.set_title(printable(title), parse_math=False)
-    if len(lengths) <= 40 and len(depths) <= 21:  # the numbers serve those who cannot tell red from green
-        for row, column in itertools.product(range(len(depths)), range(len(lengths))):
-            share = grid[row][column]
-            colour = "black" if 15 < share < 85 else "white"
-            axes.text(column, row, f"{share:.0f}", ha="center", va="center", fontsize=8, color=colour)
-    figure.colorbar(image, label="whole key recalled (%)")
-    save_figure(figure, file)
+def percent(hits: int, trials: int) -> tuple[float, float]:
+    """The share of hits and its standard error."""
+    return 100 * hits / trials, 100 * math.sqrt(hits * (trials - hits) / trials**3)

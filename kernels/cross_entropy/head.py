@@ -30,30 +30,30 @@ def head_loss(
     options: Options,
     dtype: torch.dtype,
     summed: bool,
-) -> Tensor:
-    """The weighted loss of each row of `hidden`, or their sum. The matmuls run in `dtype`."""
+) -> tuple[Tensor, Tensor]:
+    """The weighted loss of each row of `hidden` or their sum, and the unweighted losses. The matmuls run in `dtype`."""
     function: Any = _Summed if summed else _PerRow
     if summed:
         wanted = [needs_grad(tensor) for tensor in (hidden, weight, bias)]
-        total: Tensor = function.apply(backend, hidden, weight, bias, target, token_weights, options, dtype, wanted)
-        return total
-    losses: Tensor = function.apply(backend, hidden, weight, bias, target, options, dtype)
-    return losses if token_weights is None else losses * token_weights
+        total, losses = function.apply(backend, hidden, weight, bias, target, token_weights, options, dtype, wanted)
+        return total, losses
+    losses = function.apply(backend, hidden, weight, bias, target, options, dtype)
+    return losses if token_weights is None else losses * token_weights, losses
 
 
 class _Summed(torch.autograd.Function):
     """Forms the gradients while each block of logits exists; backward only scales them."""
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Tensor:
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
         backend, hidden, weight, bias, target, token_weights, options, dtype, wanted = arguments
         losses, *gradients = SWEEP(backend, hidden, weight, bias, target, token_weights, dtype, wanted, *options)
         ctx.save_for_backward(losses, *gradients)
-        total: Tensor = (losses if token_weights is None else losses * token_weights.float()).sum()
-        return total
+        ctx.mark_non_differentiable(losses)
+        return (losses if token_weights is None else losses * token_weights.float()).sum(), losses
 
     @staticmethod
-    def backward(ctx: Any, dtotal: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dtotal: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order("cross_entropy")
         losses, dhidden, dweight, dbias = ctx.saved_tensors
         gradients = (None, dhidden, dweight, dbias, None, losses, None, None, None)

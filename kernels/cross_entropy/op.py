@@ -61,6 +61,7 @@ def linear_cross_entropy(
     *,
     bias: Tensor | None = None,
     token_weights: Tensor | None = None,
+    token_losses: Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
@@ -73,7 +74,8 @@ def linear_cross_entropy(
 
     hidden: (..., width). weight: (classes, width). bias: (classes). target, token_weights: (...).
     `token_weights` multiplies each token's loss before the reduction. That takes three matmuls, where weighting the
-    result of `reduction="none"` takes four; both are exact.
+    result of `reduction="none"` takes four; both are exact. `token_losses`, shaped like `target`, is filled with each
+    token's unweighted loss, outside the graph.
     """
     width = check_rank("hidden", hidden, "...", "width")[-1]
     classes = check_rank("weight", weight, "classes", "width")[0]
@@ -83,6 +85,7 @@ def linear_cross_entropy(
         weight=(weight, (classes, width)),
         bias=(bias, (classes,)),
         token_weights=(token_weights, hidden.shape[:-1]),
+        token_losses=(token_losses, hidden.shape[:-1]),
     )
     options = _options(ignore_index, reduction, label_smoothing, z_loss, logit_scale, softcap)
     labels = _labels(target, hidden, classes, ignore_index)
@@ -93,10 +96,13 @@ def linear_cross_entropy(
     backend = choose_backend("cross_entropy", backend, hidden, weight, bias)
     if backend == "reference" or hidden.numel() == 0:
         losses = reference.linear_cross_entropy(hidden, weight, bias, labels, options)
-        losses = losses if token_weights is None else losses * token_weights
-        loss = losses if reduction == "none" else losses.sum()
+        loss = losses if token_weights is None else losses * token_weights
+        loss = loss if reduction == "none" else loss.sum()
     else:
-        loss = head_loss(backend, hidden, weight, bias, labels, token_weights, options, dtype, reduction != "none")
+        summed = reduction != "none"
+        loss, losses = head_loss(backend, hidden, weight, bias, labels, token_weights, options, dtype, summed)
+    if token_losses is not None:
+        token_losses.copy_(losses.detach().view_as(token_losses))
     return loss.view(target.shape) if reduction == "none" else _finish(loss, labels, ignore_index, reduction)
 
 

@@ -1,15 +1,16 @@
 """Reading a checkpoint: torch.distributed.checkpoint's files, a model's config and tokenizer, and a manifest."""
 
 import contextlib
+import dataclasses
 import json
 import pickle
 import re
 import warnings
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,12 +18,26 @@ from torch import Tensor
 from ...files import write_json
 from ..errors import ModelError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which adds adapters. A checkpoint without them is still written as version 1
 MANIFEST, LAYOUT = "manifest.json", ".metadata"
+FROZEN = "frozen-weights"  # of a run with adapters: a folder like a checkpoint, which all its checkpoints draw on
+_TO_FROZEN = f"../../{FROZEN}/"
 
 
 class DamagedCheckpoint(ModelError):
     """Files are missing, cut short or altered."""
+
+
+class StoredAdapter(NamedTuple):
+    """The names of a frozen weight and of LoRA's two factors."""
+
+    weight: str
+    A: str
+    B: str
+    scale: float
+
+    def merged(self, read: Callable[[str], Tensor]) -> Tensor:
+        return read(self.weight).addmm(read(self.B), read(self.A), alpha=self.scale)
 
 
 class Checkpoint:
@@ -32,16 +47,24 @@ class Checkpoint:
         self.folder, manifest = folder, _read_manifest(folder)
         self.progress: dict[str, int] = manifest["progress"]
         self.files = sorted(manifest["files"])
-        self._unverified: dict[str, int] = manifest["files"]
+        self.checksums: dict[str, int] = manifest["files"]
+        self.adapters = {name: StoredAdapter(**parts) for name, parts in manifest.get("adapters", {}).items()}
+        self._unverified = dict(self.checksums)
 
     def verify(self, files: Iterable[str]) -> None:
         for name in filter(self._unverified.__contains__, files):
             if not (self.folder / name).is_file() or crc32(self.folder / name) != self._unverified[name]:
-                raise DamagedCheckpoint(f"{self.folder / name} is missing, cut short or altered")
+                why = ", and a checkpoint of adapters needs it" * name.startswith(_TO_FROZEN)
+                raise DamagedCheckpoint(f"{self.folder / name} is missing, cut short or altered{why}")
             del self._unverified[name]
 
     def shapes(self, prefix: str) -> dict[str, torch.Size]:
         return {key: entry.size for key, entry in self._layout.state_dict_metadata.items() if key.startswith(prefix)}
+
+    def forget(self, *prefixes: str) -> None:
+        """Read on as though it lacked the tensors whose keys start so."""
+        for key in (key for prefix in prefixes for key in self.shapes(prefix)):
+            del self._layout.state_dict_metadata[key]
 
     def empty(self, key: str) -> Tensor:
         entry = self._layout.state_dict_metadata[key]
@@ -63,13 +86,21 @@ class Checkpoint:
 
     @cached_property
     def _layout(self) -> Any:
-        try:
-            with (self.folder / LAYOUT).open("rb") as file:
-                return _MetadataUnpickler(file).load()
-        except pickle.UnpicklingError as error:
-            raise ModelError(
-                f"{self.folder / LAYOUT} is not a checkpoint's layout, so it is not opened: {error}"
-            ) from None
+        layout = _read_layout(self.folder)
+        if self.adapters:
+            frozen = _read_layout(self.folder / _TO_FROZEN)
+            layout.state_dict_metadata |= frozen.state_dict_metadata
+            for index, place in frozen.storage_data.items():
+                layout.storage_data[index] = dataclasses.replace(place, relative_path=_TO_FROZEN + place.relative_path)
+        return layout
+
+
+def _read_layout(folder: Path) -> Any:
+    try:
+        with (folder / LAYOUT).open("rb") as file:
+            return _MetadataUnpickler(file).load()
+    except pickle.UnpicklingError as error:
+        raise ModelError(f"{folder / LAYOUT} is not a checkpoint's layout, so it is not opened: {error}") from None
 
 
 def list_checkpoints(run_folder: Path) -> list[Path]:
@@ -78,8 +109,13 @@ def list_checkpoints(run_folder: Path) -> list[Path]:
     return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
 
 
-def write_manifest(folder: Path, progress: Mapping[str, int], checksums: Mapping[str, int]) -> None:
-    manifest = {"format": FORMAT_VERSION, "progress": dict(progress), "files": checksums}
+def write_manifest(
+    folder: Path, progress: Mapping[str, int], checksums: Mapping[str, int], adapters: Mapping[str, StoredAdapter]
+) -> None:
+    manifest: dict[str, Any] = {"format": 1, "progress": dict(progress), "files": dict(checksums)}
+    if adapters:
+        manifest |= {"format": 2, "adapters": {name: adapter._asdict() for name, adapter in adapters.items()}}
+        manifest["files"] |= {_TO_FROZEN + name: crc for name, crc in Checkpoint(folder / _TO_FROZEN).checksums.items()}
     write_json(folder / MANIFEST, {**manifest, "crc32": _digest(manifest)})
 
 

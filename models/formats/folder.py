@@ -94,12 +94,15 @@ class ModelFolder:
 
         def read(key: str) -> Tensor:
             verify(checkpoint.files)  # only now, as they are large and a plan does not need them
-            return checkpoint.read(key)
+            return checkpoint.read(f"model/{key}")
 
         verify([name for name in checkpoint.files if not name.endswith(".distcp")])
         for key, shape in checkpoint.shapes("model/").items():
             self.shapes[key.removeprefix("model/")] = tuple(shape)
-            self._readers[key.removeprefix("model/")] = partial(read, key)
+            self._readers[key.removeprefix("model/")] = partial(read, key.removeprefix("model/"))
+        for key, adapter in checkpoint.adapters.items():
+            self.shapes[key], self._readers[key] = self.shapes[adapter.weight], partial(adapter.merged, read)
+            del self.shapes[adapter.A], self.shapes[adapter.B]
 
     def _open(self, file: Path) -> None:
         try:

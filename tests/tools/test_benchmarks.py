@@ -23,7 +23,7 @@ from longzoo.tools.benchmarks import (
 from longzoo.tools.benchmarks.contest import Rules, run_case
 from longzoo.tools.benchmarks.machine import Machine
 from longzoo.tools.benchmarks.meters import peak_bytes
-from longzoo.tools.benchmarks.report import markdown_table
+from longzoo.utils.tables import markdown_table
 
 CPU = torch.device("cpu")
 SETUP = Setup(8, CPU, torch.float32, smoke=True)

@@ -16,7 +16,7 @@ from longzoo.models.mamba import SSMState
 from longzoo.models.state import map_tensors
 from longzoo.train.mamba_infinite import MambaInfinite, main
 from longzoo.train.trainer.initial_state import draw_noise, fit_noise, resets_before
-from longzoo.train.trainer.recipe import scheduled_rate
+from longzoo.train.trainer.optimizers import scheduled_rate
 from longzoo.utils.ranks import Ranks
 
 

@@ -40,7 +40,7 @@ def test_spellings(argv, expected):
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
-        (["--max-step", "1"], "options: --max-step.*Perhaps you meant: --max-steps"),
+        (["--max-step", "1"], "no flag --max-step; did you mean --max-steps"),
         (["--max-steps"], "Missing value for argument '--max-steps'"),
         (["--max-steps", "1.5"], "--max-steps"),
         (["--kind", "c"], "invalid choice 'c' for argument '--kind'"),

@@ -2,14 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Mapping, Sequence
+import statistics
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ...files import finite, write_file, write_json
 from ...utils.plots import line_plot
-from ...utils.text import printable
+from ...utils.tables import markdown_table, number
 from .contest import Row
 from .machine import Machine
 
@@ -27,26 +28,6 @@ class Outcome:
     tokens: int = 0
     rows: Sequence[Row] = ()
     figures: Mapping[str, Mapping[str, float | str]] | None = None
-
-
-def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Padded, so that it reads well in a terminal too."""
-    cells = [[_cell(value) for value in row] for row in (header, *rows)]
-    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
-
-
-def _cell(value: object) -> str:
-    text = "" if value is None else number(value) if isinstance(value, float) else str(value)
-    return printable(" ".join(text.split())).replace("|", "\\|").replace("<", "&lt;")
-
-
-def number(value: float) -> str:
-    """Three significant digits, or all before the point."""
-    if not value or not math.isfinite(value):
-        return f"{value:g}"
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
 
 
 def format_setting(about: Mapping[str, Any]) -> str:
@@ -98,17 +79,20 @@ def write_results(folder: Path, about: Mapping[str, Any], outcomes: Sequence[Out
     write_file(folder / "results.md", page)
 
 
-def write_plot(folder: Path, outcomes: Sequence[Outcome]) -> None:
+def write_plot(picture: Path, outcomes: Sequence[Outcome]) -> None:
     """Time per token against length, for the outcomes of one benchmark."""
-    series: dict[str, tuple[list[float], list[float]]] = {}
+    points: dict[str, list[tuple[float, float, float]]] = {}
     for outcome in outcomes:
         for row in outcome.rows:
             if row.seconds is not None:
-                lengths, times = series.setdefault(row.name, ([], []))
-                lengths.append(outcome.length)
-                times.append(row.seconds * 1e6 / outcome.tokens)
-    if series:
-        name = outcomes[0].name
-        line_plot(
-            folder / f"{name}.png", series, xlabel="length", ylabel="µs per token", title=name, logx=True, logy=True
-        )
+                scale = 1e6 / outcome.tokens
+                point = outcome.length, scale * row.seconds, scale * median_error(row.samples)
+                points.setdefault(row.name, []).append(point)
+    if lines := {name: list(zip(*found, strict=True)) for name, found in points.items()}:
+        labels = {"xlabel": "length (tokens)", "ylabel": "time (µs per token)", "title": outcomes[0].name}
+        line_plot(picture, lines, logx=True, logy=True, **labels)
+
+
+def median_error(samples: Sequence[float]) -> float:
+    """The standard error of their median, were they normal."""
+    return statistics.stdev(samples) * math.sqrt(math.pi / 2 / len(samples)) if len(samples) > 1 else math.nan

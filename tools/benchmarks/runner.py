@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatch
+from itertools import chain
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +16,7 @@ from ...kernels.runtime import default_backend
 from ...utils.cli import parse
 from ...utils.errors import UserError
 from ...utils.inference import choose_device
+from ...utils.plots import PlotFormat, plot_files
 from .case import Benchmark, Figures, Setup, Suite, find_benchmarks
 from .contest import Rules, run_case
 from .machine import Machine, describe_hardware
@@ -49,6 +51,8 @@ class Settings:
     """Default: bfloat16 on a GPU, float32 on a CPU."""
     output_dir: Path | None = None
     """Default: runs/bench-kernels or runs/bench-train."""
+    plot_format: PlotFormat = "png"
+    """The kind of file that plots are saved as. Each has its numbers beside it, as CSV."""
 
 
 def run_suite(suite: Suite, argv: Sequence[str] | None) -> None:
@@ -68,7 +72,8 @@ def run_suite(suite: Suite, argv: Sequence[str] | None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"--output-dir {folder} can't be created: {error.strerror}") from None
-    claim(folder / "results.json", folder / "results.md", *(folder / f"{found.name}.png" for found in chosen))
+    pictures = {found.name: folder / f"{found.name}.{settings.plot_format}" for found in chosen}
+    claim(folder / "results.json", folder / "results.md", *chain(*map(plot_files, pictures.values())))
     command = shlex.join(["longzoo", f"bench-{suite}", *map(str, sys.argv[1:] if argv is None else argv)])
     about = {"command": command, "hardware": describe_hardware(device), "dtype": dtype}
     about["backend"] = default_backend(device)
@@ -80,7 +85,7 @@ def run_suite(suite: Suite, argv: Sequence[str] | None) -> None:
             outcomes.append(_measure(found, Setup(length, device, machine.dtype, settings.smoke), settings, machine))
             print(format_outcome(outcomes[-1]), flush=True)
             write_results(folder, about, outcomes, machine)
-        write_plot(folder, [outcome for outcome in outcomes if outcome.name == found.name])
+        write_plot(pictures[found.name], [outcome for outcome in outcomes if outcome.name == found.name])
     print(f"{format_limits(machine)}\nTable, JSON and plots: {folder}")
     if wrong := [f"{o.name} ({row.name} {row.note})" for o in outcomes for row in o.rows if row.status == "wrong"]:
         raise SystemExit(f"error: results disagree, so these were not timed: {', '.join(wrong)}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import quote
 
-from ..benchmarks.report import markdown_table
+from ...utils.tables import markdown_table
 
 Verdict = Literal["held", "partly held", "did not hold", "inconclusive"]
 MARKS = {

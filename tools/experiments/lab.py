@@ -28,7 +28,7 @@ from ...models.formats.folder import read_json
 from ...utils.errors import UserError
 from ...utils.inference import choose_device
 from ...utils.metrics import read_metrics
-from ...utils.plots import line_plot
+from ...utils.plots import Panel, PlotFormat, plot_panels, plots_in
 from ..benchmarks.machine import describe_hardware
 from .findings import Cost, Figure, Findings, Table
 
@@ -75,6 +75,7 @@ class Lab:
     valid_data: Sequence[str] = ()
     precision: str | None = None  # of every training stage
     smoke: bool = False  # a few seconds in all, to test the wiring
+    plot_format: PlotFormat = "png"  # of the report's plots
     costs: dict[str, Cost] = field(default_factory=dict)
 
     def pick(self, laptop: T, *, smoke: T) -> T:
@@ -122,18 +123,20 @@ class Lab:
         result: T = self._stage(stage, f"# calls {name}", [name, arguments, keywords], call)["result"]
         return result
 
-    def plot(self, name: str, series: Mapping[str, tuple[Sequence[float], Sequence[float]]], **labels: Any) -> Path:
+    def plot(self, name: str, series: Mapping[str, Sequence[Any]], **labels: Any) -> Path:
         """`utils.plots.line_plot` into the lab's folder."""
-        path = self.folder / f"{name}.png"
-        line_plot(path, series, **labels)
+        return self.plot_panels(name, [Panel(series, **labels)])
+
+    def plot_panels(self, name: str, panels: Sequence[Panel]) -> Path:
+        plot_panels(path := self.folder / f"{name}.{self.plot_format}", panels)
         return path
 
     def adopt_files(self) -> None:
         """Own what an earlier release's experiment left in the folder."""
         records = sorted((self.folder / "stages").rglob("*.json"))
         if records and self._read_record(str(records[0].relative_to(self.folder / "stages").with_suffix(""))):
-            made = ("report.md", "*.png", "held-out.bin", "train.jsonl", "valid.jsonl", "texts/*.bin", "configs/*/*")
-            adopt(*records, *(file for pattern in made for file in self.folder.glob(pattern)))
+            made = ("report.md", "held-out.bin", "train.jsonl", "valid.jsonl", "texts/*.bin", "configs/*/*")
+            adopt(*records, *plots_in(self.folder), *(file for pattern in made for file in self.folder.glob(pattern)))
 
     def _stage(self, stage: str, command: str, identity: object, call: Callable[[], object]) -> dict[str, Any]:
         inputs = [identity, [corpus.fingerprint for corpus in self.corpora]]

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+
+from .shards import Shard, local
 
 
 def relative_rate(step: int, warmup_init: bool = False) -> float:
@@ -76,8 +77,8 @@ class Adafactor(torch.optim.Optimizer):
         return loss
 
     def _update(self, parameter: Tensor, gradient: Tensor, group: dict[str, Any]) -> None:
-        state, shard = self.state[parameter], _Shard(parameter)
-        weight, gradient = _local(parameter), _local(gradient)
+        state, shard = self.state[parameter], Shard(parameter)
+        weight, gradient = local(parameter), local(gradient)
         if not state:
             state["step"] = torch.zeros((), dtype=torch.int64)
             if parameter.dim() < 2:
@@ -92,7 +93,7 @@ class Adafactor(torch.optim.Optimizer):
 
         squares = gradient.square().add_(group["eps"][0])
         if parameter.dim() < 2:
-            update = gradient * _local(state["square"]).lerp_(squares, share).rsqrt()
+            update = gradient * local(state["square"]).lerp_(squares, share).rsqrt()
         else:
             columns = shard.sum(squares.sum(-2)) if parameter.dim() == 2 else shard.join(squares.sum(-2))
             columns = state["column_square"].lerp_(columns / parameter.shape[-2], share)
@@ -108,38 +109,6 @@ class Adafactor(torch.optim.Optimizer):
         size = rate * weight_rms.clamp_min(group["eps"][1]) if group["scale_parameter"] else rate
         update.mul_(size / (update_rms / group["clip_threshold"]).clamp_min(1.0))
         if group["beta1"] is not None:
-            update = _local(state["momentum"]).lerp_(update, 1 - group["beta1"])
+            update = local(state["momentum"]).lerp_(update, 1 - group["beta1"])
         decay = group["weight_decay"] + (size**2 if group["dynamic_weight_decay"] else 0.0)
         weight.mul_(1 - decay * size).sub_(update)
-
-
-class _Shard:
-    """The rows of a parameter that this rank holds: all of them, unless it is a DTensor."""
-
-    def __init__(self, parameter: Any) -> None:
-        self._group, self.rows = None, slice(None)
-        if hasattr(parameter, "device_mesh"):
-            if len(parameter.placements) != 1 or not parameter.placements[0].is_shard(0):
-                raise ValueError(f"Adafactor takes parameters sharded by rows only, not {parameter.placements}")
-            mesh, self._length = parameter.device_mesh, parameter.shape[0]
-            most = -(-self._length // mesh.size())
-            self._group = mesh.get_group()
-            self.rows = slice(most * mesh.get_local_rank(), most * (mesh.get_local_rank() + 1))
-
-    def sum(self, values: Tensor) -> Tensor:
-        if self._group is not None:
-            dist.all_reduce(values, group=self._group)
-        return values
-
-    def join(self, values: Tensor) -> Tensor:
-        """Values for all rows, from each rank's values for its own."""
-        if self._group is None:
-            return values
-        whole = values.new_zeros(self._length, *values.shape[1:])
-        whole[self.rows] = values
-        return self.sum(whole)
-
-
-def _local(tensor: Tensor) -> Tensor:
-    local: Tensor = tensor.to_local() if hasattr(tensor, "to_local") else tensor
-    return local

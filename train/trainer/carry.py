@@ -43,7 +43,7 @@ class CarryStore:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         vectors = self.state()
-        if not vectors:
+        if not checkpoint.shapes("carry/"):  # a branch may have left them behind
             return
         checkpoint.read_into(vectors)
         for rows, part in self._parts.items():

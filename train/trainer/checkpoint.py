@@ -1,14 +1,12 @@
 """What ranks do together with one checkpoint: write it, and check it. models/formats/checkpoint.py reads it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from ...models.base import LanguageModel
-from ...models.formats.checkpoint import Checkpoint, crc32, without_ranks, write_manifest
-from ...models.formats.folder import write_description
+from ...models.formats.checkpoint import Checkpoint, StoredAdapter, crc32, without_ranks, write_manifest
 from ...utils.ranks import Ranks
 
 
@@ -20,9 +18,17 @@ def open_checkpoint(folder: Path, ranks: Ranks) -> Checkpoint:
 
 
 def write_checkpoint(
-    folder: Path, tensors: dict[str, Tensor], model: LanguageModel, progress: Mapping[str, int], ranks: Ranks
+    folder: Path,
+    tensors: dict[str, Tensor],
+    progress: Mapping[str, int],
+    ranks: Ranks,
+    describe: Callable[[], object] = lambda: None,
+    adapters: Mapping[str, StoredAdapter] | None = None,
 ) -> None:
-    """All ranks write their tensors into `folder`, which the caller then publishes. Raises OSError on all or none."""
+    """All ranks write their tensors into `folder`, which the caller then publishes. Raises OSError on all or none.
+
+    `describe` runs on rank 0, and adds the other files.
+    """
     try:
         with without_ranks():
             dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder), no_dist=ranks.world_size == 1)  # type: ignore[attr-defined,unused-ignore]
@@ -30,10 +36,9 @@ def write_checkpoint(
         error = next(iter(failure.failures.values()))[0]
         raise OSError(str(error.__context__ if isinstance(error.__context__, OSError) else error)) from None
 
-    def describe() -> list[str]:
-        write_description(folder, model.description())
-        return sorted(file.name for file in folder.iterdir())
-
-    own = ranks.on_main(describe)[ranks.rank :: ranks.world_size]
-    parts = ranks.each(lambda: {name: crc32(folder / name) for name in own})
-    ranks.on_main(lambda: write_manifest(folder, progress, {name: part[name] for part in parts for name in part}))
+    ranks.on_main(describe)
+    own = ranks.on_main(lambda: sorted(file.name for file in folder.iterdir()))[ranks.rank :: ranks.world_size]
+    checksums = {
+        name: crc for part in ranks.each(lambda: {n: crc32(folder / n) for n in own}) for name, crc in part.items()
+    }
+    ranks.on_main(lambda: write_manifest(folder, progress, checksums, adapters or {}))

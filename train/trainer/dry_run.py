@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+from ...models.base import LanguageModel
 from ...models.limits import MAX_LENGTH, require_memory
 from ...utils.cli import flag
 from ...utils.errors import UserError
@@ -14,14 +15,17 @@ _GIB = 2**30
 def describe_plan(recipe: Recipe[Any]) -> str:
     settings, model = recipe.settings, recipe.plan.model
     lines = ["Settings"]
+    idle = {*recipe.idle_flags(settings), *recipe.unused_settings()}
     for name, value in dataclasses.asdict(settings).items():
-        lines.append(f"  {flag(name)} {' '.join(map(str, value)) if isinstance(value, tuple) else value}")
+        if name not in idle:
+            lines.append(f"  {flag(name)} {' '.join(map(str, value)) if isinstance(value, tuple) else value}")
     per_step = settings.rows_per_step * recipe.row_length
-    flops = model.flops_per_token(settings.seq_length) * per_step
+    flops = recipe.plan.flops_per_token(settings.seq_length) * per_step
     steps = recipe.planned_steps()
     memory = estimate_memory(recipe)
     lines += [
-        f"Model: {model.family}, {sum(parameter.numel() for parameter in model.parameters()):,} parameters",
+        describe_model(model),
+        *(f"  {key}: {value}" for key, value in dataclasses.asdict(model.config).items()),
         f"Ranks: {recipe.ranks.world_size}",
         f"Updates: {steps:,}" if steps else "Updates: as many as the data allows",
         f"Tokens: {per_step:,} per update" + (f", {per_step * steps:,} in all" if steps else ""),
@@ -30,6 +34,11 @@ def describe_plan(recipe: Recipe[Any]) -> str:
         *(f"  {name}: {size / _GIB:.2f} GiB" for name, size in memory.items()),
     ]
     return "\n".join(lines)
+
+
+def describe_model(model: LanguageModel) -> str:
+    total, trained = (sum(x.numel() for x in model.parameters() if x.requires_grad or every) for every in (True, False))
+    return f"Model: {model.family}, {total:,} parameters" + f" of which {trained:,} are trained" * (trained < total)
 
 
 def require_room(recipe: Recipe[Any]) -> None:
@@ -46,10 +55,14 @@ def require_room(recipe: Recipe[Any]) -> None:
 
 
 def estimate_memory(recipe: Recipe[Any]) -> dict[str, float]:
-    """Bytes per rank, with AdamW. Activations are taken to be twice the outputs of the blocks' matrices."""
+    """Bytes per rank. Activations are taken to be twice the outputs of the blocks' matrices."""
     settings, model, ranks = recipe.settings, recipe.plan.model, recipe.ranks.world_size
     stage = {"ddp": 0, "fsdp": 3, "deepspeed": settings.zero_stage}[settings.strategy]
     whole = 4 * sum(parameter.numel() for parameter in model.parameters())
+    learning = {name: 4 * x.numel() for name, x in model.named_parameters() if x.requires_grad}
+    trained, optimizer = sum(learning.values()), settings.standard.optimizer
+    moments = {"sgd": 0, "adafactor": 0}.get(optimizer, 2) * trained  # Adafactor's are vectors
+    moments -= sum(size for name, size in learning.items() if optimizer == "muon" and model.role(name) == "matrix")
     blocks = [list(block.parameters()) for block in model.blocks()]
     sizes = [4 * sum(parameter.numel() for parameter in block) for block in blocks]
     shapes = [[parameter.shape for parameter in block if parameter.dim() == 2] for block in blocks]
@@ -61,8 +74,8 @@ def estimate_memory(recipe: Recipe[Any]) -> dict[str, float]:
     host = " (host)" if settings.offload else ""
     memory = {
         "weights" + (host if stage == 3 else ""): whole / (ranks if stage == 3 else 1),
-        "gradients" + (host if stage >= 2 else ""): whole / (ranks if stage >= 2 else 1),
-        "optimiser state" + host: 2 * whole / (ranks if stage >= 1 else 1),
+        "gradients" + (host if stage >= 2 else ""): trained / (ranks if stage >= 2 else 1),
+        "optimiser state" + host: moments / (ranks if stage >= 1 else 1),
         "activations": settings.rows_per_pass * settings.seq_length * number * sum(widths),
     }
     if stage == 3:  # what lies outside the blocks and two blocks, each with its gradient

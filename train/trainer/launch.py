@@ -7,7 +7,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,16 +19,16 @@ from ...models.loading import load_model
 from ...utils.cli import read_flags, script
 from ...utils.errors import UserError
 from ...utils.extras import require
-from ...utils.inference import name_special_tokens
+from ...utils.inference import keep_chat_template, name_special_tokens
 from ...utils.metrics import read_series
 from ...utils.ranks import Ranks
+from .branch import find_trunk, open_trunk
 from .checkpoints import newest_checkpoint
-from .dry_run import describe_plan, require_room
+from .dry_run import describe_model, describe_plan, require_room
 from .loop import Loop
 from .recipe import Recipe
 from .resolve import resolve
-from .run_folder import claim_outputs, describe_run, lock_folder, refuse_lesser_model
-from .tracking import plot_losses
+from .run_folder import claim_outputs, describe_run, lock_folder, read_record, refuse_lesser_model
 
 _BACKENDS = {"cpu": "cpu (native kernels)", "triton": "triton", "reference": "reference (plain PyTorch, slow)"}
 
@@ -36,16 +37,26 @@ _BACKENDS = {"cpu": "cpu (native kernels)", "triton": "triton", "reference": "re
 def train(recipe_class: type[Recipe[Any]], argv: Sequence[str] | None = None) -> None:
     """Start the run that the command line describes, or resume it."""
     given = read_flags(recipe_class.settings_class, argv, recipe_class.aliases, recipe_class.presets.get("demo"))
+    run(recipe_class, given, sys.argv[1:] if argv is None else argv)
+
+
+def run(recipe_class: type[Recipe[Any]], given: Mapping[str, Any], argv: Sequence[str] | None = None) -> Path:
+    """`train` from the flags' values; returns the run's folder. Only a command, which has `argv`, starts processes."""
     with Ranks.detect().starting(meet=not given.get("dry_run")) as launched:
         settings, ranks = resolve(recipe_class, given, launched)
+        if argv is None and (settings.dry_run or ranks != launched):
+            raise UserError("a dry run, and a run that starts its own ranks, need the command line")
         if settings.dry_run:
             recipe = recipe_class(settings, ranks, torch.device("meta"))
+            _spend_tokens(recipe, _origin(recipe))
             recipe.say(f"{recipe.name}, preset {settings.preset}\n{describe_plan(recipe)}")
-            return
-        if ranks.world_size > 1 and not ranks.launched:
-            _start_ranks(recipe_class, sys.argv[1:] if argv is None else argv, ranks)
-            return
-        recipe = _prepare(recipe_class(settings, ranks, ranks.claim_device(settings.device, settings.threads)))
+            return settings.folder
+        if argv is not None and ranks.world_size > 1 and not ranks.launched:
+            _start_ranks(recipe_class, argv, ranks)
+            return settings.folder
+        recipe = recipe_class(settings, ranks, ranks.claim_device(settings.device, settings.threads))
+        _spend_tokens(recipe, origin := _origin(recipe))
+        _prepare(recipe)
         recipe.total_steps, shortfall = _count_steps(recipe)
     with contextlib.ExitStack() as held:
         with (
@@ -54,14 +65,34 @@ def train(recipe_class: type[Recipe[Any]], argv: Sequence[str] | None = None) ->
         ):
             ranks.on_main(lambda: held.enter_context(lock_folder(settings.folder)))
             ranks.require_shared(settings.folder)
-            finished = _run(recipe, stop_requested, shortfall)
+            finished = _run(recipe, origin, stop_requested, shortfall)
         if not finished:
             raise SystemExit(0)  # a caller must not go on as though training were over
         if ranks.is_main:
             _report(recipe, shortfall)
+    return settings.folder
 
 
-def _prepare(recipe: Recipe[Any]) -> Recipe[Any]:
+def _origin(recipe: Recipe[Any]) -> dict[str, Any] | None:
+    """Where a branch leaves its trunk. That stays as it was at first, though the trunk may have gone on."""
+    s = recipe.settings.standard
+    if s.branch_from is None:
+        return None
+    if record := read_record(s.folder):
+        if not record.get("trunk"):
+            raise UserError(f"{s.folder} holds a run that is not this branch; give it an --output-dir of its own")
+        return dict(record["trunk"])
+    return find_trunk(s.branch_from, recipe.name).origin()
+
+
+def _spend_tokens(recipe: Recipe[Any], origin: Mapping[str, Any] | None) -> None:
+    """Turn --max-tokens into updates. A trunk's tokens count."""
+    s, start = recipe.settings, origin or {"step": 0, "tokens": 0}
+    if budget := s.standard.max_tokens:
+        s.max_steps = max(1, start["step"] - (start["tokens"] - budget) // (s.rows_per_step * recipe.row_length))
+
+
+def _prepare(recipe: Recipe[Any]) -> None:
     settings = recipe.settings
     if settings.wandb:
         require("wandb")
@@ -74,7 +105,7 @@ def _prepare(recipe: Recipe[Any]) -> Recipe[Any]:
     recipe.prepare_parts()
     name_special_tokens(recipe.plan.model, recipe.tokenizer, None if recipe.plan.pretrained else recipe.typical_data())
     recipe.plan.model.tokenizer_files = recipe.tokenizer.files()
-    return recipe
+    keep_chat_template(recipe.plan.model, recipe.tokenizer, settings.standard.chat_template)
 
 
 def _count_steps(recipe: Recipe[Any]) -> tuple[int, str | None]:
@@ -93,15 +124,19 @@ def _count_steps(recipe: Recipe[Any]) -> tuple[int, str | None]:
     raise UserError("this run has no natural end; give --max-steps")
 
 
-def _run(recipe: Recipe[Any], stop_requested: Callable[[], bool], shortfall: str | None) -> bool:
+def _run(
+    recipe: Recipe[Any], origin: Mapping[str, Any] | None, stop_requested: Callable[[], bool], shortfall: str | None
+) -> bool:
     settings, ranks = recipe.settings, recipe.ranks
-    record = ranks.on_main(lambda: describe_run(recipe))
+    record = ranks.on_main(lambda: describe_run(recipe, origin))
     ranks.on_main(lambda: claim_outputs(recipe))
     checkpoint = newest_checkpoint(settings.folder, ranks, recipe.say)
+    trunk = find_trunk(Path(origin["checkpoint"]), recipe.name) if origin and not checkpoint else None
+    checkpoint = open_trunk(trunk, recipe, record) if trunk else checkpoint
     step = checkpoint.progress["step"] if checkpoint else 0
     if step > recipe.total_steps:
         raise UserError(f"{settings.folder} has already made {step} steps; --max-steps cannot go below that")
-    ranks.on_main(lambda: refuse_lesser_model(recipe, step))
+    ranks.on_main(lambda: refuse_lesser_model(recipe, 0 if trunk else step))
     loop = Loop(recipe, checkpoint)
     with contextlib.closing(loop.engine), contextlib.ExitStack() as held:
         held.callback(recipe.tracker.close, "failed")  # unless it has been closed below
@@ -109,7 +144,10 @@ def _run(recipe: Recipe[Any], stop_requested: Callable[[], bool], shortfall: str
         recipe.say(_introduction(recipe))
         if shortfall:
             recipe.say(shortfall)
-        if checkpoint:
+        if trunk:
+            recipe.say(f"Branching from {trunk.checkpoint}")
+            ranks.on_main(lambda: recipe.tracker.take_over(trunk.folder, step) if trunk.has_metrics else None)
+        elif checkpoint:
             recipe.say(f"Resuming from step {step}" if step < recipe.total_steps else f"All {step} steps are done")
         ranks.on_main(lambda: recipe.tracker.start(record, step))
         finished = loop.run(stop_requested)
@@ -120,12 +158,11 @@ def _run(recipe: Recipe[Any], stop_requested: Callable[[], bool], shortfall: str
 
 
 def _introduction(recipe: Recipe[Any]) -> str:
-    s, model = recipe.settings, recipe.plan.model
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    origin = "pre-trained" if recipe.plan.pretrained else "from scratch"
+    s = recipe.settings
+    origin = "a branch" if s.standard.branch_from else "pre-trained" if recipe.plan.pretrained else "from scratch"
     engine = f"deepspeed ZeRO-{s.zero_stage}" if s.strategy == "deepspeed" else s.strategy
     return (
-        f"Model: {model.family}, {parameters:,} parameters, {origin}\n"
+        f"{describe_model(recipe.plan.model)}, {origin}\n"
         f"Backend: {_BACKENDS[default_backend(recipe.device)]}; {s.precision}; {engine}; "
         f"ranks: {recipe.ranks.world_size}, threads on each: {torch.get_num_threads()}\n"
         f"Updates: {recipe.total_steps:,} of {s.rows_per_step} rows × {recipe.row_length:,} tokens "
@@ -135,7 +172,7 @@ def _introduction(recipe: Recipe[Any]) -> str:
 
 def _report(recipe: Recipe[Any], shortfall: str | None) -> None:
     folder = recipe.settings.folder
-    plot_losses(folder)
+    recipe.tracker.plot()
     with torch.no_grad():
         recipe.finish(functools.cache(lambda: load_model(folder).to(recipe.device)))
     bits = read_series(folder, "eval_bits_per_byte")[1]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import shutil
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +14,9 @@ import torch
 from torch import Tensor
 
 from ...models.bptt import seed_torch
-from ...models.formats.checkpoint import Checkpoint, list_checkpoints
+from ...models.formats.checkpoint import FROZEN, Checkpoint, list_checkpoints
+from ...models.formats.folder import write_description
+from ...models.lora import stored_adapters
 from ...utils.errors import UserError
 from .carry import CarryStore
 from .checkpoint import write_checkpoint
@@ -42,7 +45,8 @@ class Loop:
         )
         self.carry = CarryStore(recipe.new_carry, self.micro_batches)
         self.progress = Progress(**checkpoint.progress) if checkpoint else Progress()
-        self.flops_per_token = recipe.plan.model.flops_per_token(self.settings.seq_length)
+        self.flops_per_token = recipe.plan.flops_per_token(self.settings.seq_length)
+        self._frozen_saved = checkpoint is not None and checkpoint.folder.parent.parent == self.settings.folder
         if checkpoint:
             self.carry.restore(checkpoint)
             for key in checkpoint.shapes("memory/"):
@@ -51,6 +55,8 @@ class Loop:
     def run(self, stop_requested: Callable[[], bool]) -> bool:
         """Train to the last step, or until any rank asks to stop. Returns whether the last step was reached."""
         recipe, settings, progress = self.recipe, self.settings, self.progress
+        if progress.step == recipe.total_steps and not self.ranks.on_main(lambda: list_checkpoints(settings.folder)):
+            publish_checkpoint(settings.folder, progress.step, 0, self.ranks, self._save)  # a branch with nothing to do
         while progress.step < recipe.total_steps:
             step = progress.step = progress.step + 1
             recipe.log(step, self._update(step))
@@ -70,6 +76,7 @@ class Loop:
 
     def _update(self, step: int) -> dict[str, float]:
         recipe, engine, ranks = self.recipe, self.engine, self.ranks
+        recipe.before_update(step)
         started = time.perf_counter()
         batches = [recipe.batch(step, rows) for rows in self.micro_batches]
         loading = time.perf_counter() - started
@@ -137,7 +144,20 @@ class Loop:
         self.ranks.on_main(self.recipe.tracker.sync)
         memory = {f"memory/{name}": tensor for name, tensor in self.recipe.memory.items()}
         tensors = self.engine.state() | self.carry.state() | memory
-        write_checkpoint(folder, tensors, self.engine.module, dataclasses.asdict(self.progress), self.ranks)
+        if adapters := stored_adapters(self.recipe.plan.model):
+            frozen = {key: tensors.pop(key) for key in sorted(self.engine.frozen() & tensors.keys())}
+            if not self._frozen_saved:
+                with self.ranks.publishing(self.settings.folder / FROZEN) as draft:
+                    write_checkpoint(draft, frozen, {}, self.ranks)
+                self._frozen_saved = True
+
+        def describe() -> None:
+            write_description(folder, self.engine.module.description())
+            shutil.copyfile(
+                self.settings.folder / "run.json", folder / "run.json"
+            )  # for a branch, wherever it is moved
+
+        write_checkpoint(folder, tensors, dataclasses.asdict(self.progress), self.ranks, describe, adapters)
 
     def _first_weight(self, name: str) -> Tensor:
         self._seed(1, zlib.crc32(self.recipe.plan.model.stored_name(name).encode()))

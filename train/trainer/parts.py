@@ -13,11 +13,12 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ...eval.scoring.held_out import score_metrics, tally_rows, tile
-from ...models.base import IGNORE, LanguageModel
+from ...eval.scoring.held_out import metrics_by_source, tally_rows, tile
+from ...models.base import IGNORE, LanguageModel, watching_losses
 from ...models.bptt import backward_windows
 from ...models.state import to
 from ...utils.data import Corpus
+from ...utils.data.mixture import sources_of
 from .engines import Engine
 from .settings import TrainSettings
 
@@ -45,7 +46,7 @@ class Loss(NamedTuple):
     sum: Tensor  # nats
     count: Tensor  # type: ignore[assignment]
     carry: Any = None  # handed, detached, to the same rows in the next update
-    metrics: Mapping[str, Tensor] = MappingProxyType({})  # scalars, logged as their mean over micro-batches and ranks
+    metrics: Mapping[str, Tensor] = MappingProxyType({})  # scalars, logged as their mean, or (sum, count) pairs
 
 
 class Part(Generic[S]):
@@ -65,6 +66,9 @@ class Part(Generic[S]):
         """The files that it will write. A run does not start if one of them is somebody else's."""
         return ()
 
+    def before_update(self, step: int) -> None:
+        """Runs on all ranks."""
+
     def after_update(self, step: int, engine: Engine, carry: Any) -> Mapping[str, float]:
         """More metrics for the update's line. Runs on all ranks, without gradients, before any checkpoint."""
         return {}
@@ -75,6 +79,8 @@ class Part(Generic[S]):
 
 class Rows(Part[S]):
     """Which tokens each update reads."""
+
+    honours_masks = False  # whether its targets leave out what `Corpus.ignored` marks
 
     def batch(self, step: int, rows: range) -> Batch:
         """These rows of the update's global batch."""
@@ -144,6 +150,18 @@ class NextToken(Objective[S]):
 
     def backpropagate(self, engine: Engine, batch: Batch, carry: Any, scale: float) -> Loss:
         engine.module.caches_in_training = engine.module.fixed_state  # a cache that grows is never carried
+        if "source" not in batch.extra:
+            return self._backpropagate(engine, batch, carry, scale)
+        with watching_losses() as windows:
+            loss = self._backpropagate(engine, batch, carry, scale)
+        rows = torch.stack((sum(nats.sum(1) for nats in windows), (batch.targets != IGNORE).sum(1)), 1)  # type: ignore[arg-type]
+        names = sources_of(self.recipe.train_data)
+        sums = rows.new_zeros(len(names), 2).index_add_(0, batch.extra["source"], rows)
+        return loss._replace(
+            metrics={**loss.metrics, **{f"loss/{name}": own for name, own in zip(names, sums, strict=True)}}
+        )
+
+    def _backpropagate(self, engine: Engine, batch: Batch, carry: Any, scale: float) -> Loss:
         if self.windows == 1:
             return super().backpropagate(engine, batch, carry, scale)
         rows = (batch.input_ids, batch.targets, self.settings.seq_length, carry)
@@ -172,12 +190,19 @@ class Validation(Part[S]):
 
     def held_out(self, model: LanguageModel, row_length: int, document_resets: bool = False) -> dict[str, float]:
         """Loss and bits per byte of a causal model on rows of `row_length` predictions, each from a fresh state."""
-        s, valid = self.settings, self.recipe.valid_data
-        if len(valid) < 2:  # nothing to predict, as with --holdout 0
+        s, tallies = self.settings, {}
+        if len(self.recipe.valid_data) < 2:  # nothing to predict, as with --holdout 0
             return {}
-        rows = tile(valid, row_length, s.eval_tokens and max(s.eval_tokens, row_length), document_resets)
-        tally = tally_rows(model, rows, self.recipe.tokenizer, self.ranks, s.rows_per_eval, s.seq_length)
-        return score_metrics(tally.score())
+        for name, valid in self.sources.items():
+            most = s.eval_tokens and max(s.eval_tokens // len(self.sources), row_length)
+            rows = tile(valid, row_length, most, document_resets)
+            tallies[name] = tally_rows(model, rows, self.recipe.tokenizer, self.ranks, s.rows_per_eval, s.seq_length)
+        return metrics_by_source(tallies)
+
+    @property
+    def sources(self) -> Mapping[str, Corpus]:
+        """The held-out data by source. Without --data-weights there is one, with no name."""
+        return sources_of(self.recipe.valid_data) or {"": self.recipe.valid_data}
 
 
 class Parts(NamedTuple):

@@ -1,6 +1,5 @@
 """What a training script tells the loop: its settings, its model, its data, its optimiser and its parts."""
 
-import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Concatenate, Generic, ParamSpec, TypeVar, cast
@@ -13,13 +12,16 @@ from tqdm import tqdm
 from ...models.base import LanguageModel
 from ...models.loading import ModelPlan
 from ...utils.data import Corpus, load_corpora
+from ...utils.data.loading import load_mixture
 from ...utils.ranks import Ranks
 from ...utils.text import printable
 from ...utils.tokenizer import Tokenizer, choose_tokenizer
 from .engines import Engine
+from .optimizers import make_optimizer, scheduled_rate
 from .parts import Carry, Objective, Parts, Rows, S, Validation
+from .profiling import Profile
 from .settings import ModelSettings
-from .starting_model import default_tokenizer, plan_start
+from .starting_model import default_tokenizer, plan_start, with_adapters
 from .tracking import Tracker
 
 P = ParamSpec("P")
@@ -52,8 +54,9 @@ class Recipe(Generic[S]):
         self.settings, self.ranks, self.device = settings, ranks, device
         self.memory: dict[str, Tensor] = {}  # the same on all ranks, and kept in checkpoints
         self.tracker = Tracker(settings)
-        self.plan = self.plan_model()
-        self._parts = self.choose_parts()
+        self.plan = with_adapters(self.plan_model(), settings.standard)
+        parts = self.choose_parts()
+        self._parts = parts._replace(reports=[*parts.reports, *[Profile(self)] * settings.standard.profile])
 
     @classmethod
     def adjust(cls, settings: S, given: Collection[str]) -> S:
@@ -68,7 +71,19 @@ class Recipe(Generic[S]):
     @classmethod
     def idle_flags(cls, settings: S) -> Mapping[str, str]:
         """Fields that would have no effect in these settings, and what each needs."""
-        return {} if settings.strategy == "deepspeed" else {"zero_stage": "--strategy deepspeed"}
+        s = settings.standard
+        needs = {
+            "--strategy deepspeed": (s.strategy == "deepspeed", ["zero_stage"]),
+            "--lr-schedule wsd": (s.lr_schedule == "wsd", ["decay_steps"]),
+            "--optimizer adamw or muon": (s.optimizer in ("adamw", "muon"), ["beta1", "beta2", "adam_eps"]),
+            "--lora-rank": (s.lora_rank is not None, ["lora_alpha", "lora_targets"]),
+        }
+        idle = {name: need for need, (met, names) in needs.items() if not met for name in names}
+        return {name: need for name, need in idle.items() if name not in s.shadowed()}
+
+    def unused_settings(self) -> Collection[str]:
+        """Fields whose values say nothing about this run, such as the sizes of a model that another has replaced."""
+        return ()
 
     @classmethod
     def processes(cls, settings: S) -> tuple[int, int] | None:
@@ -83,24 +98,25 @@ class Recipe(Generic[S]):
 
     def load_data(self) -> None:
         """Runs on every rank before the process group exists, so it may take as long as it needs."""
-        s, model = self.settings, self.plan.model
+        s, model = self.settings.standard, self.plan.model
         self.tokenizer = choose_tokenizer(s.tokenizer, model)
-        self.train_data, self.valid_data = load_corpora(s, self.tokenizer, vocab_size=model.vocab_size)
+        if weights := s.data_weights:
+            self.train_data, self.valid_data = load_mixture(s, weights, self.tokenizer, vocab_size=model.vocab_size)
+        else:
+            self.train_data, self.valid_data = load_corpora(s, self.tokenizer, vocab_size=model.vocab_size)
         self.say(f"Training on {self.train_data.description}")
 
     def optimizer(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
         """Its state must be tensors only, so that checkpoints can hold it."""
-        s, named = self.settings, list(parameters)
-        groups = [
-            {"params": [p for name, p in named if self.plan.model.decays(name) == decays], "weight_decay": decay}
-            for decays, decay in ((True, s.weight_decay), (False, 0.0))
-        ]
-        groups = [group for group in groups if group["params"]]
-        return torch.optim.AdamW(groups, s.learning_rate, (s.beta1, s.beta2), s.adam_eps, fused=True)
+        return make_optimizer(self.settings.standard, self.plan.model, parameters)
+
+    def warmup_length(self) -> int:
+        return self.settings.warmup_steps
 
     def learning_rate(self, step: int) -> float:
-        s = self.settings
-        return scheduled_rate(step, self.total_steps, s.learning_rate, s.warmup_steps, s.lr_schedule, s.min_lr_ratio)
+        s = self.settings.standard
+        shape = (self.warmup_length(), s.lr_schedule, s.min_lr_ratio, s.decay_steps)
+        return scheduled_rate(step, self.total_steps, s.learning_rate, *shape)
 
     def rng(self, *keys: int) -> np.random.Generator:
         """Random numbers that depend on the seed and on `keys`, such as a step and a row, alone."""
@@ -139,11 +155,17 @@ class Recipe(Generic[S]):
         return self.settings.seq_length * self._parts.objective.windows
 
     def prepare_parts(self) -> None:
+        if hasattr(self, "train_data") and self.train_data.has_masks and not self._parts.rows.honours_masks:
+            self.say(f"warning: {self.name} does not use the data's loss masks in training; `train lm` does")
         for part in self._parts.all():
             part.prepare()
 
     def outputs(self) -> list[Path]:
         return [file for part in self._parts.all() for file in part.outputs()]
+
+    def before_update(self, step: int) -> None:
+        for part in self._parts.all():
+            part.before_update(step)
 
     def after_update(self, step: int, engine: Engine, carry: Any) -> Mapping[str, float]:
         return {
@@ -153,13 +175,3 @@ class Recipe(Generic[S]):
     def finish(self, load: Callable[[], LanguageModel]) -> None:
         for part in self._parts.all():
             part.finish(load)
-
-
-def scheduled_rate(step: int, total_steps: int, peak: float, warmup: int, schedule: str, floor: float = 0.0) -> float:
-    """The rate of update `step`. As in the originals, the schedule is read at the number of updates already made."""
-    done = step - 1
-    if done < warmup:
-        return peak * done / warmup
-    progress = min(1.0, (done - warmup) / max(1, total_steps - warmup))
-    share = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[schedule]
-    return peak * (floor + (1 - floor) * share)

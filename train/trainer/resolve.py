@@ -4,7 +4,7 @@ import contextlib
 import json
 import sys
 import typing
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,46 +16,62 @@ from ...utils.cli import flag
 from ...utils.errors import UserError
 from ...utils.metrics import last_line
 from ...utils.ranks import Ranks
+from .branch import find_trunk
+from .config_file import read_config, read_values
 from .parts import S
 from .recipe import Recipe
-from .run_folder import read_record
+from .run_folder import is_record, read_record, read_run_file
 from .settings import TrainSettings
 
 _BATCH = ("global_batch_size", "micro_batch_size", "accumulation_steps")
-_OF_ONE_COMMAND = {"output_dir", "dry_run", "profile", "overwrite_cache", "device", "local_rank"}  # not from run.json
+_BUDGET = ("max_steps", "max_tokens")
+# Never taken from a run.json.
+_OF_ONE_COMMAND = {"output_dir", "dry_run", "profile", "config", "overwrite_cache", "device", "local_rank"}
 
 
-def resolve(recipe: type[Recipe[S]], given: Mapping[str, Any], ranks: Ranks) -> tuple[S, Ranks]:
-    """Flags and what they imply win over a resumed run's own settings, and those over the preset.
+def resolve(recipe: type[Recipe[S]], flags: Mapping[str, Any], ranks: Ranks) -> tuple[S, Ranks]:
+    """From the strongest: flags, --config, what those imply, the run that is repeated, branched or resumed, the preset.
 
     The ranks that are returned differ from those given if the recipe is to start processes of its own.
     """
-    preset = given.get("preset", "paper" if given.keys() & set(recipe.model_flags) else "demo")
+    given, inherited = _read_config(recipe, flags)
+    shadowed = recipe.settings_class.shadowed()
+    branches = "branch_from" not in shadowed and (given.get("branch_from") or inherited.get("branch_from"))
+    if branches and not inherited and not (given.get("output_dir") and read_record(given["output_dir"].expanduser())):
+        inherited = _heritage(recipe, find_trunk(given["branch_from"], recipe.name).record)
+    preset = given.get("preset", inherited.get("preset", "paper" if given.keys() & {*recipe.model_flags} else "demo"))
     if preset not in recipe.presets:
         raise UserError(f"--preset must be {' or '.join(recipe.presets)}, not {preset!r}")
     asked = recipe.settings_class(**{**recipe.presets[preset], "preset": preset, **given})
-    asked = replace(asked, output_dir=(asked.output_dir or Path("runs") / f"{recipe.name}-{preset}").expanduser())
+    usual = Path("runs") / f"{recipe.name}-{preset}{'-branch' * bool(branches)}"
+    asked = replace(asked, output_dir=(asked.output_dir or usual).expanduser())
     s = recipe.adjust(_fit_offload(asked, given), given.keys())
     s.check()
 
     record = read_record(s.folder)
-    resumed = record is not None and record["script"] == recipe.name
+    recorded = {**(record["settings"] if record and record["script"] == recipe.name else {}), **inherited}
     chosen = {*given, *(name for name, value in vars(asked).items() if getattr(s, name) != value)}
-    rest = _recorded(s, record["settings"]) if record and resumed else recipe.fresh_defaults(s)
-    if (
-        record
-        and s.max_steps is None
-        and "data" in given
-        and last_line(s.folder)[0].get("step") == record["total_steps"]
-    ):
-        rest.pop("max_steps", None)  # a trial's command, repeated without its limit, asks for the rest of the data
+    rest = _typed(s, recorded) if recorded else recipe.fresh_defaults(s)
+    budget = {*_BUDGET} - {*shadowed}
+    finished = record and last_line(s.folder)[0].get("step") == record["total_steps"]
+    # A trial's command, repeated without its limit, asks for the rest of the data.
+    if chosen & budget or (finished and s.max_steps is None and "data" in given and not inherited):
+        rest |= dict.fromkeys(budget)
+    if "set" in given and (branches or inherited) and given.get("model", recorded["model"]) == recorded["model"]:
+        s = replace(s, set=_joined(recorded["set"], vars(s)["set"]))  # type: ignore[call-arg]
+    elif "model" in given and inherited and given["model"] != recorded["model"]:
+        rest.pop("set", None)  # they were changes to another model
     s = _fit_offload(replace(s, **{name: value for name, value in rest.items() if name not in chosen}), given)
     s.check()
+    if (weights := s.standard.data_weights) and len(weights) != len(s.data):
+        raise UserError(f"--data-weights has {len(weights)} numbers, but --data names {len(s.data)} sources")
     for name, need in recipe.idle_flags(s).items():
-        if name in given and recipe.refuses_idle_flags:
-            raise UserError(f"{flag(name)} has no effect without {need}; give that too, or leave it out")
-        if name in given and ranks.is_main:
-            print(f"warning: {flag(name)} has no effect without {need}", file=sys.stderr)
+        # A flag may switch off what a config file has set up.
+        if name in flags or (name in given and need.split()[0] not in map(flag, flags)):
+            if recipe.refuses_idle_flags:
+                raise UserError(f"{flag(name)} has no effect without {need}; give that too, or leave it out")
+            if ranks.is_main:
+                print(f"warning: {flag(name)} has no effect without {need}", file=sys.stderr)
 
     nodes, per_node = (None if ranks.launched else recipe.processes(s)) or (1, 1)
     if nodes * per_node > 1:
@@ -63,8 +79,40 @@ def resolve(recipe: type[Recipe[S]], given: Mapping[str, Any], ranks: Ranks) -> 
     if s.device_kind == "cuda" and not torch.cuda.is_available() and not s.dry_run:
         raise UserError("--device cuda: torch sees no GPU here; use --device cpu")
     precision = s.precision or ("bf16-mixed" if s.device_kind == "cuda" else "fp32")
-    batch: Any = dict(zip(_BATCH, _batch_shape(recipe, s, given, ranks.world_size, resumed), strict=True))
+    batch: Any = dict(zip(_BATCH, _batch_shape(recipe, s, given, ranks.world_size, bool(recorded)), strict=True))
     return replace(s, device=s.device_kind, precision=precision, **batch), ranks
+
+
+def _read_config(recipe: type[Recipe[Any]], flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The flags together with the settings of --config; and, apart from them, those of a run.json that it names."""
+    shadowed = recipe.settings_class.shadowed()
+    if "max_tokens" not in shadowed and all(flags.get(name) for name in _BUDGET):
+        raise UserError("--max-steps and --max-tokens both set the run's length; give one of the two")
+    if "config" in shadowed or not flags.get("config"):
+        return dict(flags), {}
+    file = flags["config"].expanduser()
+    if is_record(values := read_config(file := file / "run.json" if (file / "run.json").is_file() else file)):
+        record = read_run_file(file, recipe.name)
+        trunk = {"branch_from": record["trunk"]["checkpoint"]} if record.get("trunk") else {}
+        return dict(flags), _heritage(recipe, record) | trunk
+    try:
+        if "config" in (own := read_values(recipe, values)):
+            raise UserError("a config file cannot name another")
+        _read_config(recipe, own)
+    except UserError as error:
+        raise UserError(f"--config {file}: {error}") from error
+    if flags.keys() & {*_BUDGET}:
+        own = {name: value for name, value in own.items() if name not in _BUDGET}
+    both = {"set": _joined(own["set"], flags["set"])} if "set" in own.keys() & flags.keys() else {}
+    return {**own, **flags, **both}, {}
+
+
+def _heritage(recipe: type[Recipe[Any]], record: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in record["settings"].items() if name not in recipe.settings_class.own}
+
+
+def _joined(earlier: Sequence[str], later: Sequence[str]) -> tuple[str, ...]:
+    return (*(change for change in earlier if change not in later), *later)
 
 
 def _fit_offload(s: S, given: Collection[str]) -> S:
@@ -72,10 +120,9 @@ def _fit_offload(s: S, given: Collection[str]) -> S:
     return replace(s, offload=s.offload and (s.shards_optimizer or "offload" in given))
 
 
-def _recorded(s: TrainSettings, recorded: Mapping[str, Any]) -> dict[str, Any]:
-    recorded = {"keep_repeats": True, **recorded}  # as every run did before there was a choice
+def _typed(s: TrainSettings, recorded: Mapping[str, Any]) -> dict[str, Any]:
     hints, values = typing.get_type_hints(type(s)), {}
-    for name in recorded.keys() & vars(s).keys() - _OF_ONE_COMMAND:
+    for name in recorded.keys() & vars(s).keys() - (_OF_ONE_COMMAND - {*s.shadowed()}):
         if recorded[name] != json.loads(json.dumps(getattr(s, name), default=str)):
             with contextlib.suppress(ValueError, TypeError):  # a type that JSON lacks; the run will name the flag
                 values[name] = convert(name, recorded[name], hints[name])

@@ -1,16 +1,23 @@
 """The flags that every training script takes."""
 
+import copy
 import math
+from collections.abc import Mapping
 from dataclasses import FrozenInstanceError, dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 
-from ...models.limits import MAX_BATCH, MAX_LENGTH
-from ...utils.cli import flag, require_between
+from ...models.limits import MAX_BATCH, MAX_LENGTH, MAX_WIDTH
+from ...utils.cli import Count, flag, require_between
 from ...utils.data import DataSettings
 from ...utils.errors import UserError
+
+_ADDED = (
+    "config", "branch_from", "max_tokens", "optimizer", "decay_steps", "lora_rank", "lora_alpha", "lora_targets",
+    "plot_format", "profile", "data_weights", "chat_template", "loss_masks",
+)  # fmt: skip
 
 
 @dataclass(kw_only=True)
@@ -19,12 +26,20 @@ class TrainSettings(DataSettings):
     """A bundle of defaults that other flags override. If absent: paper when a flag names a model, else demo."""
     output_dir: Path | None = None
     """The run folder (default: runs/<script>-<preset>). The same command resumes the run in it."""
+    config: Path | None = None
+    """Settings from a YAML, TOML or JSON file, keyed by flag name, or from a run.json. Flags win."""
+    branch_from: Path | None = None
+    """Go on from this checkpoint of another run, with its weights, optimiser, data position, state and settings."""
+    data_weights: tuple[float, ...] = ()
+    """Each source's share of the tokens, one number for each word of --data. The loss is logged by source."""
     seed: int = 42
     """Decides the first weights, the data order and all noise."""
     seq_length: int = 256
     """Tokens per row."""
     max_steps: int | None = None
     """Optimiser updates (default: as many as the data allows). May be raised when resuming."""
+    max_tokens: Count | None = None
+    """A budget in tokens instead, such as 2e9. It is rounded up to whole updates."""
     global_batch_size: int | None = None
     """Rows per update over all ranks. A resumed run keeps its own."""
     micro_batch_size: int | None = None
@@ -32,12 +47,16 @@ class TrainSettings(DataSettings):
     accumulation_steps: int | None = None
     """Micro-batches per update."""
 
+    optimizer: Literal["adamw", "muon", "adafactor", "sgd"] = "adamw"
+    """muon takes the hidden matrices and leaves the rest to AdamW, at the same rate."""
     learning_rate: float = 1e-3
     """The peak rate."""
-    lr_schedule: Literal["linear", "cosine", "constant"] = "cosine"
-    """What follows the linear warm-up."""
+    lr_schedule: Literal["linear", "cosine", "constant", "wsd"] = "cosine"
+    """What follows the linear warm-up. wsd holds the peak, then decays linearly."""
     warmup_steps: int = 0
     """Updates of warm-up."""
+    decay_steps: int | None = None
+    """The last updates, over which wsd decays (default: a fifth of all). 0 makes a trunk to branch from."""
     min_lr_ratio: float = 0.0
     """The final rate as a share of the peak."""
     beta1: float = 0.9
@@ -52,6 +71,13 @@ class TrainSettings(DataSettings):
     """Limit on the global gradient norm; 0 turns clipping off."""
     max_bad_steps: int = 5
     """Stop after this many non-finite steps in a row."""
+
+    lora_rank: int | None = None
+    """Freeze the model and train adapters of this rank. The run folder's model has them merged."""
+    lora_alpha: float | None = None
+    """An adapter's output is scaled by alpha / rank (default: the rank, for a scale of 1)."""
+    lora_targets: tuple[str, ...] = ()
+    """The linear layers to adapt, by the end of their names: in_proj dt_proj lm_head (default: all but the head)."""
 
     strategy: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
     """How ranks share the work."""
@@ -95,11 +121,29 @@ class TrainSettings(DataSettings):
 
     # Fields that may change when a run resumes. The data is compared by content instead of by these names.
     free: ClassVar[frozenset[str]] = frozenset(
-        {*DataSettings.__dataclass_fields__, "output_dir", "max_steps", "micro_batch_size", "accumulation_steps"}
+        {*DataSettings.sections["Data"].split(), "output_dir", "max_steps", "micro_batch_size", "accumulation_steps"}
         | {"max_bad_steps", "strategy", "zero_stage", "activation_checkpointing", "offload", "compile", "device"}
         | {"threads", "local_rank", "save_every", "keep_checkpoints", "eval_every", "eval_tokens", "eval_batch_size"}
-        | {"wandb", "run_name", "plot_format", "profile", "dry_run"}
+        | {"wandb", "run_name", "plot_format", "profile", "dry_run", "config", "max_tokens", "decay_steps"}
     )
+    # Fields that belong to one run, and that a branch or a repeat does not take from it.
+    own: ClassVar[frozenset[str]] = frozenset({"run_name"})
+    # Fields that decide what the optimiser's state holds.
+    picks_optimizer: ClassVar[tuple[str, ...]] = ("optimizer",)
+    # The order of --help. A script's other flags follow the first section.
+    sections: ClassVar[Mapping[str, str]] = {
+        "Common": "model set data output_dir config preset max_steps max_tokens seq_length global_batch_size "
+        "learning_rate seed dry_run",
+        "Starting point and fine-tuning": "from_scratch import branch_from lora_rank lora_alpha lora_targets",
+        "Carried state": "initial_state bptt_windows reset_schedule reset_interval state_dropout noise_momentum",
+        "Data": f"data_weights {DataSettings.sections['Data']}",
+        "Optimiser": "optimizer lr_schedule warmup_steps decay_steps min_lr_ratio beta1 beta2 adam_eps weight_decay "
+        "grad_clip max_bad_steps",
+        "Machines and memory": "micro_batch_size accumulation_steps strategy zero_stage precision "
+        "activation_checkpointing offload compile device threads local_rank",
+        "Checkpoints and reports": "save_every keep_checkpoints eval_every eval_tokens eval_batch_size plot_format "
+        "profile wandb run_name",
+    }
 
     def __setattr__(self, name: str, value: Any) -> None:
         """By hand, since a frozen dataclass could not have the plain subclasses that scripts write."""
@@ -110,8 +154,33 @@ class TrainSettings(DataSettings):
     def freeze(self) -> None:
         self._frozen = True
 
+    @classmethod
+    def shadowed(cls) -> list[str]:
+        """Fields that a released script may have declared for itself before the trainer had them. They stay its own."""
+        theirs = [vars(base) for base in cls.__mro__ if not base.__module__.startswith("longzoo.")]
+        declared = {name for base in theirs for name in base.get("__annotations__", ())}
+        return [] if issubclass(cls, ModelSettings) else [name for name in _ADDED if name in declared]
+
+    @property
+    def standard(self) -> Self:
+        """The settings as the trainer reads them, with its own defaults for those that are `shadowed`."""
+        view = copy.copy(self)
+        vars(view).update({name: getattr(TrainSettings, name) for name in self.shadowed()})
+        return view
+
     def check(self) -> None:
         """Refuse values that make no sense. A subclass adds its own."""
+        added = self.standard
+        added.require_positive("max_tokens", "lora_alpha")
+        added.require_between(1, MAX_WIDTH, "lora_rank")
+        added.require_between(0, math.inf, "decay_steps")
+        if (weights := added.data_weights) and not (min(weights) >= 0 and 0 < sum(weights) < math.inf):
+            raise UserError(f"--data-weights must not be negative, nor all 0: {' '.join(map(str, weights))}")
+        if added.optimizer in ("muon", "adafactor") and self.strategy == "deepspeed":
+            raise UserError(
+                f"--strategy deepspeed flattens the matrices that {added.optimizer.title()} works on; "
+                "use --strategy fsdp or ddp, or --optimizer adamw"
+            )
         self.require_positive("seq_length", "max_steps", "global_batch_size", "micro_batch_size", "accumulation_steps")
         self.require_positive("max_bad_steps", "threads", "eval_tokens", "eval_batch_size", "adam_eps")
         self.require_between(0, math.inf, "seed", "learning_rate", "warmup_steps", "weight_decay", "grad_clip")

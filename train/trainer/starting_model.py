@@ -1,4 +1,4 @@
-"""From --model, --from-scratch and --set to the model that a run starts with, for every script."""
+"""From --model, --from-scratch, --set and --lora-rank to the model that a run starts with, for every script."""
 
 import ast
 import contextlib
@@ -10,11 +10,12 @@ from typing import Any
 
 from ...models.base import LanguageModel
 from ...models.loading import ModelPlan, Source, families, find_source
+from ...models.lora import AdaptedPlan, Adapter, find_targets
 from ...utils.errors import UserError
 from ...utils.text import printable
 from ...utils.tokenizer import ByteTokenizer, load_tokenizer
 from .run_folder import read_record
-from .settings import ModelSettings
+from .settings import ModelSettings, TrainSettings
 
 
 def plan_start(s: ModelSettings, source: Source | None = None, **changes: Any) -> ModelPlan:
@@ -36,6 +37,14 @@ def plan_start(s: ModelSettings, source: Source | None = None, **changes: Any) -
         key = key.replace("-", "_")
         changes[key] = _put(changes.get(key, config.get(key)), inner, _read_value(text))
     return source.plan(changes)
+
+
+def with_adapters(plan: ModelPlan, s: TrainSettings) -> ModelPlan:
+    if s.lora_rank is None or isinstance(plan, AdaptedPlan):
+        return plan
+    adapter = Adapter(s.lora_rank, (s.lora_alpha or s.lora_rank) / s.lora_rank)
+    endings = [ending for word in s.lora_targets for ending in word.split(",") if ending]
+    return AdaptedPlan(plan, dict.fromkeys(find_targets(plan.model, endings), adapter))
 
 
 def find_start(s: ModelSettings, weights: bool = True) -> Source:

@@ -16,15 +16,9 @@ from ...files import adopt, finite, reserve, writing_as
 from ...utils.errors import UserError
 from ...utils.extras import require
 from ...utils.metrics import each_line, last_line, read_series
-from ...utils.plots import line_plot
+from ...utils.plots import Line, line_plot
 from ...utils.text import printable
 from .settings import TrainSettings
-
-
-def plot_losses(folder: Path) -> None:
-    series = {"training": read_series(folder, "loss"), "held out": read_series(folder, "eval_loss")}
-    lines = {label: points for label, points in series.items() if points[0]}
-    line_plot(folder / "loss.png", lines, xlabel="update", ylabel="loss (nats per token)")
 
 
 class Tracker:
@@ -33,6 +27,7 @@ class Tracker:
     def __init__(self, settings: TrainSettings) -> None:
         self._settings = settings
         self._file = settings.folder / "metrics.jsonl"
+        self.picture = settings.folder / f"loss.{settings.standard.plot_format}"
         self._bar: tqdm[Any] | None = None
         self._wandb: Any = None
         self._unwritten = b""
@@ -56,6 +51,12 @@ class Tracker:
             if first and head.startswith(first):
                 adopt(file)
             reserve(file)
+
+    def take_over(self, trunk: Path, step: int) -> None:
+        """Begin with the lines that another run logged up to `step`."""
+        reserve(self._file)
+        with (trunk / self._file.name).open("rb") as lines:
+            self._file.write_bytes(lines.read(last_line(trunk, step)[1]))
 
     def start(self, record: Mapping[str, Any], step: int) -> None:
         """Forget the steps after `step`, which are about to be repeated."""
@@ -110,6 +111,14 @@ class Tracker:
         """Put every line so far on the disk, as a checkpoint is about to vouch for them."""
         if self._bar is not None:
             self._write(sync=True)
+
+    def plot(self) -> None:
+        folder = self._settings.folder
+        training, held_out = Line(*read_series(folder, "loss")), Line(*read_series(folder, "eval_loss"))
+        errors = dict(zip(*read_series(folder, "eval_loss_error"), strict=True))
+        series = {"training": training, "held out": held_out._replace(error=list(map(errors.get, held_out.x)))}
+        lines = {label: line for label, line in series.items() if line.x}
+        line_plot(self.picture, lines, xlabel="update", ylabel="loss (nats per token)")
 
     def close(self, ending: Literal["finished", "stopped", "failed"] = "finished") -> None:
         if self._bar is not None:

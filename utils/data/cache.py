@@ -91,4 +91,5 @@ def vouch_for(store: Store, settings: DataSettings) -> None:
 
 
 def _receipt(store: Store, settings: DataSettings) -> Path:
-    return cache_root(settings) / "checked" / digest([store.fingerprint, stamps_of(store.folder / n for n in FILES)])
+    files = filter(Path.exists, (store.folder / name for name in FILES))
+    return cache_root(settings) / "checked" / digest([store.fingerprint, stamps_of(files)])

@@ -1,10 +1,12 @@
 """A stream of tokens over one or more stores."""
 
+import dataclasses
 import hashlib
 import itertools
 import json
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,7 +30,23 @@ class _Stream:
     def document_at(self, position: int) -> int:
         return bisect_right(range(self.documents), position, key=self.start_of) - 1
 
-    def read_into(self, ids: NDArray[np.int64], starts: NDArray[np.bool_], start: int) -> None:
+    def read(self, start: int, length: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        ids, starts = np.empty(length, dtype=np.int64), np.zeros(length, dtype=np.bool_)
+        self._read_into(ids, starts, start)
+        return ids, starts
+
+    def ignored(self, start: int, length: int) -> NDArray[np.bool_]:
+        """An end token goes with the token before it. An example's first follows from nothing, so it is ignored."""
+        if not len(self.store.ignored):
+            return np.zeros(length, dtype=np.bool_)
+        first, positions = self.document_at(start), np.arange(start, start + length)
+        stored = self.store.offsets[first : self.document_at(start + length - 1) + 2]
+        bounds = stored + self.gap * np.arange(first, first + len(stored))
+        at = np.searchsorted(bounds, positions, "right") - 1
+        inner = positions - bounds[at]
+        return self.store.ignored_at(np.minimum(stored[at] + inner, stored[at + 1] - 1)) | (inner == 0)  # type: ignore[no-any-return]
+
+    def _read_into(self, ids: NDArray[np.int64], starts: NDArray[np.bool_], start: int) -> None:
         first, stop = self.document_at(start), start + len(ids)
         stored = self.store.tokens[start - self.gap * first :]
         if stop <= self.start_of(first + 1) - self.gap:  # inside one document
@@ -55,7 +73,10 @@ class Corpus:
     ) -> None:
         self.name = name
         self.stores, self._eos_id = stores, eos_id
-        self._streams = [_Stream(store, eos_id) for store in stores]
+        self._lay_out([_Stream(store, eos_id) for store in stores], span)
+
+    def _lay_out(self, streams: Sequence[Any], span: tuple[int, int] | None) -> None:
+        self._streams = streams
         self._first_tokens = [0, *itertools.accumulate(stream.length for stream in self._streams)]
         self._first_documents = [0, *itertools.accumulate(stream.documents for stream in self._streams)]
         self._start, self._stop = span or (0, self._first_tokens[-1])
@@ -69,6 +90,10 @@ class Corpus:
     def is_text(self) -> bool:
         """False if any of it arrived as token ids."""
         return all(store.is_text for store in self.stores)
+
+    @property
+    def has_masks(self) -> bool:
+        return any(len(store.ignored) for store in self.stores)
 
     @property
     def fingerprint(self) -> str:
@@ -87,16 +112,27 @@ class Corpus:
         start, length = int(start), int(length)
         self._check_span(start, start + length)
         ids, starts = np.empty(length, dtype=np.int64), np.zeros(length, dtype=np.bool_)
-        done = 0
-        while done < length:
-            position = self._start + start + done
-            index = bisect_right(self._first_tokens, position) - 1
-            end = min(length, done + self._first_tokens[index + 1] - position)
-            self._streams[index].read_into(ids[done:end], starts[done:end], position - self._first_tokens[index])
-            done = end
+        for place, stream, first in self._across(start, length):
+            ids[place], starts[place] = stream.read(first, place.stop - place.start)
         if start == 0:
             starts[:1] = True
         return ids, starts
+
+    def ignored(self, start: int, length: int) -> NDArray[np.bool_]:
+        """For each of those ids, whether a loss mask leaves it out."""
+        flags = np.zeros(length, dtype=np.bool_)
+        for place, stream, first in self._across(int(start), int(length)):
+            flags[place] = stream.ignored(first, place.stop - place.start)
+        return flags
+
+    def pack(self, size: int) -> list[tuple[int, int]]:
+        """Spans of at most `size` tokens that hold whole documents. One that is too long goes on in the next span."""
+        spans, start = [], 0
+        while start + size < len(self):
+            border = self.document_span(self.document_at(start + size))[0]
+            spans.append((start, border if border > start else start + size))
+            start = border if border > start else start + size - 1  # its last token is the next span's first input
+        return [*spans, (start, len(self))]
 
     def document_span(self, index: int) -> tuple[int, int]:
         """Where a document starts and stops, its end token included."""
@@ -118,9 +154,25 @@ class Corpus:
         self._check_span(start, stop)
         return Corpus(self.stores, self._eos_id, name or self.name, (self._start + start, self._start + stop))
 
+    def without_masks(self) -> "Corpus":
+        stores = [dataclasses.replace(store, ignored=store.ignored[:0]) for store in self.stores]
+        return Corpus(stores, self._eos_id, self.name, (self._start, self._stop))
+
+    def _across(self, start: int, length: int) -> Iterator[tuple[slice, Any, int]]:
+        """For each stream that these tokens lie in: which of them, the stream, and where they start in it."""
+        done = 0
+        while done < length:
+            index = self._stream_at(position := self._start + start + done)
+            end = min(length, done + self._first_tokens[index + 1] - position)
+            yield slice(done, end), self._streams[index], position - self._first_tokens[index]
+            done = end
+
+    def _stream_at(self, position: int) -> int:
+        return bisect_right(self._first_tokens, position) - 1
+
     def _document_at(self, position: int) -> int:
-        at = bisect_right(self._first_tokens, position) - 1
-        return self._first_documents[at] + self._streams[at].document_at(position - self._first_tokens[at])
+        at = self._stream_at(position)
+        return self._first_documents[at] + int(self._streams[at].document_at(position - self._first_tokens[at]))
 
     def _check_span(self, start: int, stop: int) -> None:
         if not 0 <= start <= stop <= len(self):

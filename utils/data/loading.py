@@ -1,6 +1,7 @@
 """From settings to corpora, through a cache of token stores."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
 import sys
@@ -19,18 +20,20 @@ from ..errors import UserError
 from ..text import printable
 from ..tokenizer import Tokenizer
 from .cache import cache_root, digest, filling_slot, locked, stamps_of, tell, verify, vouch_for
+from .chat import Chat, choose_template
 from .corpus import Corpus
 from .folders import File, some
-from .hub import Split
+from .hub import Split, parse_request
+from .mixture import Mixture
 from .readers import read_source, size_of
 from .records import Encoder
 from .settings import DataSettings
-from .sources import BUILT_IN, Finder, Source
-from .store import FILES, MANIFEST, VERSION, Block, Store, is_store, open_store, write_blocks
+from .sources import BUILT_IN, Finder, Source, short_names
+from .store import FILES, MANIFEST, Block, Store, is_store, open_store, write_blocks
 from .text import Progress
 from .workers import run_in_order
 
-_READERS = 2  # raised whenever the same files come to give other tokens, so that cached stores are made again
+_READERS = 3  # raised whenever the same files come to give other tokens, so that cached stores are made again
 _LAUNCHED = time.time()
 _CLOCK_TICK = 0.02  # file times are this coarse
 
@@ -67,6 +70,30 @@ def load_corpora(
         return hold_out(read(sources), settings) if settings.keep_repeats else _hold_out_unseen(sources, read, settings)
     corpus = read(sources if settings.keep_repeats else _apart_from(sources, valid_sources))
     return corpus, corpus_of(valid_sources, name_of(valid_names, valid_sources), settings, encoder)
+
+
+def load_mixture(
+    settings: DataSettings, weights: Sequence[float], tokenizer: Tokenizer | None, *, vocab_size: int | None = None
+) -> tuple[Mixture, Mixture]:
+    """`load_corpora` with each word of `--data` as a source, which has its weight and its own held-out part."""
+    finder, valid_names = Finder(settings), settings.valid_data or settings.data
+    plain = dataclasses.replace(settings, data_config=None, data_split=None, valid_split=None)
+    is_dataset = [parse_request(os.fspath(name), settings.data_config) is not None for name in settings.data]
+    # The flags about datasets are not for the files beside them.
+    options = [
+        dataclasses.replace(settings if dataset or not any(is_dataset) else plain, data=(name,))
+        for name, dataset in zip(settings.data, is_dataset, strict=True)
+    ]
+    found = [Finder(own).sources(own.data) for own in options]
+    if shared := repeats([source for own in found for source in _once_each(own)]):
+        raise UserError(f"{shared[0].name} is in two sources of --data; list it once, and raise its --data-weights")
+    train, valid = zip(*(load_corpora(own, tokenizer, vocab_size=vocab_size) for own in options), strict=True)
+    if settings.valid_data:
+        encoder = make_encoder(settings, tokenizer, vocab_size)
+        valid = tuple(corpus_of(finder.sources([n], validation=True), n, settings, encoder) for n in valid_names)
+    held_out = {name: corpus for name, corpus in zip(short_names(valid_names), valid, strict=True) if len(corpus) > 1}
+    name = some(list(settings.data), 3)
+    return Mixture(dict(zip(short_names(settings.data), train, strict=True)), name, weights), Mixture(held_out, name)
 
 
 def write_store(
@@ -151,7 +178,9 @@ def make_encoder(
     size = tokenizer.vocab_size if vocab_size is None and tokenizer else vocab_size
     if size is None or not 0 < size <= 1 << 32:
         raise UserError(f"reading data needs a tokenizer or a vocabulary size from 1 to 2^32, not {size}")
-    return Encoder(tokenizer, size, settings.text_field, row_length)
+    template = choose_template(settings.chat_template, tokenizer)
+    chat = Chat(template, tokenizer) if template and tokenizer else None
+    return Encoder(tokenizer, size, settings.text_field, row_length, chat, settings.loss_masks)
 
 
 def name_of(names: Sequence[str], sources: Sequence[Source]) -> str:
@@ -174,7 +203,8 @@ def corpus_of(sources: Sequence[Source], name: str, settings: DataSettings, enco
         _check_store(store, encoder)
         for note, origin in store.notes.items():
             tell(f"warning: {origin}: {note}")
-    return Corpus(stores, encoder.tokenizer.eos_id if encoder.tokenizer else None, name)
+    corpus = Corpus(stores, encoder.tokenizer.eos_id if encoder.tokenizer else None, name)
+    return corpus if encoder.masks else corpus.without_masks()
 
 
 def progress_bar(name: str, total: int | None, unit: str = "B") -> "tqdm[Any]":
@@ -200,7 +230,8 @@ def slot_of(sources: Sequence[File | Split], settings: DataSettings, encoder: En
     """Each request has one slot, with a store for the files' present state, so that edits don't pile up copies."""
     tokenizer = encoder.tokenizer.fingerprint if encoder.tokenizer else None
     kinds = [[s.format, *map(os.path.realpath, s.paths)] if isinstance(s, File) else s.identity for s in sources]
-    request = [VERSION, kinds, tokenizer, encoder.dtype(is_text=False).name, encoder.field, encoder.row_length]
+    request = [1, kinds, tokenizer, encoder.dtype(is_text=False).name, encoder.field, encoder.row_length]
+    request += [encoder.chat and encoder.chat.template, encoder.masks] * bool(encoder.chat or not encoder.masks)
     return cache_root(settings) / digest(request)
 
 
@@ -256,7 +287,8 @@ def _convert(sources: Sequence[Source], folder: Path, name: str, settings: DataS
 def _up_to(tokens: int, blocks: Iterator[Block]) -> Iterator[Block]:
     for block in blocks:
         if len(block.ids) >= tokens:
-            yield block._replace(ids=block.ids[:tokens], ends=np.minimum(block.ends, tokens))
+            ignored = None if block.ignored is None else block.ignored[:tokens]
+            yield block._replace(ids=block.ids[:tokens], ends=np.minimum(block.ends, tokens), ignored=ignored)
             return
         yield block
         tokens -= len(block.ids)

@@ -64,5 +64,7 @@ def _read_store(store: Store, encoder: Encoder, progress: Progress) -> Iterator[
         ids = store.tokens[start : start + BLOCK]
         first, last = np.searchsorted(store.offsets, [start, start + len(ids)], side="right")
         ends = store.offsets[first:last] - start
-        yield Block(ids.astype(encoder.dtype(store.is_text)), ends, store.is_text, store.name, tuple(store.notes))
-        progress(ids.nbytes)
+        ignored = store.ignored_at(np.arange(start, start + len(ids))) if len(store.ignored) else None
+        ids, is_chat = ids.astype(encoder.dtype(store.is_text)), bool(store.tokenizer) and not store.is_text
+        yield Block(ids, ends, store.is_text, store.name, tuple(store.notes), ignored, is_chat)
+        progress(len(ids) * store.tokens.itemsize)

@@ -1,5 +1,6 @@
 """Checking one record and turning it into ids. This is the work that is spread over processes."""
 
+import contextlib
 import itertools
 import json
 import re
@@ -12,11 +13,15 @@ from numpy.typing import NDArray
 
 from ..errors import UserError
 from ..tokenizer import Tokenizer
+from .chat import Chat, as_messages, shared_length
 from .store import Block
 
 FIELDS = ("token_ids", "input_ids", "text")  # ids first: a tokenized table often keeps its text
 MASK, LABELS = "attention_mask", "labels"
-_LABELS_IGNORED = f"its {LABELS} are not used: every token is trained on and scored, also where the label is -100"
+TOOLS = "tools"
+_CHATS, _ANSWERS = ("messages", "conversations", "conversation"), ("completion", "response")
+_LABELS_IGNORED = f"its {LABELS} are not used, as they are not its ids with -100 in places: every token is scored"
+_NO_ENDS = np.empty(0, np.int64)
 
 
 class RecordError(Exception):
@@ -29,6 +34,8 @@ class Encoder:
     vocab_size: int
     field: str | None = None
     row_length: int | None = None  # if set, every record is exactly this many ids
+    chat: Chat | None = None
+    masks: bool = True
 
     def dtype(self, is_text: bool) -> np.dtype[Any]:
         size = self.vocab_size
@@ -46,6 +53,60 @@ class Encoder:
     @property
     def fields(self) -> tuple[str, ...]:
         return (self.field,) if self.field else FIELDS
+
+    def dialogue_fields(self, names: Collection[str]) -> list[str]:
+        """Among `names`: a conversation's field, or a prompt's and its completion's. None, if one holds text or ids."""
+        if self.field:
+            return named([self.field], names)[:1] if named(_CHATS, [self.field]) else []
+        pair = [*named(["prompt"], names)[:1], *named(_ANSWERS, names)[:1]]
+        return [] if named(FIELDS, names) else named(_CHATS, names)[:1] or pair * (len(pair) == 2)
+
+    def read(self, record: Mapping[str, Any], where: str) -> Block:
+        """A record as a document."""
+        parts = [record[name] for name in self.dialogue_fields([key for key in record if record[key] is not None])]
+        if len(parts) == 2 or (parts and not isinstance(parts[0], str)):
+            return self._read_dialogue(parts, record.get(TOOLS), where)
+        if isinstance(value := parts[0] if parts else self.pick(record), str):
+            return Block(self.encode(value, where), _NO_ENDS, True, where)
+        block = Block(self.check_ids(value), _NO_ENDS, False, where)
+        if (labels := record.get(LABELS)) is None or not self.masks:
+            return block
+        with contextlib.suppress(RecordError, ValueError):
+            labels = np.asarray(labels if record.get(MASK) is None else _unpadded(labels, record[MASK]))
+            if labels.shape == block.ids.shape and ((labels == block.ids) | (labels == -100)).all():
+                return block._replace(ignored=labels == -100)
+        return block._replace(notes=(_LABELS_IGNORED,))
+
+    def _read_dialogue(self, parts: Sequence[Any], tools: Any, where: str) -> Block:
+        tokenizer, is_text = self.for_text(where), all(isinstance(part, str) for part in parts)
+        if is_text:
+            text, spans = "".join(parts), [(len(parts[0]), sum(map(len, parts)))]
+        elif self.chat is None:
+            raise RecordError(
+                f"the tokenizer {tokenizer.name} has no chat template; give --chat-template chatml or a file"
+            )
+        else:
+            try:
+                *asked, rest = map(as_messages, parts)
+                tools = json.loads(tools) if isinstance(tools, str) else tools
+                text, spans = self.chat.read([*itertools.chain(*asked), *rest], sum(map(len, asked)), tools)
+            except ValueError as error:
+                raise RecordError(str(error)) from None
+        ids = self.encode(text, where)
+
+        def tokens_before(place: int) -> int:
+            """A token that reaches across `place` is not among them."""
+            if place == len(text) or tokenizer.is_bytes:
+                return len(ids) if place == len(text) else len(text[:place].encode())
+            return shared_length(ids.tolist(), self.encode(text[:place], where).tolist())
+
+        ignored = np.full(len(ids), self.masks)
+        for start, stop in spans if self.masks else ():
+            ignored[tokens_before(start) : tokens_before(stop)] = False
+        notes = ("it has examples with no answer, which nothing is learned from",) * bool(len(ids) and ignored.all())
+        start = [tokenizer.bos_id or 0] * (is_text and tokenizer.adds_bos and not tokenizer.is_bytes)  # as for a prompt
+        ids, ignored = np.insert(ids, 0, start), np.insert(ignored, 0, [self.masks] * len(start))
+        return Block(ids.astype(self.dtype(is_text)), _NO_ENDS, is_text, where, notes, ignored, not is_text)
 
     def pick(self, record: Mapping[str, Any]) -> Any:
         """The record's text, or its ids without their padding."""
@@ -111,16 +172,6 @@ def _unpadded(ids: Any, mask: Any) -> Any:
     return ids[np.asarray(mask, bool)] if isinstance(ids, np.ndarray) else list(itertools.compress(ids, mask))
 
 
-def _has_own_labels(record: Mapping[str, Any], ids: NDArray[Any]) -> bool:
-    """Labels that repeat the ids ask for nothing but what is done anyway."""
-    if (labels := record.get(LABELS)) is None:
-        return False
-    try:
-        return not np.array_equal(ids, labels if record.get(MASK) is None else _unpadded(labels, record[MASK]))
-    except RecordError:
-        return True
-
-
 def parse_line(line: str) -> dict[str, Any]:
     line = line.lstrip("\ufeff")  # joined files keep their BOMs
     try:
@@ -154,28 +205,30 @@ def convert_records(
 
 def convert_piece(origin: str, context: str, piece: str, encoder: Encoder) -> Block:
     ids = encoder.for_text(origin).encode_piece(context, piece)
-    return Block(ids.astype(encoder.dtype(is_text=True)), np.empty(0, np.int64), True, origin)
+    return Block(ids.astype(encoder.dtype(is_text=True)), _NO_ENDS, True, origin)
 
 
 def _convert(origin: str, unit: str, items: Iterable[tuple[int, Any]], encoder: Encoder) -> Block:
-    documents: list[NDArray[Any]] = []
-    is_text = has_labels = False
+    documents: list[Block] = []
     for number, item in items:
         where = f"{origin}, {unit} {number}"
         try:
-            record = parse_line(item) if isinstance(item, str) else item
-            value = encoder.pick(record)
-            ids = encoder.encode(value, where) if isinstance(value, str) else encoder.check_ids(value)
-            if documents and isinstance(value, str) != is_text:
-                raise RecordError("text and token ids are mixed in one file; choose one with --text-field")
+            documents.append(last := encoder.read(parse_line(item) if isinstance(item, str) else item, where))
+            if last.content != documents[0].content:
+                kinds = " and ".join(sorted((last.content, documents[0].content)))
+                raise RecordError(f"{kinds} are mixed in one file; choose one with --text-field")
         except RecordError as error:
             raise UserError(f"{where}: {error}") from None
-        is_text = isinstance(value, str)
-        has_labels = has_labels or (not is_text and _has_own_labels(record, ids))
-        documents.append(ids)
-    ends = np.cumsum([len(ids) for ids in documents], dtype=np.int64)
-    ids = np.concatenate(documents) if documents else np.empty(0, np.uint8)
-    return Block(ids, ends, is_text, origin, (_LABELS_IGNORED,) * has_labels)
+    if not documents:
+        return Block(np.empty(0, np.uint8), _NO_ENDS, False, origin)
+    masks = (np.zeros(len(own.ids), np.bool_) if own.ignored is None else own.ignored for own in documents)
+    return last._replace(
+        ids=np.concatenate([own.ids for own in documents]),
+        ends=np.cumsum([len(own.ids) for own in documents], dtype=np.int64),
+        origin=origin,
+        notes=tuple({note: None for own in documents for note in own.notes}),
+        ignored=np.concatenate(list(masks)) if any(own.ignored is not None for own in documents) else None,
+    )
 
 
 def _excerpt(value: Any) -> str:

@@ -1,8 +1,9 @@
 """The flags that say where data comes from and how it is read."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import ClassVar, Literal
 
 DataFormat = Literal["auto", "text", "raw", "jsonl", "csv", "parquet", "uint16", "uint32"]
 
@@ -19,7 +20,12 @@ class DataSettings:
     tokenizer: str | None = None
     """bytes, a folder or a hub id. Default: the model's own."""
     text_field: str | None = None
-    """The field or column that holds text or ids. Default: token_ids, input_ids, text, or a table's one text column."""
+    """The field or column that holds text or ids. Default: token_ids, input_ids, text, messages, prompt with
+    completion, or a table's one text column."""
+    chat_template: str | None = None
+    """For rows of messages: chatml, or a file that holds a Jinja template. Default: the tokenizer's own."""
+    loss_masks: bool = True
+    """Leave prompts, users' turns and labels of -100 out of the loss. --no-loss-masks scores every token."""
     data_config: str | None = None
     """The subset of Hugging Face datasets that name none."""
     data_split: str | None = None
@@ -38,6 +44,8 @@ class DataSettings:
     """Where converted data is kept. Default: $LONGZOO_CACHE, or longzoo in $XDG_CACHE_HOME or ~/.cache."""
     overwrite_cache: bool = False
     """Convert the data again although it is cached."""
+
+    sections: ClassVar[Mapping[str, str]] = {"Data": " ".join(__annotations__)}  # of --help
 
     @property
     def named_files(self) -> list[Path]:

@@ -1,4 +1,7 @@
-"""The token store: a folder with `tokens.bin`, `offsets.bin` and `store.json`. docs/data.md gives the format."""
+"""The token store: a folder with `tokens.bin`, `offsets.bin` and `store.json`, and with loss masks `ignored.bin`.
+
+docs/data.md gives the format.
+"""
 
 import hashlib
 import json
@@ -14,9 +17,9 @@ from numpy.typing import NDArray
 from ..errors import UserError
 
 MANIFEST = "store.json"
-FILES = ("tokens.bin", "offsets.bin", MANIFEST)
+FILES = ("tokens.bin", "offsets.bin", "ignored.bin", MANIFEST)
 FORMAT = "longzoo-tokens"
-VERSION = 1
+VERSION = 2  # which adds loss masks. A store without any is still written as version 1
 _DTYPES = {"uint8": "<u1", "uint16": "<u2", "uint32": "<u4"}
 
 
@@ -28,6 +31,12 @@ class Block(NamedTuple):
     is_text: bool
     origin: str
     notes: tuple[str, ...] = ()  # what a user should know about how it was read
+    ignored: NDArray[np.bool_] | None = None  # true for the ids that no loss counts
+    is_chat: bool = False  # made by the tokenizer, but complete as ids are: it gets no end token
+
+    @property
+    def content(self) -> str:
+        return "text" if self.is_text else "conversations" if self.is_chat else "token ids"
 
 
 @dataclass(frozen=True)
@@ -37,9 +46,13 @@ class Store:
     offsets: NDArray[np.int64]  # (documents + 1,)
     is_text: bool  # its documents get an end token as they are read
     max_id: int
-    tokenizer: dict[str, str] | None  # name and fingerprint, for text
+    tokenizer: dict[str, str] | None  # name and fingerprint, if it made the ids
     fingerprint: str
     notes: dict[str, str]  # each with the first file that it is true of
+    ignored: NDArray[np.int64]  # where each run of ignored tokens starts and stops, in turns
+
+    def ignored_at(self, positions: NDArray[np.int64]) -> NDArray[np.bool_]:
+        return np.searchsorted(self.ignored, positions, "right") % 2 == 1  # type: ignore[no-any-return]
 
     @property
     def name(self) -> str:
@@ -59,14 +72,16 @@ def open_store(folder: Path) -> Store:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format"] != FORMAT:
             raise ValueError(f"its format is {manifest['format']!r}")
-        if manifest["version"] == VERSION:
+        if manifest["version"] in (1, VERSION):
             tokens = _map(folder / "tokens.bin", _DTYPES[manifest["dtype"]], manifest["tokens"])
             offsets = _map(folder / "offsets.bin", "<i8", manifest["documents"] + 1)
             if offsets[0] != 0 or offsets[-1] != len(tokens):
                 raise ValueError("offsets.bin does not match tokens.bin")
             is_text, tokenizer = manifest["content"] == "text", manifest["tokenizer"]
             max_id, fingerprint, notes = manifest["max_id"], manifest["fingerprint"], dict(manifest.get("notes", {}))
-            return Store(folder, tokens, offsets, is_text, max_id, tokenizer, fingerprint, notes)
+            edges = 2 * manifest.get("ignored_runs", 0)
+            ignored = _map(folder / "ignored.bin", "<i8", edges) if edges else np.empty(0, np.int64)
+            return Store(folder, tokens, offsets, is_text, max_id, tokenizer, fingerprint, notes, ignored)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"the token store {folder} is damaged ({error}); prepare it again") from error
     raise UserError(f"the token store {folder} has format version {manifest['version']}; upgrade longzoo to read it")
@@ -76,12 +91,13 @@ def check_fingerprint(store: Store) -> None:
     with (store.folder / "tokens.bin").open("rb") as tokens, (store.folder / "offsets.bin").open("rb") as offsets:
         offsets.seek(8)
         hashes = [hashlib.file_digest(file, "sha256").digest() for file in (tokens, offsets)]
+    hashes += [hashlib.sha256(store.ignored.data).digest()] if len(store.ignored) else []
     if _fingerprint(store.tokens.dtype.name, *hashes) != store.fingerprint:
         raise UserError(f"the token store {store.folder} no longer matches its fingerprint; copy or prepare it again")
 
 
-def _fingerprint(dtype: str, token_hash: bytes, offset_hash: bytes) -> str:
-    return hashlib.sha256(dtype.encode() + token_hash + offset_hash).hexdigest()[:32]
+def _fingerprint(dtype: str, *hashes: bytes) -> str:
+    return hashlib.sha256(dtype.encode() + b"".join(hashes)).hexdigest()[:32]
 
 
 def _map(path: Path, dtype: str, count: int) -> NDArray[Any]:
@@ -97,7 +113,7 @@ def write_blocks(folder: Path, blocks: Iterable[Block], tokenizer: dict[str, str
     first: Block | None = None
     notes: dict[str, str] = {}
     count = documents = last_end = max_id = 0
-    token_hash, offset_hash = hashlib.sha256(), hashlib.sha256()
+    token_hash, offset_hash, runs = hashlib.sha256(), hashlib.sha256(), 0
     with (folder / "tokens.bin").open("wb") as tokens, (folder / "offsets.bin").open("wb") as offsets:
         offsets.write(bytes(8))
         for block in blocks:
@@ -105,15 +121,20 @@ def write_blocks(folder: Path, blocks: Iterable[Block], tokenizer: dict[str, str
                 notes.setdefault(note, Path(block.origin).name)
             if len(block.ids):
                 first = first or block
-                if block.is_text != first.is_text:
-                    text, ids = (block, first) if block.is_text else (first, block)
+                if block.content != first.content:
+                    one, other = sorted((first, block), key=lambda own: own.content)
                     raise UserError(
-                        f"{text.origin} holds text but {ids.origin} holds token ids; "
+                        f"{one.origin} holds {one.content} but {other.origin} holds {other.content}; "
                         "name only one kind in --data or, to mix them, list a store of each from `longzoo prepare-data`"
                     )
                 tokens.write(block.ids.data)
                 token_hash.update(block.ids.data)
                 max_id = max(max_id, int(block.ids.max()))
+            if block.ignored is not None and block.ignored.any():
+                edges = count + np.flatnonzero(np.diff(block.ignored, prepend=False, append=False))
+                with (folder / "ignored.bin").open("ab") as ignored:
+                    ignored.write(edges.astype("<i8").data)
+                runs += len(edges) // 2
             ends = count + block.ends
             ends = ends[np.diff(ends, prepend=last_end) > 0].astype("<i8")
             if len(ends):
@@ -123,17 +144,21 @@ def write_blocks(folder: Path, blocks: Iterable[Block], tokenizer: dict[str, str
             count += len(block.ids)
     if first is None:
         raise UserError(f"the corpus is empty: there are no tokens in {label}")
-    dtype = first.ids.dtype.name
+    dtype, hashes = first.ids.dtype.name, [token_hash.digest(), offset_hash.digest()]
+    if runs:
+        with (folder / "ignored.bin").open("rb") as masks:
+            hashes.append(hashlib.file_digest(masks, "sha256").digest())
     manifest = {
         "format": FORMAT,
-        "version": VERSION,
+        "version": VERSION if runs else 1,
         "content": "text" if first.is_text else "ids",
         "dtype": dtype,
         "tokens": count,
         "documents": documents,
         "max_id": max_id,
-        "tokenizer": tokenizer if first.is_text else None,
-        "fingerprint": _fingerprint(dtype, token_hash.digest(), offset_hash.digest()),
+        "tokenizer": tokenizer if first.is_text or first.is_chat else None,
+        "fingerprint": _fingerprint(dtype, *hashes),
         "notes": notes,
+        **({"ignored_runs": runs} if runs else {}),
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")

@@ -1,5 +1,6 @@
 """Sources whose rows are documents: JSON, CSV, Parquet and Hugging Face datasets."""
 
+import ast
 import contextlib
 import csv
 import itertools
@@ -13,7 +14,7 @@ from typing import Any
 from ..errors import UserError
 from .folders import File
 from .hub import Split
-from .records import FIELDS, LABELS, MASK, Encoder, Job, convert_lines, convert_records, named
+from .records import FIELDS, LABELS, MASK, TOOLS, Encoder, Job, convert_lines, convert_records, named
 from .text import BLOCK, RECORD_LIMIT, Progress, read_lines, read_text, too_long
 
 _Record = tuple[int, int, dict[str, Any]]  # its line, its size and its fields
@@ -128,8 +129,13 @@ def read_csv(file: File, encoder: Encoder, progress: Progress) -> Iterator[Job]:
             return
         names, sample = first[0][1], first[-1][1]
         texts = [name for name, cell in zip(names, sample, strict=False) if not re.fullmatch(r"[-+\d\s.,:/]+", cell)]
-        column = _choose_column(file.name, names, texts, encoder)
-        if not named(encoder.fields, [column]) and not re.fullmatch(r"\s*[\w-]+( \w+)?\s*", column):
+        dialogue = encoder.dialogue_fields(names)
+        column = None if dialogue else _choose_column(file.name, names, texts, encoder)
+        if (
+            column is not None
+            and not named(encoder.fields, [column])
+            and not re.fullmatch(r"\s*[\w-]+( \w+)?\s*", column)
+        ):
             raise UserError(f"{file.path} seems to have no header; add one, or read it with --data-format text")
         lists = [name for name in names if named([*FIELDS[:2], MASK, LABELS], [name])]
 
@@ -141,6 +147,7 @@ def read_csv(file: File, encoder: Encoder, progress: Progress) -> Iterator[Job]:
                 if cells != names:  # joined files keep their headers
                     record: dict[str, Any] = dict(zip(names, cells, strict=False))
                     record |= {name: _as_list(record[name]) for name in lists}
+                    record |= {name: _as_turns(record[name]) for name in dialogue}
                     yield line, sum(map(len, cells)), record
 
         yield from _in_jobs(file.name, records(), column)
@@ -153,6 +160,14 @@ def _as_list(cell: str) -> Any:
     with contextlib.suppress(ValueError, RecursionError):
         return json.loads(cell)
     return [cell]
+
+
+def _as_turns(cell: str) -> Any:
+    """A conversation as JSON or as pandas writes it. Any other cell is text."""
+    for read in (json.loads, ast.literal_eval) if re.match(r"""\[\s*\{\s*["'](role|content|from)""", cell) else ():
+        with contextlib.suppress(ValueError, SyntaxError, RecursionError):
+            return read(cell)
+    return cell
 
 
 def _csv_rows(path: Path, encoder: Encoder, progress: Progress) -> Iterator[tuple[int, list[str]]]:
@@ -226,7 +241,7 @@ def read_parquet(file: File, encoder: Encoder, progress: Progress) -> Iterator[J
     try:
         with pyarrow.parquet.ParquetFile(file.path, buffer_size=BLOCK, pre_buffer=False) as table:
             columns = _arrow_columns(file.name, table.schema_arrow, encoder)
-            yield from _arrow_jobs(file.name, batches(table, columns), columns)
+            yield from _arrow_jobs(file.name, batches(table, columns), columns, encoder)
     except (pyarrow.ArrowException, OSError) as error:
         raise UserError(f"cannot read {file.path} as Parquet: {str(error).splitlines()[0]}") from error
 
@@ -239,18 +254,20 @@ def read_split(split: Split, encoder: Encoder, progress: Progress) -> Iterator[J
 
     if (first := next(rest := batches(), None)) is not None:
         columns = _arrow_columns(split.name, first.schema, encoder)
-        yield from _arrow_jobs(split.name, itertools.chain([first], rest), columns)
+        yield from _arrow_jobs(split.name, itertools.chain([first], rest), columns, encoder)
 
 
 def _arrow_columns(origin: str, schema: Any, encoder: Encoder) -> list[str]:
-    """The column of text, or that of ids and those that go with it."""
+    """The column of text, or those of a dialogue, or that of ids and those that go with it."""
+    if dialogue := encoder.dialogue_fields(schema.names):
+        return dialogue + [TOOLS] * (TOOLS in schema.names)
     texts = [column.name for column in schema if "string" in str(column.type) and not column.type.num_fields]
     column = _choose_column(origin, schema.names, texts, encoder)
     return [column, *(name for name in (MASK, LABELS) if name in schema.names and column not in (name, *texts))]
 
 
-def _arrow_jobs(origin: str, batches: Iterable[Any], columns: Sequence[str]) -> Iterator[Job]:
-    row = 1
+def _arrow_jobs(origin: str, batches: Iterable[Any], columns: Sequence[str], encoder: Encoder) -> Iterator[Job]:
+    row, field = 1, None if encoder.dialogue_fields(columns) else columns[0]
     for batch in batches:
         if missing := set(columns) - set(batch.schema.names):
             raise UserError(f"{origin}, row {row}: the column {min(missing)!r} is missing from here on")
@@ -263,7 +280,7 @@ def _arrow_jobs(origin: str, batches: Iterable[Any], columns: Sequence[str]) -> 
         except UnicodeDecodeError as error:
             raise UserError(f"{origin}, rows {row} to {row + len(batch) - 1}: text that is not UTF-8") from error
         records = [(number, dict(zip(columns, own, strict=True))) for number, own in enumerate(values, row)]
-        yield partial(convert_records, origin, "row", records, columns[0])
+        yield partial(convert_records, origin, "row", records, field)
         row += len(batch)
 
 

@@ -3,10 +3,9 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from ....utils.plots import save_figure
-from ...benchmarks.report import number
+from ....utils.plots import Line, Panel
+from ....utils.tables import number
 from ..lab import Experiment, Findings, Lab, Run, Table
 from .contenders import CONTENDERS, WINDOW
 from .scores import bits_per_byte, costs
@@ -126,7 +125,7 @@ def run(lab: Lab) -> Findings:
         reason=f"{CONTENDERS[best].label} reaches {bits:.3f} bits per byte and Llama {llama:.3f}. "
         f"At {longest:,} bytes it trains at {speedup:.1f} times Llama's speed.",
         tables=[_results_table(results), _training_table(budget, trained)],
-        plots=[_plot(lab.folder / "compare.png", results)],
+        plots=[lab.plot_panels("compare", [_panel(metric, results) for metric in METRICS])],
         notes=[
             f"Every model trains for {budget.flops:.1e} FLOPs on rows of {WINDOW} bytes from one file, with one seed.",
             f"Each learning rate gets a run of {SEARCH_SHARE:.0%} of those FLOPs, judged on other held-out bytes.",
@@ -165,23 +164,12 @@ def _training_table(budget: Budget, trained: Mapping[str, Trained]) -> Table:
     return Table("Sizes, and bits per byte in the learning-rate search", header, rows)
 
 
-def _plot(path: Path, results: Results) -> Path:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 6), dpi=80, layout="constrained")
-    for axes, (metric, title) in zip(figure.subplots(2, 2).flat, METRICS.items(), strict=True):
-        for name, by_context in results.items():
-            values = [math.nan if (value := point.get(metric)) is None else value for point in by_context.values()]
-            axes.plot(list(by_context), values, marker="o", markersize=4, label=CONTENDERS[name].label)
-        axes.set(title=title, xlabel="context, bytes", xscale="log", yscale="linear" if metric == "bits" else "log")
-        ticks = [n for n, point in results["mamba"].items() if metric in point]
-        axes.set_xticks(ticks, [f"{n:,}" for n in ticks])
-        axes.set_xticks([], minor=True)
-        axes.grid(alpha=0.25)
-        axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=6, frameon=False)
-    save_figure(figure, path)
-    return path
+def _panel(metric: str, results: Results) -> Panel:
+    lines = {}
+    for name, by_context in results.items():
+        contexts = [n for n, values in by_context.items() if values.get(metric) is not None]
+        lines[CONTENDERS[name].label] = Line(contexts, [by_context[n][metric] for n in contexts])
+    return Panel(lines, xlabel="context (bytes)", ylabel=METRICS[metric], logx=True, logy=metric != "bits")
 
 
 EXPERIMENT = Experiment("Six models at equal training FLOPs", run)

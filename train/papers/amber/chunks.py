@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ....eval.chunks.files import Census, Converter, chunks_home, find_chunk_files, read_manifest, take_census
 from ....eval.chunks.held_out import ChunkSettings, HeldOut, corpus_and_held_out, held_out_from_files
@@ -35,7 +34,8 @@ class Chunks(ABC):
     _recorded: Sequence[Census] = ()
 
     @abstractmethod
-    def read(self, chunk: int, row: int) -> NDArray[np.int64]: ...
+    def locate(self, chunk: int, row: int) -> tuple[Corpus, int]:
+        """The corpus that holds a row, and where the row starts."""
 
     def check_unchanged(self, run_folder: Path, begun: int) -> None:
         """A run's first `begun` chunks must be as they were. Later ones may have been mended or added."""
@@ -80,11 +80,11 @@ class ChunkFiles(Chunks):
         if len(self._skipped):
             self.description += f", and {len(self._skipped):,} rows of {files[0].name} held out"
 
-    def read(self, chunk: int, row: int) -> NDArray[np.int64]:
+    def locate(self, chunk: int, row: int) -> tuple[Corpus, int]:
         if self._open is None or self._open[0] != chunk:
             self._open = chunk, self._enter(chunk)
         size = self._settings.seq_length + 1
-        return self._open[1].read(size * (row if chunk else int(skip_rows(np.array(row), self._skipped))), size)[0]
+        return self._open[1], size * (row if chunk else int(skip_rows(np.array(row), self._skipped)))
 
     def _enter(self, chunk: int) -> Corpus:
         file, expected = self._files[chunk], self.census[chunk].rows
@@ -133,13 +133,15 @@ class CorpusChunks(Chunks):
             f"{self._corpus.description}; {len(self.rows)} chunks take {sum(self.rows):,} of its {total:,} rows"
         )
 
-    def read(self, chunk: int, row: int) -> NDArray[np.int64]:
-        return self._corpus.read((self._firsts[chunk] + row) * self._stride % self._total * self._size, self._size)[0]
+    def locate(self, chunk: int, row: int) -> tuple[Corpus, int]:
+        return self._corpus, (self._firsts[chunk] + row) * self._stride % self._total * self._size
 
 
 def open_chunks(
     settings: ChunkSettings, tokenizer: Tokenizer, vocab_size: int, rows_per_step: int, looks_ahead: bool
 ) -> Chunks:
     if files := find_chunk_files(settings):
+        if settings.data_weights:
+            raise UserError(f"--data-weights cannot change the mix of the chunks in {files[0].parent}; leave it out")
         return ChunkFiles(files, settings, tokenizer, vocab_size, looks_ahead)
     return CorpusChunks(settings, tokenizer, vocab_size, rows_per_step)

@@ -71,8 +71,10 @@ def write_chunks(
     def jobs(file: str, name: str, rows: NDArray[np.int64]) -> Iterator[Callable[[Encoder], tuple[str, int, bytes]]]:
         corpus, size = sources[name][0], max(1, _IDS_PER_JOB // row_length)
         for first in range(0, len(rows), size):
-            ids = np.stack([corpus.read(row * row_length, row_length)[0] for row in rows[first : first + size]])
-            yield partial(_format_rows, file, name, ids)
+            starts = rows[first : first + size] * row_length
+            ids = np.stack([corpus.read(start, row_length)[0] for start in starts])
+            ignored = np.stack([corpus.ignored(start, row_length) for start in starts]) if corpus.has_masks else None
+            yield partial(_format_rows, file, name, ids, ignored)
 
     def all_jobs() -> Iterator[Any]:
         for name, rows in held.items():
@@ -114,8 +116,13 @@ def skip_rows(indices: NDArray[np.int64], skipped: NDArray[np.int64]) -> NDArray
     return indices + np.searchsorted(skipped - np.arange(len(skipped)), indices, side="right")
 
 
-def _format_rows(file: str, source: str, ids: NDArray[np.int64], _: Encoder) -> tuple[str, int, bytes]:
-    lines = (json.dumps({"token_ids": row, "source": source}, separators=(",", ":")) + "\n" for row in ids.tolist())
+def _format_rows(
+    file: str, source: str, ids: NDArray[np.int64], ignored: NDArray[np.bool_] | None, _: Encoder
+) -> tuple[str, int, bytes]:
+    rows = [{"token_ids": row, "source": source} for row in ids.tolist()]
+    if ignored is not None:
+        rows = [row | {"labels": own} for row, own in zip(rows, np.where(ignored, -100, ids).tolist(), strict=True)]
+    lines = (json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
     return file, ids.size, "".join(lines).encode()
 
 

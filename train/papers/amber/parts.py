@@ -45,7 +45,7 @@ class ChunkRows(Rows[RowSettings]):
         ended = [snapshot.chunk + 1 for snapshot in list_snapshots(s.folder)]  # their checkpoints may be gone
         self.chunks.check_unchanged(s.folder, max([self.timetable.chunks_begun(saved), *ended]))
         if saved < min(self.available_steps(), s.max_steps or math.inf):  # converted before any rank waits for another
-            self.chunks.read(self.timetable.place(saved + 1)[0], 0)
+            self.chunks.locate(self.timetable.place(saved + 1)[0], 0)
         say(f"Training on {self.chunks.description}")
         say(f"The first chunk ends, and ckpt_0 is saved, after update {self.timetable.last_steps[0]:,}")
         if self.timetable.dropped:
@@ -76,12 +76,13 @@ class ChunkRows(Rows[RowSettings]):
         order = shuffled(
             positions[rows.start : rows.stop], self.chunks.rows[chunk], int(self.recipe.rng(chunk).integers(2**62))
         )
-        self.chunks.read(chunk, 0)  # a rank with only filler must meet a chunk's faults too
+        self.chunks.locate(chunk, 0)  # a rank with only filler must meet a chunk's faults too
         ids = np.zeros((len(rows), self.settings.seq_length + 1), np.int64)
+        ignored = np.ones(ids.shape, np.bool_)  # the rest is filler in a chunk's last update
         for at, row in enumerate(order):
-            ids[at] = self.chunks.read(chunk, row)
-        inputs, targets = torch.tensor(ids[:, :-1]), torch.tensor(ids[:, 1:])
-        targets[len(order) :] = IGNORE  # filler in a chunk's last update
+            corpus, start = self.chunks.locate(chunk, row)
+            ids[at], ignored[at] = corpus.read(start, ids.shape[1])[0], corpus.ignored(start, ids.shape[1])
+        inputs, targets = torch.tensor(ids[:, :-1]), torch.tensor(np.where(ignored, IGNORE, ids)[:, 1:])
         if not self.settings.mask_documents:
             return Batch(inputs, targets)
         follows_an_end = np.pad(ids[:, :-2] == self.recipe.tokenizer.eos_id, ((0, 0), (1, 0)))

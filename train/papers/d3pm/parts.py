@@ -77,17 +77,22 @@ class Denoising(DiffusionPart, Objective[Settings]):
 class Bound(DiffusionPart, Validation[Settings]):
     def prepare(self) -> None:
         self.pieces = Pieces(self.recipe.valid_data, self.settings.seq_length)
+        self._by_source = {name: Pieces(own, self.pieces.length) for name, own in self.sources.items() if name}
 
     def evaluate(self, step: int, model: LanguageModel) -> Mapping[str, float]:
         s = self.settings
         if not self.pieces:
             return {}
         rows, size = s.eval_tokens and -(-s.eval_tokens // s.seq_length), s.rows_per_eval
-        score = score_bound(
-            model, self.pieces, self.recipe.tokenizer, self.ranks, rows=rows, seed=s.seed, batch_size=size
+        score, *others = (
+            score_bound(model, pieces, self.recipe.tokenizer, self.ranks, rows=rows, seed=s.seed, batch_size=size)
+            for pieces in (self.pieces, *self._by_source.values())
         )
         bits = {"bits_per_byte": score.bits_per_byte, "bits_per_byte_error": score.bits_per_byte_error or math.nan}
-        return {"eval_loss": score.loss} | {f"eval_{name}": value for name, value in bits.items() if score.bytes}
+        losses = {f"eval_loss/{name}": own.loss for name, own in zip(self._by_source, others, strict=True)}
+        return {"eval_loss": score.loss, **losses} | {
+            f"eval_{name}": value for name, value in bits.items() if score.bytes
+        }
 
     def finish(self, load: Callable[[], LanguageModel]) -> None:
         for bits in read_series(self.settings.folder, "eval_bits_per_byte")[1][-1:]:

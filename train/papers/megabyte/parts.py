@@ -15,6 +15,7 @@ from ....models.base import IGNORE, LanguageModel
 from ....models.formats.folder import WEIGHT_FILES
 from ....models.generation import generate
 from ....utils.data import Corpus
+from ....utils.data.mixture import sources_of
 from ....utils.errors import UserError
 from ....utils.shuffle import shuffled
 from ...trainer import Batch, Engine, Loss, Objective, Part, Rows, Validation
@@ -27,12 +28,13 @@ def count_blocks(corpus: Corpus, length: int) -> int:
 
 def read_blocks(corpus: Corpus, blocks: Sequence[int | None], length: int, pad_id: int) -> Batch:
     """Each block is its own target. Padding fills the corpus's last block on the right, and all of a None."""
-    ids = torch.full((len(blocks), length), pad_id)
+    ids, ignored = torch.full((len(blocks), length), pad_id), torch.zeros(len(blocks), length, dtype=torch.bool)
     for row, block in enumerate(blocks):
         if block is not None:
             piece = corpus.read(block * length, min(length, len(corpus) - block * length))[0]
             ids[row, : len(piece)] = torch.from_numpy(piece)
-    return Batch(ids, ids.masked_fill(ids == pad_id, IGNORE))
+            ignored[row, : len(piece)] = torch.from_numpy(corpus.ignored(block * length, len(piece)))
+    return Batch(ids, ids.masked_fill(ignored | (ids == pad_id), IGNORE))
 
 
 def block_at(draw: int, blocks: int, epochs: int | None, seed: int | None) -> int | None:
@@ -44,7 +46,11 @@ def block_at(draw: int, blocks: int, epochs: int | None, seed: int | None) -> in
 
 
 class Blocks(Rows[Settings]):
+    honours_masks = True
+
     def prepare(self) -> None:
+        if self.settings.data_weights and not self.settings.shuffle:
+            raise UserError("--data-weights needs --shuffle, or the sources would be read one after another")
         self._count = count_blocks(self.recipe.train_data, self.settings.seq_length)
 
     def available_steps(self) -> int | None:
@@ -95,15 +101,17 @@ class ByLength(Validation[Settings]):
         s = self.settings
         if len(self.recipe.valid_data) == 0:
             return {}
-        scores = [self._score(model, length) for length in s.eval_lengths]
+        scores = [self._score(model, self.recipe.valid_data, length) for length in s.eval_lengths]
         metrics = {"eval_loss": scores[0].loss, "eval_bits_per_byte": scores[0].bits_per_byte}
         for index, score in enumerate(scores if s.length_extrapolation_eval else ()):
             metrics |= {f"eval_loss-{index}": score.loss, f"eval_bits_per_byte-{index}": score.bits_per_byte}
+        for name, corpus in sources_of(self.recipe.valid_data).items():
+            metrics[f"eval_loss/{name}"] = self._score(model, corpus, s.seq_length).loss
         return {**metrics, "eval_tokens": scores[0].tokens}
 
-    def _score(self, model: LanguageModel, length: int) -> Score:
+    def _score(self, model: LanguageModel, corpus: Corpus, length: int) -> Score:
         """Every length scores the same bytes. The loss counts end tokens, as training does; bits per byte does not."""
-        s, corpus, device, tally = self.settings, self.recipe.valid_data, self.recipe.device, Tally()
+        s, device, tally = self.settings, self.recipe.device, Tally()
         longest = max(s.eval_lengths)
         spans, parts = (
             spread(count_blocks(corpus, longest), s.eval_tokens and s.eval_tokens // longest),
@@ -115,7 +123,10 @@ class ByLength(Validation[Settings]):
             batch = read_blocks(corpus, chosen, length, model.config.pad_id)
             logits = model(batch.input_ids[:, :-1].to(device), with_first=True).logits.flatten(0, 1).float()
             nats = nn.functional.cross_entropy(logits, batch.targets.flatten().to(device), reduction="none")
-            nats, is_byte = nats.view_as(batch.targets).cpu().double(), batch.input_ids < 256
+            nats, is_byte = (
+                nats.view_as(batch.targets).cpu().double(),
+                (batch.targets != IGNORE) & (batch.input_ids < 256),
+            )
             tally.add(torch.stack((nats, batch.targets != IGNORE, nats * is_byte, is_byte), -1).sum(1, keepdim=True))
         tally.sums = self.ranks.sum(tally.sums)
         return tally.score()

@@ -27,8 +27,8 @@ class Settings(ModelSettings):
     gpu: bool = False
     """Has no effect, as in the original. See --device."""
 
-    optimizer: Literal["adafactor", "adamw"] = "adafactor"
-    """AdamW follows --learning-rate and its schedule."""
+    optimizer: Literal["adamw", "muon", "adafactor", "sgd"] = "adafactor"
+    """All but Adafactor follow --learning-rate and its schedule."""
     relative_step: bool = True
     """Adafactor: take min(0.01, 1/√step) as the rate. Giving --learning-rate turns this off."""
     warmup_init: bool = False
@@ -45,6 +45,8 @@ class Settings(ModelSettings):
     free: ClassVar[frozenset[str]] = ModelSettings.free.union(
         ("load_dataset_from_disk", "epochs", "length_extrapolation_eval", "save", "gpu")
     )
+    own = ModelSettings.own | {"save"}
+    picks_optimizer = ("optimizer", "momentum")
 
     def check(self) -> None:
         super().check()
@@ -52,11 +54,6 @@ class Settings(ModelSettings):
         self.require_between(0, 0.9999, "momentum")
         if self.warmup_init and not self.relative_step:
             raise UserError("--warmup-init needs --relative-step; with --learning-rate, use --warmup-steps")
-        if self.optimizer == "adafactor" and self.strategy == "deepspeed":
-            raise UserError(
-                "--strategy deepspeed flattens the matrices that Adafactor factors; "
-                "use --strategy fsdp or ddp, or --optimizer adamw"
-            )
 
     @property
     def eval_lengths(self) -> list[int]:

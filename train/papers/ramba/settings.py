@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from ....utils.errors import UserError
 from ...trainer import ModelSettings
 
 
@@ -52,16 +53,20 @@ class RambaSettings(ModelSettings):
     warmup_ratio: float | None = 0.02
     """The share of updates that warm up, unless --warmup-steps is given."""
     optim: Literal["adamw_torch", "adamw_torch_fused", "adamw_hf", "adafactor", "sgd"] = "adamw_torch"
-    """The optimiser. The first three are all AdamW."""
+    """The original's choice of optimiser. The first three leave it to --optimizer."""
     log_steps: int = 50
     """Updates between printed lines; 0 for none. metrics.jsonl has every update."""
     num_workers: int = 2
     """Threads that prepare the next updates' rows; 0 prepares each when it is needed."""
 
     free = ModelSettings.free | {"continue_training", "total_steps", "log_steps", "num_workers"}
+    own = ModelSettings.own | {"continue_training"}
+    picks_optimizer = ("optimizer", "optim")
 
     def check(self) -> None:
         super().check()
+        if self.optimizer != "adamw" and not self.optim.startswith("adamw"):
+            raise UserError(f"--optim {self.optim} and --optimizer {self.optimizer} disagree; give one of the two")
         self.require_positive("key_length", "needle_piece", "segment_size", "total_steps")
         self.require_between(2, math.inf, "seq_length")
         self.require_between(0, math.inf, "needle_margin", "primer_steps", "log_steps")

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ....models.base import LanguageModel, named_weights
 from ....models.loading import ModelPlan
+from ....models.lora import merge_adapters
 from ....utils.ranks import Ranks
 from ..settings import TrainSettings
 
@@ -77,14 +78,18 @@ class Engine:
                 tensors[f"optimizer/{name}/{key}"] = value
         return tensors
 
+    def frozen(self) -> set[str]:
+        """The keys in `state` of the parameters that do not learn."""
+        return {f"model/{self._stored(name)}" for name, x in self.module.named_parameters() if not x.requires_grad}
+
     def export(self, folder: Path) -> None:
-        """Gather the weights, one at a time, and save a model folder. All ranks must call this."""
+        """Gather the weights, one at a time, merge any adapters, and save a model folder. All ranks must call this."""
         weights = {}
         for name, weight in named_weights(self.module):
             whole = self._whole(weight) if isinstance(weight, nn.Parameter) else weight
             if self.ranks.is_main:
                 weights[name] = whole.cpu()
-        self.ranks.on_main(lambda: self.module.save_weights(folder, weights))
+        self.ranks.on_main(lambda: self.module.save_weights(folder, merge_adapters(self.module, weights)))
 
     def close(self) -> None:
         """Let go of what would outlive the process group."""
@@ -102,7 +107,7 @@ class Engine:
                 gradient_as_bucket_view=True,
                 init_sync=False,
             )
-        self.optimizer = make_optimizer(self.module.named_parameters())
+        self.optimizer = make_optimizer(self._trainable())
         if saved:
             self._restore(saved)
 
@@ -132,6 +137,9 @@ class Engine:
 
     def _stored_weights(self) -> list[tuple[str, Tensor]]:
         return [(self._stored(name), weight) for name, weight in named_weights(self.module)]
+
+    def _trainable(self) -> list[tuple[str, nn.Parameter]]:
+        return [(name, parameter) for name, parameter in self.module.named_parameters() if parameter.requires_grad]
 
     def _blank_or(self, name: str, weights: Weights, saved: Saved | None) -> Tensor:
         return (saved.empty(f"model/{self._stored(name)}") if saved else weights(name)).to(self.device)

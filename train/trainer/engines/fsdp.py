@@ -39,7 +39,7 @@ class FsdpEngine(Engine):
         for unit in [*module.blocks(), module]:
             fully_shard(unit, mesh=mesh, offload_policy=offload)
         self.model = self.module = module.to_empty(device="cpu" if self.settings.offload else self.device)
-        self.optimizer = make_optimizer(module.named_parameters())
+        self.optimizer = make_optimizer(self._trainable())
         if saved:
             self._restore(saved)
             return

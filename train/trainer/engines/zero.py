@@ -63,7 +63,7 @@ class ZeroEngine(Engine):
             return whole
 
         self.module = self._prepare(plan.build(parameter))
-        self.optimizer = make_optimizer(self.module.named_parameters())
+        self.optimizer = make_optimizer(self._trainable())
         if type(self.optimizer) is not torch.optim.AdamW:
             name = type(self.optimizer).__name__
             raise UserError(f"--strategy deepspeed works with AdamW only, not {name}; use --strategy ddp")

@@ -1,0 +1,82 @@
+"""Training as a function, for notebooks and programs."""
+
+import importlib
+import os
+import signal
+import tempfile
+import threading
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from ...files import publishing, writing_as
+from ...models.base import LanguageModel
+from ...models.formats.checkpoint import crc32
+from ...models.loading import load_model
+from ...utils.errors import UserError
+from ...utils.metrics import read_metrics
+from .config_file import read_values
+from .launch import run
+from .recipe import Recipe
+
+
+class Run(NamedTuple):
+    folder: Path
+    model: LanguageModel  # as trained, with any adapters merged
+    metrics: list[dict[str, Any]]  # the lines of metrics.jsonl; the last is the closing validation
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.folder)!r}, {self.metrics[-1]})"
+
+
+def fit(
+    model: LanguageModel | str | os.PathLike[str] | None = None,
+    data: Any = None,
+    *,
+    script: str | type[Recipe[Any]] = "lm",
+    **settings: Any,
+) -> Run:
+    """Run `longzoo train SCRIPT`, whose flags are the keyword arguments, or resume it. A mistake raises `ValueError`.
+
+    A model object is left as it is: training starts from a copy, which is saved as `start` in `output_dir`.
+    """
+    recipe = _find_recipe(script) if isinstance(script, str) else script
+    named = {"model": None if isinstance(model, torch.nn.Module) else model, "data": data}
+    given = read_values(recipe, {key: value for key, value in named.items() if value is not None} | settings)
+    if isinstance(model, torch.nn.Module):
+        if "output_dir" not in given or not isinstance(model, LanguageModel):
+            raise UserError("to train from a model object, give one of longzoo's own, and an output_dir for its copy")
+        given["model"] = str(_save_start(model, given["output_dir"].expanduser() / "start"))
+    with ExitStack() as restore, writing_as("train"), torch.random.fork_rng([]), torch.enable_grad():
+        restore.callback(torch.set_num_threads, torch.get_num_threads())
+        for name in ("SIGTERM", "SIGUSR1") if threading.current_thread() is threading.main_thread() else ():
+            restore.callback(signal.signal, getattr(signal, name), signal.getsignal(getattr(signal, name)))
+        try:
+            folder = run(recipe, given)
+        except SystemExit:
+            raise KeyboardInterrupt("the run was stopped and saved; the same call resumes it") from None
+    return Run(folder, load_model(folder), read_metrics(folder))
+
+
+def _find_recipe(script: str) -> type[Recipe[Any]]:
+    name, scripts = script.replace("-", "_"), sorted(file.stem for file in Path(__file__).parents[1].glob("[!_]*.py"))
+    if name not in scripts:
+        raise UserError(f"there is no training script {script!r}; choose from {', '.join(scripts)}")
+    found = vars(importlib.import_module(f"..{name}", __package__)).values()
+    return next(item for item in found if isinstance(item, type) and getattr(item, "name", None) == name)
+
+
+def _save_start(model: LanguageModel, folder: Path) -> Path:
+    """A folder that is there already must hold this very model, since its run is about to be resumed."""
+    if not folder.exists():
+        with publishing(folder, folder=True, keep_first=True) as draft:
+            model.save_pretrained(draft)
+        return folder
+    with tempfile.TemporaryDirectory(dir=folder.parent) as draft_name:
+        model.save_pretrained(draft_name)
+        for file in Path(draft_name).iterdir():
+            if not (folder / file.name).is_file() or crc32(file) != crc32(folder / file.name):
+                raise UserError(f"{folder} holds another model than this one; choose another output_dir")
+    return folder

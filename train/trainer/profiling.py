@@ -1,0 +1,52 @@
+"""--profile: where the time of a few updates goes."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import profiler
+
+from ...files import publishing
+from ...utils.tables import markdown_table
+from .engines import Engine
+from .parts import Part
+
+SKIPPED, RECORDED, SHOWN = 2, 3, 15  # updates, updates, ops
+
+
+class Profile(Part[Any]):
+    """Records rank 0 once the first updates have warmed it up, and writes a trace for Perfetto or chrome://tracing."""
+
+    _profiler: Any = None
+    _first: int | None = None
+
+    def outputs(self) -> list[Path]:
+        return [self.settings.folder / "profile.json"]
+
+    def before_update(self, step: int) -> None:
+        self._first = self._first or max(step, min(step + SKIPPED, self.recipe.total_steps - RECORDED + 1))
+        if step == self._first and self.ranks.is_main:
+            kinds = [profiler.ProfilerActivity.CPU, *[profiler.ProfilerActivity.CUDA] * self._on_gpu]
+            self._profiler = profiler.profile(activities=kinds, record_shapes=True, acc_events=True)
+            self._profiler.start()
+
+    def after_update(self, step: int, engine: Engine, carry: Any) -> Mapping[str, float]:
+        if self._first and self._profiler and step in (self._first + RECORDED - 1, self.recipe.total_steps):
+            recorded, self._profiler = self._profiler, None
+            recorded.stop()
+            with publishing(file := self.outputs()[0]) as draft:
+                recorded.export_chrome_trace(str(draft))
+            table = self._top_ops(recorded.key_averages(), step - self._first + 1)
+            self.recipe.say(f"Updates {self._first} to {step}, whose trace is in {file}:\n{table}")
+        return {}
+
+    @property
+    def _on_gpu(self) -> bool:
+        return self.recipe.device.type == "cuda"
+
+    def _top_ops(self, events: Any, updates: int) -> str:
+        """By the time spent in each op itself, on the GPU if there is one."""
+        own = [(e.self_device_time_total if self._on_gpu else e.self_cpu_time_total, e.key, e.count) for e in events]
+        total, top = sum(time for time, *_ in own) or 1, sorted(own, reverse=True)[:SHOWN]
+        rows = [(name, time / 1e3 / updates, f"{time / total:.1%}", count // updates) for time, name, count in top]
+        return markdown_table(["op", "ms per update", "share", "calls per update"], rows)

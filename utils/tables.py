@@ -1,0 +1,44 @@
+"""Tables for spreadsheets and for people. Users' text stays text in both."""
+
+import csv
+import io
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from ..files import write_file
+from .text import csv_cell, printable
+
+
+def write_csv(file: Path, header: Sequence[object], rows: Iterable[Iterable[object]]) -> None:
+    """With tabs if the name ends in .tsv. None and NaN are empty cells."""
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter="\t" if file.suffix.lower() == ".tsv" else ",", lineterminator="\n")
+    writer.writerows(map(_csv_cell, row) for row in (header, *rows))
+    write_file(file, text.getvalue())
+
+
+def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Padded, so that it reads well in a terminal too."""
+    cells = [[_markdown_cell(value) for value in row] for row in (header, *rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
+
+
+def number(value: float) -> str:
+    """Three significant digits, or all before the point."""
+    if not value or not math.isfinite(value):
+        return f"{value:g}"
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+
+
+def _csv_cell(value: object) -> object:
+    if isinstance(value, float):
+        return None if math.isnan(value) else repr(float(value)).removesuffix(".0")
+    return csv_cell(printable(value)) if isinstance(value, str) else value
+
+
+def _markdown_cell(value: object) -> str:
+    text = "" if value is None else number(value) if isinstance(value, float) else str(value)
+    return printable(" ".join(text.split())).replace("|", "\\|").replace("<", "&lt;")
