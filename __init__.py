@@ -4,15 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .models.generation import generate
+    from .eval.perplexity import perplexity
+    from .eval.scoring.tracing import trace
+    from .kernels.compat.patch import patch_transformers
     from .models.loading import load_model
     from .train.trainer.fit import fit
+    from .utils.generation import generate
 
 __version__ = "0.1.0"
-__all__ = ["fit", "generate", "load_model"]
+__all__ = ["fit", "generate", "load_model", "patch_transformers", "perplexity", "trace"]
 
 # Loaded on use, so that `longzoo --help` does not wait for torch.
-_HOMES = {"fit": ".train.trainer.fit", "generate": ".models.generation", "load_model": ".models.loading"}
+_HOMES = {
+    "fit": ".train.trainer.fit",
+    "generate": ".utils.generation",
+    "load_model": ".models.loading",
+    "patch_transformers": ".kernels.compat.patch",
+    "perplexity": ".eval.perplexity",
+    "trace": ".eval.scoring.tracing",
+}
 
 
 def __getattr__(name: str) -> Any:

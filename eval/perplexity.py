@@ -6,10 +6,13 @@ torchrun --nproc-per-node 8 eval/perplexity.py -m A -m B --data pile --truncate 
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import torch
 
@@ -17,19 +20,21 @@ from longzoo.eval.scoring.bound import Pieces, score_bound
 from longzoo.eval.scoring.held_out import spread
 from longzoo.eval.scoring.protocols import Scorer, Span, cut, text_span, text_tokens
 from longzoo.eval.scoring.report import Curve, format_table, report_files, write_report
-from longzoo.eval.scoring.rows import position_buckets
+from longzoo.eval.scoring.rows import Score, position_buckets
 from longzoo.eval.scoring.sizes import Measured, measure_text
 from longzoo.files import claim
+from longzoo.models.base import LanguageModel
 from longzoo.models.d3pm import D3PM
-from longzoo.models.generation import require_room
+from longzoo.models.generation import evaluating, require_room
 from longzoo.models.limits import MAX_BATCH, MAX_LENGTH
-from longzoo.models.loading import ModelPlan
+from longzoo.models.loading import load_model
 from longzoo.utils.cli import flag, read_flags, require_at_least, require_between, script
+from longzoo.utils.config_file import read_values
 from longzoo.utils.data import Corpus, DataSettings, load_corpora, load_corpus
 from longzoo.utils.data.loading import corpus_of, make_encoder, name_of
 from longzoo.utils.data.sources import Finder
 from longzoo.utils.errors import UserError
-from longzoo.utils.inference import choose_device, plan_trained, require_extension
+from longzoo.utils.inference import choose_device, plan_trained, require_extension, text_tokenizer
 from longzoo.utils.plots import PlotFormat
 from longzoo.utils.ranks import Ranks
 from longzoo.utils.text import printable
@@ -100,14 +105,29 @@ class Settings(DataSettings):
 @dataclasses.dataclass(frozen=True)
 class Entry:
     name: str
-    plan: ModelPlan
+    model: LanguageModel  # may be on the meta device
+    load: Callable[[], LanguageModel]
     tokenizer: Tokenizer
     corpus: Corpus
     text: Measured
 
 
-def read_settings(argv: Sequence[str] | None) -> Settings:
-    given = read_flags(Settings, argv, ALIASES)
+class Perplexity(NamedTuple):
+    """Over all that was scored; by length or by steps, at the largest. Errors are standard errors between rows."""
+
+    perplexity: float
+    loss: float  # nats per token
+    loss_error: float | None
+    bits_per_byte: float
+    tokens: int
+    curve: Mapping[int, Score]  # by the last position of a range, by length, or by denoising steps
+    notes: Sequence[str]
+
+    def __float__(self) -> float:
+        return self.perplexity
+
+
+def make_settings(given: Mapping[str, Any]) -> Settings:
     settings, for_length = Settings(**given), [name for name in LENGTH_FLAGS if name in given]
     if for_length and settings.by == "position":
         raise UserError(f"{flag(for_length[0])} is for --by length")
@@ -135,27 +155,31 @@ def read_data(settings: Settings, tokenizer: Tokenizer) -> Corpus:
     return load_corpus(settings, tokenizer, evaluation=True) if settings.data else load_corpora(settings, tokenizer)[1]
 
 
+def fitting_data(settings: Settings, name: str, model: LanguageModel, tokenizer: Tokenizer) -> tuple[Corpus, Measured]:
+    corpus = read_data(settings, tokenizer)
+    if isinstance(model, D3PM):
+        for steps in settings.steps:
+            model.process.grid(steps)
+    elif (limit := model.max_length) and (settings.row_length or len(corpus)) - 1 > limit:
+        raise UserError(f"{name} takes rows of at most {limit + 1} tokens; set --max-tokens to that or less")
+    if not (settings.data or settings.valid_data):  # the built-in held-out part begins elsewhere under each tokenizer
+        return corpus, Measured(corpus, tokenizer)
+    return corpus, measure_text(corpus, tokenizer, partial(read_data, settings))
+
+
 def plan_entries(settings: Settings) -> Iterator[Entry]:
     """Every model and its data are checked before the first is scored."""
     device = choose_device(settings.device)
     for source in dict.fromkeys(settings.model):
         plan, tokenizer = plan_trained(source, settings.tokenizer, device)
-        corpus = read_data(settings, tokenizer)
-        # A held-out share of the built-in corpus begins elsewhere under each tokenizer.
-        named = settings.data or settings.valid_data
-        text = measure_text(corpus, tokenizer, partial(read_data, settings)) if named else Measured(corpus, tokenizer)
-        if isinstance(plan.model, D3PM):
-            for steps in settings.steps:
-                plan.model.process.grid(steps)
-        elif (limit := plan.model.max_length) and (settings.row_length or len(corpus)) - 1 > limit:
-            raise UserError(f"{source} takes rows of at most {limit + 1} tokens; set --max-tokens to that or less")
+        corpus, text = fitting_data(settings, source, plan.model, tokenizer)
         if settings.delta_ratio and hasattr(plan.model.config, "delta_ratio"):
             for ratio in dict.fromkeys(settings.delta_ratio):
                 swept = plan_trained(source, settings.tokenizer, device, delta_ratio=ratio)[0]
                 name = f"{source} delta_ratio={ratio:g}"
-                yield Entry(name, swept, tokenizer, corpus, text)
+                yield Entry(name, swept.model, partial(swept.load, device=device), tokenizer, corpus, text)
         else:
-            yield Entry(source, plan, tokenizer, corpus, text)
+            yield Entry(source, plan.model, partial(plan.load, device=device), tokenizer, corpus, text)
 
 
 def choose_documents(settings: Settings, entries: Sequence[Entry], notes: list[str]) -> list[int]:
@@ -240,16 +264,10 @@ def score_diffusion(settings: Settings, entry: Entry, model: D3PM, ranks: Ranks,
     return Curve(entry.name, "steps", entry.tokenizer.fingerprint, scores)
 
 
-def evaluate(settings: Settings, ranks: Ranks, device: torch.device) -> None:
-    with ranks.starting():
-        entries, notes = list(plan_entries(settings)), list[str]()
-        causal = [entry for entry in entries if entry.plan.model.causal]
-        if settings.output_file and ranks.is_main:
-            claim(
-                *report_files(settings.output_file, 0 < len(causal) < len(entries), settings.plot_format),
-                inputs=settings.named_files,
-            )
-    if settings.delta_ratio and not any(hasattr(entry.plan.model.config, "delta_ratio") for entry in entries):
+def score_entries(settings: Settings, entries: Sequence[Entry], ranks: Ranks, notes: list[str]) -> Iterator[Curve]:
+    """Mistakes are raised at once. Each model is loaded and scored when its curve is asked for."""
+    causal = [entry for entry in entries if entry.model.causal]
+    if settings.delta_ratio and not any(hasattr(entry.model.config, "delta_ratio") for entry in entries):
         raise UserError("--delta-ratio is for Mamba models, and none of these is one")
     if settings.steps and len(causal) == len(entries):
         raise UserError("--steps is for diffusion models, and none of these is one")
@@ -257,21 +275,34 @@ def evaluate(settings: Settings, ranks: Ranks, device: torch.device) -> None:
         raise UserError("a diffusion model is scored on all documents, in rows of --max-tokens, and not by length")
     documents = choose_documents(settings, causal, notes) if causal and settings.rows != "stream" else []
     spans = {entry.name: choose_spans(settings, entry, documents, notes) for entry in causal}
-    curves = []
+
+    def score(entry: Entry) -> Curve:
+        if isinstance(model := entry.load(), D3PM):
+            curve = score_diffusion(settings, entry, model, ranks, notes)
+        else:
+            scorer = Scorer(model, entry.tokenizer, entry.text, ranks, settings.batch_size, settings.slice_length)
+            curve = score_causal(settings, entry, scorer, spans[entry.name])
+        if entry.text.estimated and not entry.tokenizer.is_bytes and entry.tokenizer.reads_text:
+            notes.append(f"{entry.name}: the text itself is not at hand, so bytes are counted from the tokens")
+        if entry.corpus.has_masks and model.causal:
+            notes.append(f"{entry.name}: only answers are scored, as the data has loss masks (--no-loss-masks)")
+        return curve
+
+    return map(score, entries)
+
+
+def evaluate(settings: Settings, ranks: Ranks, device: torch.device) -> None:
+    with ranks.starting():
+        entries, notes, curves = list(plan_entries(settings)), list[str](), []
+        if settings.output_file and ranks.is_main:
+            both_kinds = len({entry.model.causal for entry in entries}) > 1
+            claim(*report_files(settings.output_file, both_kinds, settings.plot_format), inputs=settings.named_files)
+    scores = score_entries(settings, entries, ranks, notes)
     with ranks.connect(device):
-        for entry in entries:
-            model = entry.plan.load(device=device)
-            if isinstance(model, D3PM):
-                curves.append(score_diffusion(settings, entry, model, ranks, notes))
-            else:
-                scorer = Scorer(model, entry.tokenizer, entry.text, ranks, settings.batch_size, settings.slice_length)
-                curves.append(score_causal(settings, entry, scorer, spans[entry.name]))
-                del scorer
-            del model
-            if entry.text.estimated and not entry.tokenizer.is_bytes and entry.tokenizer.reads_text:
-                notes.append(f"{entry.name}: the text itself is not at hand, so bytes are counted from the tokens")
+        for entry, curve in zip(entries, scores, strict=True):
+            curves.append(curve)
             if ranks.is_main:
-                print(f"{printable(entry.corpus.description)}\n{format_table(curves[-1])}\n", flush=True)
+                print(f"{printable(entry.corpus.description)}\n{format_table(curve)}\n", flush=True)
     if ranks.is_main:
         print("± is one standard error between rows.", *(f"note: {printable(note)}" for note in notes), sep="\n")
         if settings.output_file:
@@ -279,9 +310,39 @@ def evaluate(settings: Settings, ranks: Ranks, device: torch.device) -> None:
             write_report(settings.output_file, curves, vars(settings) | {"scored_data": scored}, notes)
 
 
+def perplexity(
+    model: LanguageModel | str | os.PathLike[str], text: Any = None, *, tokenizer: Any = None, **flags: Any
+) -> Perplexity:
+    """Score one model on `text`, a string or a list of strings or of rows of ids, or else on the sources in `data=`.
+
+    The other keyword arguments are this command's flags. A mistake raises `ValueError`.
+    """
+    if isinstance(text, os.PathLike):
+        text, flags = None, {"data": text, **flags}
+    if unfit := flags.keys() & {"delta_ratio", "device", "output_file", "plot_format"}:
+        raise UserError(f"{min(unfit)} is for the command; load_model takes device and delta_ratio")
+    if (text is None) != bool(flags.get("data") or flags.get("valid_data")):
+        raise UserError("give either text, or data= with files, folders or datasets")
+    loaded = load_model(model) if isinstance(model, str | os.PathLike) else model
+    with tempfile.TemporaryDirectory() as folder, evaluating(loaded):
+        if text is not None:
+            rows = [text] if isinstance(text, str) else text.tolist() if hasattr(text, "tolist") else text
+            records = ({"text" if isinstance(row, str) else "input_ids": row} for row in rows)
+            (file := Path(folder, "text.jsonl")).write_text("\n".join(map(json.dumps, records)))
+            flags |= {"data": file, "cache_dir": folder}
+        settings = make_settings(read_values(Settings, {**flags, "model": "the model"}, ALIASES))
+        own, notes = text_tokenizer(loaded, tokenizer, needs_text=False), list[str]()
+        entry = Entry("the model", loaded, lambda: loaded, own, *fitting_data(settings, "the model", loaded, own))
+        [curve] = score_entries(settings, [entry], Ranks(), notes)
+    score = curve.overall or curve.scores[max(curve.scores)]
+    return Perplexity(
+        score.perplexity, score.loss, score.loss_error, score.bits_per_byte, score.tokens, curve.scores, notes
+    )
+
+
 @script
 def main(argv: Sequence[str] | None = None) -> None:
-    settings, ranks = read_settings(argv), Ranks.detect()
+    settings, ranks = make_settings(read_flags(Settings, argv, ALIASES)), Ranks.detect()
     evaluate(settings, ranks, ranks.claim_device(choose_device(settings.device).type))
 
 

@@ -35,6 +35,11 @@ class Output(NamedTuple):
     loss_sum: Tensor | None = None  # nats
     count: Tensor | None = None  # type: ignore[assignment]
 
+    @property
+    def loss(self) -> Tensor | None:
+        """Nats per token."""
+        return None if self.loss_sum is None or self.count is None else self.loss_sum / self.count.clamp(min=1)
+
 
 class LanguageModel(nn.Module):
     """A subclass that sets `family` is found by `load_model`.
@@ -57,10 +62,14 @@ class LanguageModel(nn.Module):
     byte_ids: Mapping[str, int | None] | None = None  # the special ids of a model that always reads bytes
     caches_in_training: bool = True  # if False, a call in training mode need not return a state
 
+    prepare_inputs_for_generation = None  # peft looks for it on a causal model
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "family" in vars(cls):
             FAMILIES.add(cls.family, cls)
+            if hasattr(cls, "config_class") and not hasattr(cls.config_class, "model_type"):
+                cls.config_class.model_type = "longzoo"  # which peft reads
 
     def __init__(self, config: Any) -> None:
         super().__init__()

@@ -44,6 +44,7 @@ class CausalModel(LanguageModel):
 
         `last_only` keeps the last position's logits. With `targets` there are none, and the loss covers all positions.
         """
+        targets, mask = take_transformers_names(options, targets, mask)
         hidden = embed(self.get_input_embeddings(), self.vocab_size, self.width, input_ids, inputs_embeds)
         check_shapes(hidden.shape[:2], targets=targets, reset=reset, mask=mask)
         reset, mask = (None if flags is None else flags.bool() for flags in (reset, mask))
@@ -90,6 +91,20 @@ class CausalModel(LanguageModel):
 
     def flops_per_token(self, length: int) -> float:
         return self.backbone.flops_per_token(length) + 6.0 * self.width * self.vocab_size
+
+
+def take_transformers_names(
+    options: dict[str, Any], targets: Tensor | None, mask: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    """Targets and mask, from `labels` and `attention_mask` if those are given, as by peft. They leave `options`."""
+    for name in ("output_attentions", "output_hidden_states"):
+        if options.pop(name, None):
+            raise ModelError(f"{name} is transformers' own; longzoo.trace gives what the layers hold")
+    options.pop("return_dict", None)
+    mask = mask if (given := options.pop("attention_mask", None)) is None else given
+    if (labels := options.pop("labels", None)) is not None:
+        targets = nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE)
+    return targets, mask
 
 
 def embed(

@@ -71,7 +71,7 @@ def linear_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def find_targets(model: LanguageModel, endings: Sequence[str]) -> list[str]:
-    """The linear layers whose names, here or in a saved folder, have one of the `endings`. If none, all but the head."""
+    """The linear layers whose names, here or in a saved folder, have these `endings`. If none, all but the head."""
     layers, head = linear_layers(model), model.get_output_embeddings()
     if not endings:
         return [name for name, layer in layers.items() if layer is not head]

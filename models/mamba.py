@@ -121,6 +121,12 @@ class MambaMixer(Mixer):
         )
         return self.out_proj(y), SSMState(conv, ssm)
 
+    def log_decay(self, x: Tensor, state: SSMState, context: Context) -> Tensor:
+        """Of each channel's slowest entry."""
+        x = self.conv1d(self.in_proj(x).chunk(2, dim=-1)[0], state.conv, context)[0]
+        step = nn.functional.softplus(self.dt_proj(self.x_proj(x)[..., : self.config.rank]).float())
+        return -self.config.delta_ratio * step * self.A_log.float().amin(1).exp()
+
     def zero_state(self, batch: int, device: torch.device) -> SSMState:
         c = self.config
         return SSMState(*(torch.zeros(batch, c.d_inner, n, device=device) for n in (c.d_conv - 1, c.d_state)))

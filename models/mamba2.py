@@ -124,6 +124,11 @@ class Mamba2Mixer(Mixer):
         )
         return self.out_proj(self.norm(y.flatten(2), z)), SSMState(conv, ssm)
 
+    def log_decay(self, x: Tensor, state: SSMState, context: Context) -> Tensor:
+        c = self.config
+        step = nn.functional.softplus(self.in_proj(x)[..., -c.num_heads :].float() + self.dt_bias)
+        return -c.delta_ratio * step.clamp(*c.time_step_limit) * self.A_log.float().exp()
+
     def zero_state(self, batch: int, device: torch.device) -> SSMState:
         c = self.config
         conv = torch.zeros(batch, c.conv_size, c.conv_kernel - 1, device=device)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from .base import IGNORE, Output, apply_head, check_shapes
-from .causal import embed
+from .causal import embed, take_transformers_names
 from .config import require_positive
 from .errors import ModelError
 from .formats.megabyte import MegabyteFormat
@@ -140,12 +140,16 @@ class Megabyte(MegabyteFormat):
         mask: Tensor | None = None,
         last_only: bool = False,
         with_first: bool = False,
+        **options: Any,
     ) -> Output:
         """`with_first` puts the prediction of the first id in front, so logits and targets are one longer than ids.
 
         `model(x[:, :-1], targets=x, with_first=True)` thus trains on all of x. `reset` starts a new grid of patches.
         Where `mask` is False, the logits repeat those before and the target is ignored.
         """
+        targets, mask = take_transformers_names(options, targets, mask)
+        if options:
+            raise TypeError(f"forward() got an unexpected keyword argument {min(options)!r}")
         inputs = embed(self.get_input_embeddings(), self.vocab_size, self.width, input_ids, inputs_embeds)
         batch, length, _ = inputs.shape
         check_shapes((batch, length), reset=reset, mask=mask)

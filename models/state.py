@@ -60,6 +60,15 @@ def tensors(state: Any) -> list[Tensor]:
     return [tensor for _, tensor in named_tensors(state)]
 
 
+def memories(state: Any) -> dict[str, Tensor]:
+    """The real tensors as (rows, channels or heads, rest), but for fields that only hold recent inputs or a phase."""
+    return {
+        name: x.reshape(len(x), x.shape[1:2].numel(), -1).float()
+        for name, x in named_tensors(state)
+        if x.is_floating_point() and x.numel() and not name.endswith((".conv", ".angle", ".last_k", ".last_v"))
+    }
+
+
 def from_named(named: Mapping[str, Tensor], like: Any, path: str = "state") -> Any:
     """Undo `named_tensors`, given any state of the same model."""
     if like is None or isinstance(like, Tensor):

@@ -17,6 +17,7 @@ from longzoo.tools.experiments.findings import format_report
 from longzoo.tools.experiments.lab import Experiment, Lab
 from longzoo.utils.cli import parse, script
 from longzoo.utils.errors import UserError
+from longzoo.utils.plots import PlotFormat
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,8 @@ class Settings:
     """Of training. bf16-mixed is faster on a CPU that has bfloat16 instructions."""
     output_dir: Path | None = None
     """Default: runs/reproduce-<paper>."""
+    plot_format: PlotFormat = "png"
+    """The kind of file that the report's plots are saved as. Each has its numbers beside it, as CSV."""
 
 
 def find_experiments() -> dict[str, Experiment]:
@@ -67,7 +70,7 @@ def check_paper_commands(experiment: Experiment) -> None:
 def run_experiment(experiment: Experiment, settings: Settings) -> None:
     smoke = settings.scale == "smoke"
     folder = settings.output_dir or Path("runs", f"reproduce-{settings.paper}{'-smoke' * smoke}")
-    lab = Lab(folder, settings.data, settings.valid_data, settings.precision, smoke)
+    lab = Lab(folder, settings.data, settings.valid_data, settings.precision, smoke, settings.plot_format)
     train, valid = lab.corpora
     lock = FileLock(folder / "reproduce.lock", timeout=0)
     try:

@@ -10,7 +10,7 @@ from .cli import flag
 from .data import Corpus
 from .data.chat import Chat, choose_template
 from .errors import UserError
-from .tokenizer import CHAT_TEMPLATE, START_KEY, Tokenizer, choose_tokenizer, own_tokenizer
+from .tokenizer import CHAT_TEMPLATE, START_KEY, ByteTokenizer, Tokenizer, choose_tokenizer, own_tokenizer
 
 
 def plan_trained(
@@ -49,6 +49,21 @@ def fitting_tokenizer(name: str | None, model: LanguageModel) -> Tokenizer:
             f"{model.vocab_size}, so it is not that model's; name the right one with --tokenizer"
         )
     return tokenizer
+
+
+def text_tokenizer(
+    model: LanguageModel, tokenizer: Tokenizer | str | None = None, needs_text: bool = True
+) -> Tokenizer:
+    """The one that is given or named, else the model's own. One that brings none reads bytes, if it has as many ids."""
+    if isinstance(tokenizer, Tokenizer):
+        return tokenizer.for_model(model)
+    reads_bytes = not own_tokenizer(model) and getattr(model.config, "vocab_size", model.vocab_size) in (256, 257)
+    if tokenizer is None and reads_bytes:
+        return ByteTokenizer(256 if model.vocab_size > 256 else None).for_model(model)
+    found = fitting_tokenizer(tokenizer, model)
+    if needs_text and not found.reads_text:
+        raise UserError('the model comes without a tokenizer; name one with tokenizer= ("bytes", a folder or a hub id)')
+    return found
 
 
 def choose_device(name: str | None) -> torch.device:

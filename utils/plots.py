@@ -79,7 +79,7 @@ def plot_panels(file: File, panels: Sequence[Panel], *, table: Path | bool = Tru
     """Panels in two columns, with one legend. `table` names another file for the numbers; False writes none."""
     labels = list(dict.fromkeys(label for panel in panels for label in panel.lines))
     columns = min(2, len(panels))
-    rows, handles = -(-len(panels) // columns), {}
+    rows, handles = -(-len(panels) // columns), dict[str, Any]()
     names = [*labels, *dict.fromkeys(mark for panel in panels for mark in panel.marks)]
     width = 6.4 if columns == 1 else 9.6
     across = max(1, min(6, int(width / (0.75 + 0.085 * max(map(len, names), default=0)))))
@@ -110,7 +110,7 @@ def heat_map(
     grid, (low, high) = _floats(values), limits or (None, None)
     with _drawing(file, min(12, 4 + 0.45 * len(columns)), 4.6) as figure:
         axes = figure.add_subplot()
-        cells = axes.pcolormesh(grid, cmap="cividis", vmin=low, vmax=high, rasterized=grid.size > 2000)
+        cells: Any = axes.pcolormesh(grid, cmap="cividis", vmin=low, vmax=high, rasterized=grid.size > 2000)
         axes.invert_yaxis()
         for axis, places in ((axes.xaxis, columns), (axes.yaxis, rows)):
             shown = range(0, len(places), -(-len(places) // 24))
@@ -170,7 +170,9 @@ def _draw_panel(axes: Any, panel: Panel, labels: Sequence[str]) -> dict[str, Any
     if panel.logy and axes.dataLim.ymax > 0:
         axes.set_yscale("log")
         low, high = axes.get_ylim()
-        axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+        axes.yaxis.set_major_locator(
+            LogLocator(subs=range(1, 10) if high < 10 * low else (1, 2, 5) if high < 300 * low else (1,))
+        )
         axes.yaxis.set_major_formatter(lambda value, _: _plain(value))
         axes.yaxis.set_minor_formatter(NullFormatter())
     axes.grid(alpha=0.25)

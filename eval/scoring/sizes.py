@@ -23,7 +23,7 @@ class TokenSource(Protocol):
 
 def ignored_in(source: Any, start: int, length: int) -> NDArray[np.bool_]:
     """A source need not have loss masks."""
-    return source.ignored(start, length) if hasattr(source, "ignored") else np.zeros(length, np.bool_)  # type: ignore[no-any-return]
+    return source.ignored(start, length) if hasattr(source, "ignored") else np.zeros(length, np.bool_)
 
 
 def size_table(token_bytes: NDArray[np.integer[Any]]) -> NDArray[np.int64]:

@@ -1,4 +1,4 @@
-"""Benchmarks: check a result, then time it beside its rivals. A module in `cases/` adds one with `@benchmark`."""
+"""Benchmarks: check a result, then time it beside its rivals. `@benchmark` adds one, in `cases/` or with --import."""
 
 from .case import (
     Case,

@@ -109,6 +109,9 @@ class Benchmark:
     slow: bool
 
 
+_DEFINED: dict[tuple[Suite, str], Benchmark] = {}
+
+
 def benchmark(
     suite: Suite, *, lengths: Sequence[int], sweep: Sequence[int] = (), smoke_length: int = 24, slow: bool = False
 ) -> Callable[[Callable[[Setup], Case | Figures]], Benchmark]:
@@ -119,16 +122,21 @@ def benchmark(
 
     def describe(build: Callable[[Setup], Case | Figures]) -> Benchmark:
         title = (inspect.getdoc(build) or build.__name__).splitlines()[0]
-        return Benchmark(build.__name__, suite, title, build, lengths, sweep or lengths, smoke_length, slow)
+        found = Benchmark(build.__name__, suite, title, build, lengths, sweep or lengths, smoke_length, slow)
+        _DEFINED[suite, found.name] = found
+        return found
 
     return describe
 
 
 def find_benchmarks(suite: Suite) -> dict[str, Benchmark]:
+    """Those of `cases/`, and then those that an imported file has defined, which may replace them."""
+    outside = {key: found for key, found in _DEFINED.items() if not found.build.__module__.startswith("longzoo.")}
     package = importlib.import_module(".cases", __package__)
     modules = [importlib.import_module(f".{m.name}", package.__name__) for m in pkgutil.iter_modules(package.__path__)]
     values = [value for module in modules for value in vars(module).values()]
-    return {value.name: value for value in values if isinstance(value, Benchmark) and value.suite == suite}
+    ours = {value.name: value for value in values if isinstance(value, Benchmark) and value.suite == suite}
+    return ours | {name: found for (kind, name), found in outside.items() if kind == suite}
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -13,10 +13,12 @@ import torch
 
 from ...files import claim
 from ...kernels.runtime import default_backend
-from ...utils.cli import parse
+from ...models.limits import MAX_BATCH
+from ...utils.cli import parse, require_between
 from ...utils.errors import UserError
 from ...utils.inference import choose_device
 from ...utils.plots import PlotFormat, plot_files
+from .any_model import model_benchmarks
 from .case import Benchmark, Figures, Setup, Suite, find_benchmarks
 from .contest import Rules, run_case
 from .machine import Machine, describe_hardware
@@ -25,7 +27,10 @@ from .report import Outcome, format_limits, format_outcome, format_setting, writ
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Check our results, then time them in turns with every installed rival. Writes a table, JSON and plots."""
+    """Check our results, then time them in turns with every installed rival. Writes a table, JSON and plots.
+
+    longzoo compare before/results.json after/results.json  sets two results side by side.
+    """
 
     cases: tuple[str, ...] = ()
     """Names or patterns such as 'mamba_*'. Default: all but those that --list marks as slow."""
@@ -55,9 +60,21 @@ class Settings:
     """The kind of file that plots are saved as. Each has its numbers beside it, as CSV."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ModelFlags(Settings):
+    __doc__ = Settings.__doc__
+
+    model: str | None = None
+    """Time this preset, config, folder or hub id instead, as the cases model_train, model_prefill and model_decode."""
+    set: tuple[str, ...] = ()
+    """Changes to its config, as in training."""
+    batch_size: int = 1
+    """Rows in its training step."""
+
+
 def run_suite(suite: Suite, argv: Sequence[str] | None) -> None:
-    settings = parse(Settings, argv)
-    benchmarks = find_benchmarks(suite)
+    settings = parse(ModelFlags if suite == "train" else Settings, argv)
+    benchmarks = _find(suite, settings)
     if settings.list:
         for name, found in benchmarks.items():
             print(f"{name:28}{found.title}{' (slow)' * found.slow}")
@@ -89,6 +106,15 @@ def run_suite(suite: Suite, argv: Sequence[str] | None) -> None:
     print(f"{format_limits(machine)}\nTable, JSON and plots: {folder}")
     if wrong := [f"{o.name} ({row.name} {row.note})" for o in outcomes for row in o.rows if row.status == "wrong"]:
         raise SystemExit(f"error: results disagree, so these were not timed: {', '.join(wrong)}")
+
+
+def _find(suite: Suite, s: Settings) -> dict[str, Benchmark]:
+    if isinstance(s, ModelFlags) and s.model is not None:
+        require_between(s, 1, MAX_BATCH, "batch_size")
+        return model_benchmarks(s.model, s.set, s.batch_size)
+    if isinstance(s, ModelFlags) and (s.set or s.batch_size != 1):
+        raise UserError("--set and --batch-size have no effect without --model")
+    return find_benchmarks(suite)
 
 
 def _check_settings(settings: Settings) -> None:

@@ -78,7 +78,14 @@ def run(lab: Lab) -> Findings:
     moves, mixed = len(SOURCES) * (chunks - 1), paths["mixed"]
     held = [falls("mixed") == moves, final("mixed") < final("sorted")]
     columns = list(itertools.product(ORDERS, SOURCES))
-    curves = {f"{name}, {ORDERS[order]}": (mixed["tokens"], paths[order][f"loss/{name}"]) for order, name in columns}
+    curves = {
+        f"{name}, {ORDERS[order]}": (
+            mixed["tokens"],
+            paths[order][f"loss/{name}"],
+            paths[order].get(f"loss_error/{name}"),
+        )
+        for order, name in columns
+    }
     return Findings(
         claim="With a loadable model after each of many equally mixed chunks, a pre-training run can be followed as "
         "one steady trajectory: it improves from checkpoint to checkpoint, on every source.",
@@ -98,10 +105,10 @@ def run(lab: Lab) -> Findings:
             Table(
                 "Held-out loss after each chunk, in nats per token",
                 ["Chunk", *curves],
-                [[chunk, *(f"{losses[chunk]:.3f}" for _, losses in curves.values())] for chunk in range(chunks)],
+                [[chunk, *(f"{losses[chunk]:.3f}" for _, losses, _ in curves.values())] for chunk in range(chunks)],
             )
         ],
-        plots=[lab.plot("trajectory", curves, xlabel="training tokens", ylabel="held-out loss (nats)")],
+        plots=[lab.plot("trajectory", curves, xlabel="training tokens", ylabel="held-out loss (nats per token)")],
         notes=[
             f"The mix is {shares['text']:.0%} text (--data, or else Python's encoding tables) and {shares['code']:.0%} "
             "code (the top-level modules of Python's library). Random rows of each are held out, not --valid-data.",

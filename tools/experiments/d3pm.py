@@ -45,7 +45,7 @@ def run(lab: Lab) -> Findings:
     lead, error = uniform - absorbing, math.hypot(uniform_error, absorbing_error)
     learnt = all(value + 3 * spread < entropy for scores in bits.values() for value, spread in scores)
     decided = learnt and abs(lead) > 3 * error
-    curves = {chain: trained.curve("eval_bits_per_byte") for chain, trained in runs.items()}
+    curves = {chain: trained.curve("eval_bits_per_byte", errors=True) for chain, trained in runs.items()}
     return Findings(
         claim="On text, absorbing diffusion reaches a lower bound than uniform diffusion, and 20 steps cost little.",
         verdict="inconclusive" if not decided else "held" if lead > 0 else "did not hold",

@@ -70,7 +70,10 @@ def format_report(title: str, setting: str, findings: Findings, costs: Sequence[
         parts += [" ".join(MARKS[mark]) for mark in MARKS if any(f.mark == mark for f in findings.figures)]
     for table in findings.tables:
         parts += [f"## {table.title}", markdown_table(table.header, table.rows)]
-    parts += [f"![{plot.stem}]({quote(os.path.relpath(plot, folder))})" for plot in findings.plots]
+    parts += [
+        f"{'!' * (plot.suffix != '.pdf')}[{plot.stem}]({quote(os.path.relpath(plot, folder))})"
+        for plot in findings.plots
+    ]
     if findings.notes:
         parts += ["## Notes", "\n".join(f"- {note}" for note in findings.notes)]
     hardware = "; ".join(dict.fromkeys(cost.hardware for cost in costs))

@@ -40,12 +40,12 @@ def run(lab: Lab) -> Findings:
         buckets = [(window // 2, window), (length // 4, length), *position_buckets(length, first=4)]
         curves = {}
         for index, (label, (model, ratio)) in enumerate(models.items()):
-            start = lab.measure(f"{stage}-near-{index}", score, lab, model, ratio, buckets[:1], 128 * rows)
-            _, end, *curve = lab.measure(f"{stage}-far-{index}", score, lab, model, ratio, buckets, rows)
-            near[name, label], far[name, label] = start[0], end
-            curves[label] = ([stop for _, stop in buckets[2:]], curve)
-            table.append([name, label, f"{start[0]:.3f}", f"{end:.3f}"])
-        labels = {"xlabel": "position (end of range)", "ylabel": "bits per byte", "title": name}
+            [start] = lab.measure(f"{stage}-near-{index}", bits_by_position, lab, model, ratio, buckets[:1], 128 * rows)
+            _, end, *curve = lab.measure(f"{stage}-far-{index}", bits_by_position, lab, model, ratio, buckets, rows)
+            near[name, label], far[name, label] = start[0], end[0]
+            curves[label] = ([stop for _, stop in buckets[2:]], *zip(*curve, strict=True))
+            table.append([name, label, f"{start[0]:.3f}", f"{end[0]:.3f}"])
+        labels = {"xlabel": "position (bytes, end of range)", "ylabel": "loss (bits per byte)", "title": name}
         plots.append(lab.plot(f"{stage}-by-position", curves, logx=True, marks={"window": window}, **labels))
 
     worst = max(settings, key=lambda name: far[name, UNTUNED] - near[name, UNTUNED])
@@ -82,15 +82,17 @@ def run(lab: Lab) -> Findings:
     )
 
 
-def score(lab: Lab, trained: Run, delta_ratio: float, buckets: list[tuple[int, int]], rows: int) -> list[float]:
-    """Bits per byte in each range of positions, over `rows` held-out rows."""
+def bits_by_position(
+    lab: Lab, trained: Run, delta_ratio: float, buckets: list[tuple[int, int]], rows: int
+) -> list[tuple[float, float | None]]:
+    """Bits per byte in each range of positions and their standard error, over `rows` held-out rows."""
     corpus, length = lab.corpora[1], max(stop for _, stop in buckets)
     if len(corpus) < length:
         raise UserError(f"scoring needs {length:,} held-out bytes, but there are {len(corpus):,}")
     spans = [Row(corpus, at * length, (at + 1) * length) for at in spread(len(corpus) // length, rows)]
     model = load_model(trained, delta_ratio=delta_ratio)
     tally = score_rows(model, spans, ByteTokenizer().token_bytes, buckets, batch_size=128, slice_length=256)
-    return [found.bits_per_byte for found in tally.scores()]
+    return [(found.bits_per_byte, found.bits_per_byte_error) for found in tally.scores()]
 
 
 _PAPER = "torchrun --nproc-per-node 8 train/mamba_infinite.py"

@@ -44,7 +44,7 @@ def run(lab: Lab) -> Findings:
         for name in models
     ]
     lengths = [length * multiple for multiple in MULTIPLES]
-    curves = {name: (lengths, [bits for bits, _ in scores[name]]) for name in models}
+    curves = {name: (lengths, *zip(*scores[name], strict=True)) for name in models}
     return Findings(
         claim="At equal compute MEGABYTE beats a byte-level Transformer, and with ALiBi it keeps its loss on rows "
         "longer than those it was trained on.",
@@ -62,7 +62,7 @@ def run(lab: Lab) -> Findings:
                 table,
             )
         ],
-        plots=[lab.plot("bits-by-length", curves, xlabel="bytes per row", ylabel="bits per byte", logx=True)],
+        plots=[lab.plot("bits-by-length", curves, xlabel="length (bytes)", ylabel="loss (bits per byte)", logx=True)],
         notes=[
             "The paper trains on 80 billion bytes, in patches of 8 and rows of 8,192 (the Transformer's: 1,024).",
             "One seed each. MEGABYTE uses Adafactor and the Llama AdamW, both on a cosine schedule.",

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from ...eval.tasks.trials import percent
 from ...files import write_file
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
@@ -50,7 +51,7 @@ def run(lab: Lab) -> Findings:
     measured = {further: far("tuned", tuned), "RAMba": claimed + far("ramba", ramba), "Mamba-2": baseline}
     results = {name: _by_length(measured[name]) for name in ("RAMba", further, "Mamba-2")}
     table = [[name, f"{n:,}", *_summary(cells)] for name in results for n, cells in results[name].items()]
-    curves = {name: (list(rows), [100 * _share(cells) for cells in rows.values()]) for name, rows in results.items()}
+    curves = {name: (list(rows), *zip(*map(_percent, rows.values()), strict=True)) for name, rows in results.items()}
     ours, theirs = (results[name][length * STRETCH] for name in ("RAMba", "Mamba-2"))
     worst = min(cell["exact_match"] for cell in ours)
     longest, farthest = max(results[further].items())
@@ -90,6 +91,10 @@ def run(lab: Lab) -> Findings:
 
 def _by_length(cells: Cells) -> dict[int, Cells]:
     return {n: [cell for cell in cells if cell["length"] == n] for n in sorted({cell["length"] for cell in cells})}
+
+
+def _percent(cells: Cells) -> tuple[float, float]:
+    return percent(sum(cell["hits"] for cell in cells), sum(cell["trials"] for cell in cells))
 
 
 def _share(cells: Cells) -> float:

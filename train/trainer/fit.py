@@ -15,9 +15,9 @@ from ...files import publishing, writing_as
 from ...models.base import LanguageModel
 from ...models.formats.checkpoint import crc32
 from ...models.loading import load_model
+from ...utils.config_file import read_values
 from ...utils.errors import UserError
 from ...utils.metrics import read_metrics
-from .config_file import read_values
 from .launch import run
 from .recipe import Recipe
 
@@ -44,7 +44,8 @@ def fit(
     """
     recipe = _find_recipe(script) if isinstance(script, str) else script
     named = {"model": None if isinstance(model, torch.nn.Module) else model, "data": data}
-    given = read_values(recipe, {key: value for key, value in named.items() if value is not None} | settings)
+    values = {key: value for key, value in named.items() if value is not None} | settings
+    given = read_values(recipe.settings_class, values, recipe.aliases)
     if isinstance(model, torch.nn.Module):
         if "output_dir" not in given or not isinstance(model, LanguageModel):
             raise UserError("to train from a model object, give one of longzoo's own, and an output_dir for its copy")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...models.state import from_named, map_tensors, named_tensors
+from ...models.state import from_named, map_tensors, memories, named_tensors
 from ...utils.cli import flag
 from ...utils.errors import UserError
 from ...utils.ranks import Ranks
@@ -82,7 +82,7 @@ class InitialState(Carry[StateSettings]):
     def after_update(self, step: int, engine: Engine, carry: Any) -> Mapping[str, float]:
         """Per layer, the L2 norm of a row's state, averaged over all rows."""
         s, memory = self.settings, self.recipe.memory
-        layers = {index: list(found.values()) for index, own in enumerate(carry or ()) if (found := _memories(own))}
+        layers = {index: list(found.values()) for index, own in enumerate(carry or ()) if (found := memories(own))}
         if not layers:
             return {}
         if s.initial_state == "noise":
@@ -104,27 +104,18 @@ def resets_before(update: int, schedule: ResetSchedule, interval: int) -> bool:
 
 def fit_noise(moments: Tensor | None, state: Any, ranks: Ranks, momentum: float) -> Tensor:
     """Update the running mean and mean square of each channel or head: for one tensor after another, in one vector."""
-    means = [power.mean((0, 2)) for x in _memories(state).values() for power in (x, x.square())]
+    means = [power.mean((0, 2)) for x in memories(state).values() for power in (x, x.square())]
     latest = ranks.sum(torch.cat(means)) / ranks.world_size
     return latest if moments is None else latest.lerp(moments.flatten(), momentum)
 
 
 def draw_noise(moments: Tensor, zero: Any, generators: list[np.random.Generator]) -> Any:
     """`zero` with Gaussian memories of those moments, each row's from its own generator."""
-    named, memories = dict(named_tensors(zero)), _memories(zero)
+    named, blanks = dict(named_tensors(zero)), memories(zero)
     for (name, x), own in zip(
-        memories.items(), moments.flatten().split([2 * x.shape[1] for x in memories.values()]), strict=True
+        blanks.items(), moments.flatten().split([2 * x.shape[1] for x in blanks.values()]), strict=True
     ):
         mean, square = own.view(2, -1, 1)
         noise = torch.from_numpy(np.stack([rng.standard_normal(x.shape[1:], dtype=np.float32) for rng in generators]))
         named[name] = (mean + (square - mean.square()).clamp_min(0).sqrt() * noise).view_as(named[name]).to(named[name])
     return from_named(named, zero)
-
-
-def _memories(state: Any) -> dict[str, Tensor]:
-    """The real tensors as (rows, channels or heads, rest), but for a field `conv`, which only holds recent inputs."""
-    return {
-        name: x.reshape(len(x), x.shape[1:2].numel(), -1).float()
-        for name, x in named_tensors(state)
-        if x.is_floating_point() and x.numel() and not name.endswith(".conv")
-    }

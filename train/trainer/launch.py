@@ -44,16 +44,17 @@ def run(recipe_class: type[Recipe[Any]], given: Mapping[str, Any], argv: Sequenc
     """`train` from the flags' values; returns the run's folder. Only a command, which has `argv`, starts processes."""
     with Ranks.detect().starting(meet=not given.get("dry_run")) as launched:
         settings, ranks = resolve(recipe_class, given, launched)
+        folder: Path = settings.folder
         if argv is None and (settings.dry_run or ranks != launched):
             raise UserError("a dry run, and a run that starts its own ranks, need the command line")
         if settings.dry_run:
             recipe = recipe_class(settings, ranks, torch.device("meta"))
             _spend_tokens(recipe, _origin(recipe))
             recipe.say(f"{recipe.name}, preset {settings.preset}\n{describe_plan(recipe)}")
-            return settings.folder
+            return folder
         if argv is not None and ranks.world_size > 1 and not ranks.launched:
             _start_ranks(recipe_class, argv, ranks)
-            return settings.folder
+            return folder
         recipe = recipe_class(settings, ranks, ranks.claim_device(settings.device, settings.threads))
         _spend_tokens(recipe, origin := _origin(recipe))
         _prepare(recipe)
@@ -70,7 +71,7 @@ def run(recipe_class: type[Recipe[Any]], given: Mapping[str, Any], argv: Sequenc
             raise SystemExit(0)  # a caller must not go on as though training were over
         if ranks.is_main:
             _report(recipe, shortfall)
-    return settings.folder
+    return folder
 
 
 def _origin(recipe: Recipe[Any]) -> dict[str, Any] | None:

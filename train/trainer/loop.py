@@ -176,7 +176,9 @@ class Loop:
 
 def summarise(metrics: Mapping[str, Any]) -> str:
     return ", ".join(
-        f"{key} {value:.4f}" if isinstance(value, float) else f"{key} {value}" for key, value in metrics.items()
+        f"{key} {value:.4f}" if isinstance(value, float) else f"{key} {value}"
+        for key, value in metrics.items()
+        if not key.endswith("_error")
     )
 
 

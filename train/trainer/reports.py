@@ -5,44 +5,59 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ...eval.scoring.held_out import tile
-from ...eval.scoring.rows import position_buckets, score_rows
+from ...eval.scoring.rows import Row, position_buckets, score_rows
 from ...files import write_json
 from ...models.base import LanguageModel
 from ...models.generation import generate
-from ...utils.plots import line_plot
+from ...utils.plots import Line, line_plot, plot_files
 from .parts import Part
 from .recipe import Recipe
 
 
 class LossByPosition(Part[Any]):
-    """Streams held-out rows of `length` tokens, and writes loss_by_position.png and .json."""
+    """Held-out loss by position in rows of up to `length` tokens, as loss_by_position.json and a plot.
+
+    Every range of positions scores the same tokens, in rows that start earlier and earlier. Else the curve would
+    mostly show which passages are hard.
+    """
+
+    MOST_TOKENS = 2**16  # for each range, unless one row has more
 
     def __init__(self, recipe: Recipe[Any], length: int, resets: bool = False) -> None:
         super().__init__(recipe)
         self._length, self._resets = length, resets
 
     def outputs(self) -> list[Path]:
-        return [self.settings.folder / f"loss_by_position.{kind}" for kind in ("json", "png")]
+        numbers = self.settings.folder / "loss_by_position.json"
+        return [numbers, *plot_files(numbers.with_suffix(self.recipe.tracker.picture.suffix))]
 
     def finish(self, load: Callable[[], LanguageModel]) -> None:
-        s, valid, (numbers, picture) = self.settings, self.recipe.valid_data, self.outputs()
-        if len(valid) < 2:
+        s, recipe, (numbers, picture, _) = self.settings, self.recipe, self.outputs()
+        if len(valid := recipe.valid_data) < 2:
             return
-        tiles = [row for row in tile(valid, self._length, 16 * self._length, self._resets) if row.scored_from == 1]
-        buckets = position_buckets(len(tiles[0]) - 1) if len(tiles[0]) > 2 else [(1, 2)]
-        scores = score_rows(
-            load(), tiles, self.recipe.tokenizer.token_bytes, buckets, slice_length=s.seq_length
-        ).scores()
+        length = min(self._length, len(valid) - 1)
+        buckets = position_buckets(length, first=4) if length > 1 else [(1, 2)]
+        # Each token is read twice for each range. That is to cost no more than a twentieth of the training.
+        affordable = 3 * recipe.total_steps * s.rows_per_step * recipe.row_length // (40 * len(buckets))
+        begin = buckets[-1][0]
+        end = min(len(valid), begin + max(length, min(affordable, self.MOST_TOKENS, s.eval_tokens or affordable)))
+        scores = []
+        for first, stop in buckets:
+            starts = range(begin - first, end - first, stop - first)
+            rows = (Row(valid, at, min(end, at + stop), scored_from=first, resets=self._resets) for at in starts)
+            size = max(s.rows_per_eval * s.seq_length // min(stop, s.seq_length), 1)
+            tally = score_rows(load(), rows, recipe.tokenizer.token_bytes, batch_size=size, slice_length=s.seq_length)
+            scores.append(tally.score())
         table = [
             {"first": first, "stop": stop, "loss": score.loss, "loss_error": score.loss_error, "tokens": score.tokens}
             for (first, stop), score in zip(buckets, scores, strict=True)
         ]
         write_json(numbers, table)
         middles = [math.sqrt(first * stop) for first, stop in buckets]
+        line = Line(middles, [score.loss for score in scores], [score.loss_error for score in scores])
         line_plot(
             picture,
-            {f"held out, {len(tiles)} rows": (middles, [score.loss for score in scores])},
+            {f"the same {scores[0].tokens:,} held-out tokens": line},
             xlabel="position (tokens since the state was zero)",
             ylabel="loss (nats per token)",
             logx=True,

@@ -13,11 +13,11 @@ import torch
 
 from ...models.config import convert
 from ...utils.cli import flag
+from ...utils.config_file import read_config, read_values
 from ...utils.errors import UserError
 from ...utils.metrics import last_line
 from ...utils.ranks import Ranks
 from .branch import find_trunk
-from .config_file import read_config, read_values
 from .parts import S
 from .recipe import Recipe
 from .run_folder import is_record, read_record, read_run_file
@@ -96,7 +96,7 @@ def _read_config(recipe: type[Recipe[Any]], flags: Mapping[str, Any]) -> tuple[d
         trunk = {"branch_from": record["trunk"]["checkpoint"]} if record.get("trunk") else {}
         return dict(flags), _heritage(recipe, record) | trunk
     try:
-        if "config" in (own := read_values(recipe, values)):
+        if "config" in (own := read_values(recipe.settings_class, values, recipe.aliases)):
             raise UserError("a config file cannot name another")
         _read_config(recipe, own)
     except UserError as error:

@@ -37,7 +37,7 @@ class TrainSettings(DataSettings):
     seq_length: int = 256
     """Tokens per row."""
     max_steps: int | None = None
-    """Optimiser updates (default: as many as the data allows). May be raised when resuming."""
+    """Optimiser updates; with None, as many as the data allows. May be raised when resuming."""
     max_tokens: Count | None = None
     """A budget in tokens instead, such as 2e9. It is rounded up to whole updates."""
     global_batch_size: int | None = None

@@ -77,6 +77,10 @@ class Chat:
                 )
         return text, spans
 
+    def prompt(self, messages: Sequence[Message]) -> str:
+        """The text that the assistant's next turn follows."""
+        return self._render(messages, add_generation_prompt=True)[0]
+
     @functools.cached_property
     def closing(self) -> str:
         """What follows the content of an assistant's last turn."""

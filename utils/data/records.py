@@ -104,8 +104,8 @@ class Encoder:
         for start, stop in spans if self.masks else ():
             ignored[tokens_before(start) : tokens_before(stop)] = False
         notes = ("it has examples with no answer, which nothing is learned from",) * bool(len(ids) and ignored.all())
-        start = [tokenizer.bos_id or 0] * (is_text and tokenizer.adds_bos and not tokenizer.is_bytes)  # as for a prompt
-        ids, ignored = np.insert(ids, 0, start), np.insert(ignored, 0, [self.masks] * len(start))
+        head = [tokenizer.bos_id or 0] * (is_text and tokenizer.adds_bos and not tokenizer.is_bytes)  # as for a prompt
+        ids, ignored = np.insert(ids, 0, head), np.insert(ignored, 0, [self.masks] * len(head))
         return Block(ids.astype(self.dtype(is_text)), _NO_ENDS, is_text, where, notes, ignored, not is_text)
 
     def pick(self, record: Mapping[str, Any]) -> Any:

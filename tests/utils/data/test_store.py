@@ -104,7 +104,7 @@ def test_a_version_1_store_keeps_opening_with_the_same_fingerprint(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "format version 2; upgrade"),
+        ({"version": 3}, "format version 3; upgrade"),
         ({"tokens": 9}, "damaged .tokens.bin has 8 bytes, not 9"),
         ({"tokenizer": {"name": "gpt2", "fingerprint": "0"}}, "another tokenizer, gpt2"),
         ({"max_id": 257}, "outside the vocabulary"),

@@ -94,17 +94,17 @@ def test_json_in_any_layout(tmp_path, monkeypatch, block):
 
 
 @pytest.mark.parametrize("form", ["json", "jsonl", "csv", "parquet"])
-@pytest.mark.parametrize("masks_prompt", [False, True])
-def test_padding_is_dropped_and_labels_are_reported(tmp_path, capsys, form, masks_prompt):
+@pytest.mark.parametrize("unlike", [False, True])
+def test_padding_is_dropped_and_other_labels_are_reported(tmp_path, capsys, form, unlike):
     rows = {"input_ids": [[5, 6, 999], [999, 0, 8]], "attention_mask": [[1, 1, 0], [0, 1, 1]]}
-    frame = pandas.DataFrame(rows | {"labels": [[5, 6, -100], [-100, -100 if masks_prompt else 0, 8]]})
+    frame = pandas.DataFrame(rows | {"labels": [[5, 6, -100], [-100, 7 if unlike else 0, 8]]})
     if form.startswith("json"):
         frame.to_json(tmp_path / f"a.{form}", orient="records", lines=form == "jsonl")
     else:
         getattr(frame, f"to_{form}")(tmp_path / f"a.{form}")
     for _ in ("converted", "cached"):
         assert load(tmp_path) == [[5, 6], [0, 8]]
-        assert ("labels are not used" in capsys.readouterr().err) == masks_prompt
+        assert ("labels are not used" in capsys.readouterr().err) == unlike
 
 
 def test_a_record_over_the_limit_is_refused_in_every_format(tmp_path, monkeypatch):

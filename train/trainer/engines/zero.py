@@ -38,6 +38,8 @@ class ZeroEngine(Engine):
 
     def close(self) -> None:
         self._zero.destroy()
+        if not self.ranks.launched:
+            del os.environ["LOCAL_RANK"]  # other libraries take it for the sign of a launcher
         require("deepspeed.utils.groups")._WORLD_GROUP = None  # else this process's next run would use the dead group
 
     def _build(self, plan: ModelPlan, weights: Weights, make_optimizer: MakeOptimizer, saved: Saved | None) -> None:
@@ -69,9 +71,18 @@ class ZeroEngine(Engine):
             raise UserError(f"--strategy deepspeed works with AdamW only, not {name}; use --strategy ddp")
         if stage == 3:  # gather a block's weights together, since blocks use their children's without calling them
             deepspeed.utils.set_z3_leaf_modules(self.module, list({type(block) for block in self.module.blocks()}))
+            for table in (
+                m for m in self.module.modules() if isinstance(m, nn.Embedding) and not m.weight.requires_grad
+            ):
+                # ZeRO-3 frees a block's weights once its input has a gradient, or at once if that needs none.
+                table.register_forward_hook(lambda _, __, output: output.requires_grad_(torch.is_grad_enabled()))
         self._zero = deepspeed.initialize(model=self.module, optimizer=self.optimizer, config=config)[0]
         self.model = self._zero
-        for head in (child for name, child in self.module.named_children() if name.endswith("head")):
+        for head in (
+            child
+            for name, child in self.module.named_children()
+            if name.endswith("head") and "forward" not in vars(child)
+        ):
             # ZeRO-3's hooks would turn the fused loss off, and it gathers the head's weights without them too.
             head._forward_hooks.clear()
             head._forward_pre_hooks.clear()
@@ -132,4 +143,6 @@ class ZeroEngine(Engine):
             for key in _MOMENTS:
                 if (saved_key := f"optimizer/{name}/{key}") in keys:
                     moment = saved.read(saved_key).to(self.device)
+                    if self.settings.zero_stage == 3:  # which cuts equal parts, and forgets to pad the last
+                        moment = nn.functional.pad(moment.flatten(), (0, -moment.numel() % self.ranks.world_size))
                     require("deepspeed.utils").safe_set_full_optimizer_state(parameter, moment, key)

@@ -1,19 +1,16 @@
-"""Settings that come as keys and values: from the file of --config, or from `fit`'s arguments."""
+"""Settings that come as keys and values: from the file of --config, or from a function's arguments."""
 
 import json
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import yaml
 
-from ...models.formats.folder import read_json
-from ...utils.cli import flag, flag_names, nearest, read_flags
-from ...utils.errors import UserError
-
-if TYPE_CHECKING:
-    from .recipe import Recipe
+from ..models.formats.folder import read_json
+from .cli import flag, flag_names, nearest, read_flags
+from .errors import UserError
 
 
 def read_config(file: Path) -> dict[str, Any]:
@@ -37,9 +34,9 @@ def _read_toml(content: bytes) -> Any:
     return tomllib.loads(content.decode("utf-8-sig"))
 
 
-def read_values(recipe: type["Recipe[Any]"], values: Mapping[str, Any]) -> dict[str, Any]:
+def read_values(settings_class: Any, values: Mapping[str, Any], aliases: Mapping[str, str]) -> dict[str, Any]:
     """What `read_flags` gives for the same settings as flags. `set` may also be a mapping."""
-    known, words, empty = flag_names(recipe.settings_class, recipe.aliases), list[str](), {}
+    known, words, empty = flag_names(settings_class, aliases), list[str](), {}
     for key, value in values.items():
         if (name := flag(str(key).lstrip("-"))) not in known:
             raise UserError(f"there is no setting {key!r}{nearest(name[2:], [each[2:] for each in known])}")
@@ -53,7 +50,7 @@ def read_values(recipe: type["Recipe[Any]"], values: Mapping[str, Any]) -> dict[
             words += [name, *map(_word, value)]
         elif name != "--import":
             empty[known[name]] = ()
-    return empty | read_flags(recipe.settings_class, words, recipe.aliases)
+    return empty | read_flags(settings_class, words, aliases)
 
 
 def _assignments(values: Mapping[str, Any], prefix: str = "") -> list[str]:

@@ -1,0 +1,1 @@
+"""What `longzoo compare` sets side by side: runs, or the results of benchmarks."""
