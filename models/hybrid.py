@@ -8,16 +8,19 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .base import named_weights
 from .causal import CausalModel, blank_embeddings
 from .config import build_config, convert, require_positive
 from .errors import ModelError
-from .layers import MLP, Attention, AttentionConfig, Block, Mixer, RMSNorm, Stack, register_mixer
+from .layers import MLP, Attention, AttentionConfig, Block, Context, Mixer, RMSNorm, Stack, register_mixer
+from .layers.norms import ZeroCenteredRMSNorm
 from .layers.rope import Rope
+from .layers.stack import scaled
 from .mamba import MambaConfig, MambaMixer, init_mamba_weight
 from .mamba2 import Mamba2Config, Mamba2Mixer, init_mamba2_weight
+from .mamba3 import Mamba3Config, Mamba3Mixer, init_mamba3_weight
 from .registry import MIXERS
 from .roles import DECAYING
 
@@ -34,9 +37,17 @@ class HybridConfig:
     tie_embeddings: bool = True
     bos_token_id: int | None = None
     eos_token_id: int | tuple[int, ...] | None = 256
+    mlp_bias: bool = False
+    joined_mlp: bool = False  # one matrix gives the gate and the value
+    zero_centered_norms: bool = False  # the stream's norms scale by 1 + weight
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0  # of what each mixer and MLP adds
+    logit_multiplier: float = 1.0
 
     def __post_init__(self) -> None:
-        require_positive(self, "n_layer", "d_model", "vocab_size")
+        require_positive(
+            self, "n_layer", "d_model", "vocab_size", "embedding_multiplier", "residual_multiplier", "logit_multiplier"
+        )
         require_positive(self, "mlp_width", "norm_epsilon", or_zero=True)
         if not self.layers:
             raise ModelError("layers must name at least one mixer")
@@ -49,12 +60,12 @@ class HybridConfig:
 
 class Hybrid(CausalModel):
     family = "hybrid"
-    config_class = HybridConfig
-    config: HybridConfig
-    presets: ClassVar[Mapping[str, HybridConfig]] = {"hybrid-tiny": HybridConfig()}
+    config_class: ClassVar[type[Any]] = HybridConfig
+    presets: ClassVar[Mapping[str, Any]] = {"hybrid-tiny": HybridConfig()}
 
-    def __init__(self, config: HybridConfig) -> None:
-        c, known = config, MIXERS.all()
+    def __init__(self, config: Any) -> None:
+        c = self.layout = self.lay_out(config)
+        known = MIXERS.all()
         for name in sorted({*c.layers, *c.mixers} - known.keys()):
             raise ModelError(
                 f"there is no mixer {name!r} among {', '.join(known)}; "
@@ -63,8 +74,17 @@ class Hybrid(CausalModel):
         self._names = list(itertools.islice(itertools.cycle(c.layers), c.n_layer))
         self._undealt: dict[str, Tensor] = {}
         blocks = [_block(c, name) for name in self._names]
-        stack = Stack(blocks, RMSNorm(c.d_model, c.norm_epsilon), blank_embeddings(c.vocab_size, c.d_model), True)
+        stack = Stack(blocks, _norm(c), blank_embeddings(c.vocab_size, c.d_model), True)
         super().__init__(config, stack, tied=c.tie_embeddings)
+
+    @classmethod
+    def lay_out(cls, config: Any) -> HybridConfig:
+        """A subclass may have a config of its own."""
+        return config  # type: ignore[no-any-return]
+
+    def read(self, hidden: Tensor, state: Any, context: Context, last_only: bool) -> tuple[Tensor, Any]:
+        hidden, state = super().read(scaled(hidden, self.layout.embedding_multiplier), state, context, last_only)
+        return scaled(hidden, self.layout.logit_multiplier), state
 
     def init_weight(self, name: str, weight: Tensor) -> None:
         """A block's weights are what its constructors leave, so one is built aside and dealt out."""
@@ -72,11 +92,11 @@ class Hybrid(CausalModel):
             case ["backbone", "layers", index, *_]:
                 if name not in self._undealt:
                     with torch.device("cpu"):
-                        block = _block(self.config, self._names[int(index)])
+                        block = _block(self.layout, self._names[int(index)])
                     self._undealt |= {f"backbone.layers.{index}.{key}": x.detach() for key, x in named_weights(block)}
                 weight.copy_(self._undealt.pop(name))
             case ["backbone", "norm_f", _]:
-                weight.fill_(1)
+                weight.fill_(0 if self.layout.zero_centered_norms else 1)
             case _:
                 weight.normal_(std=0.02)
 
@@ -99,8 +119,12 @@ def _block(c: HybridConfig, name: str) -> Block:
     for module in mixer.modules():
         for key in (key for key, value in vars(module).items() if isinstance(value, Tensor)):
             raise ModelError(f"the mixer {name!r} keeps the tensor {key} as an attribute; use register_buffer for it")
-    mlp = (RMSNorm(c.d_model, c.norm_epsilon), MLP(c.d_model, c.mlp_width)) if c.mlp_width else ()
-    return Block(RMSNorm(c.d_model, c.norm_epsilon), mixer, *mlp)
+    mlp = MLP(c.d_model, c.mlp_width, c.mlp_bias, joined="gate_up" if c.joined_mlp else None) if c.mlp_width else None
+    return Block(_norm(c), mixer, mlp and _norm(c), mlp, c.residual_multiplier)
+
+
+def _norm(c: HybridConfig) -> nn.Module:
+    return (ZeroCenteredRMSNorm if c.zero_centered_norms else RMSNorm)(c.d_model, c.norm_epsilon)
 
 
 @register_mixer("mamba")
@@ -112,12 +136,22 @@ def mamba(d_model: int, d_state: int = 16, d_conv: int = 4, expand: float = 2, d
 @register_mixer("mamba2")
 def mamba2(
     d_model: int, d_state: int = 32, d_conv: int = 4, expand: float = 2, head_dim: int = 32, groups: int = 1,
-    delta_ratio: float = 1.0,
+    **options: Any,
 ) -> Mixer:  # fmt: skip
+    """`options` are fields of `Mamba2Config`, such as delta_ratio."""
     heads = _heads(int(convert("expand", expand, float) * d_model), head_dim)
     sizes = dict(hidden_size=d_model, state_size=d_state, conv_kernel=d_conv, expand=expand, num_heads=heads)
-    sizes |= dict(head_dim=head_dim, n_groups=groups, delta_ratio=delta_ratio)
-    return _initialised(Mamba2Mixer(build_config(Mamba2Config, sizes)), init_mamba2_weight)
+    sizes |= dict(head_dim=head_dim, n_groups=groups)
+    return _initialised(Mamba2Mixer(build_config(Mamba2Config, options | sizes)), init_mamba2_weight)
+
+
+@register_mixer("mamba3")
+def mamba3(
+    d_model: int, d_state: int = 32, expand: float = 2, head_dim: int = 32, groups: int = 1, **options: Any
+) -> Mixer:
+    """`options` are fields of `Mamba3Config`, such as rope_fraction."""
+    sizes = dict(d_model=d_model, n_layer=1, d_state=d_state, expand=expand, headdim=head_dim, ngroups=groups)
+    return _initialised(Mamba3Mixer(build_config(Mamba3Config, sizes | options)), init_mamba3_weight)
 
 
 @register_mixer("attention")
@@ -146,7 +180,7 @@ def _heads(width: int, head_dim: int) -> int:
 
 
 @torch.no_grad()
-def _initialised(mixer: MambaMixer | Mamba2Mixer, init: Callable[[Any, str, Tensor], None]) -> Mixer:
+def _initialised(mixer: MambaMixer | Mamba2Mixer | Mamba3Mixer, init: Callable[[Any, str, Tensor], None]) -> Mixer:
     for name, weight in mixer.named_parameters():
         if not weight.is_meta:
             init(mixer.config, name, weight)

@@ -47,15 +47,10 @@ class ModelPlan:
 
     def weight(self, name: str) -> Tensor:
         """One weight on the CPU, real numbers in float32: read from the folder, or drawn from torch's generator."""
-        blank = self._blanks[name]
-        weight = torch.empty(
-            blank.shape, dtype=torch.float32 if blank.is_floating_point() else blank.dtype, device="cpu"
-        )
         if self._folder is None:
-            self.model.init_weight(name, weight)
-            return weight
+            return self._drawn(name)
         key, *tied = self._keys[name]
-        weight.copy_(self._folder.tensor(key))
+        weight = self._empty(name).copy_(self._folder.tensor(key))
         for other in tied:
             if not torch.equal(weight, self._folder.tensor(other).to(weight)):
                 raise ModelError(f"{self._folder.path}: the config ties {other} to {key}, but their values differ")
@@ -95,6 +90,14 @@ class ModelPlan:
     def flops_per_token(self, length: int) -> float:
         """Of training."""
         return self.model.flops_per_token(length)
+
+    def _empty(self, name: str) -> Tensor:
+        blank = self._blanks[name]
+        return torch.empty(blank.shape, dtype=torch.float32 if blank.is_floating_point() else blank.dtype, device="cpu")
+
+    def _drawn(self, name: str) -> Tensor:
+        self.model.init_weight(name, weight := self._empty(name))
+        return weight
 
     def _construct(self) -> LanguageModel:
         with torch.device("meta"):

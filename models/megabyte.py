@@ -102,6 +102,11 @@ def _transformer(width: int, layers: int, heads: int, alibi: bool, window: int |
     )
 
 
+class _SideBySide(nn.ModuleList):
+    def forward(self, ids: Tensor) -> Tensor:
+        return torch.cat([table(ids) for table in self], -1)
+
+
 class Megabyte(MegabyteFormat):
     family = "megabyte"
     config_class = MegabyteConfig
@@ -179,7 +184,7 @@ class Megabyte(MegabyteFormat):
         """The paper variant has a table for each stack, and its embeddings are the two side by side."""
         if self.config.variant == "alibi":
             return self.embedding
-        return lambda ids: torch.cat((self.embedding(ids), self.local_embedding(ids)), -1)
+        return _SideBySide([self.embedding, self.local_embedding])
 
     def _lay_out(
         self, inputs: Tensor, state: MegabyteState, counts: list[int], reset: Tensor | None, mask: Tensor | None

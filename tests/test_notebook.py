@@ -18,7 +18,7 @@ IDS = torch.randint(200, (2, 21), generator=torch.Generator().manual_seed(0))
 
 
 def test_strings_in_give_strings_out():
-    model = tiny("mamba")
+    model = tiny("llama")
     [ids] = longzoo.generate(model, [list(b"ab")], 9, temperature=0, eos_id=256)
     text = bytes(ids).decode(errors="replace")
     assert longzoo.generate(model, "ab", 9, temperature=0) == text
@@ -110,10 +110,12 @@ def test_a_trace_ends_in_what_the_head_reads(kind):
         )
 
 
-@pytest.mark.parametrize("mixer", ["mamba", "mamba2", "gated_delta"])
+@pytest.mark.parametrize("mixer", ["mamba", "mamba2", "gated_delta", "mamba3"])
 @torch.no_grad()
 def test_decay_and_state_norm_are_the_recurrences_own(mixer, tmp_path):
-    options = {"max_beta": 1e-9} if mixer == "gated_delta" else {"delta_ratio": 0.5}  # so that only decay forgets
+    options = {"gated_delta": {"max_beta": 1e-9}, "mamba3": {}}.get(
+        mixer, {"delta_ratio": 0.5}
+    )  # so that only decay forgets
     model = tiny("hybrid", layers=[mixer, "window"], n_layer=2, mixers={mixer: options})
     found = longzoo.trace(model, IDS)
     for position in (0, 9, 20):

@@ -61,7 +61,9 @@ def settle_tokenizer(model: LanguageModel, name: str | None) -> None:
 
 
 def for_transformers(model: Any) -> LanguageModel:
-    if model.export_config().get("model_type") not in ("mamba", "mamba2", "llama"):
+    if model.export_config().get("model_type") not in ("mamba", "mamba2", "llama") and not hasattr(
+        model, "architecture"
+    ):
         raise UserError(f"transformers has no model like this {model.family}; use --format longzoo")
     plain: LanguageModel = model
     if getattr(model.config, "delta_ratio", 1.0) != 1.0:
@@ -75,7 +77,9 @@ def for_transformers(model: Any) -> LanguageModel:
 
 def write_state_spaces(model: Any, folder: Path, dtype: torch.dtype) -> None:
     if not hasattr(model, "to_state_spaces"):
-        raise UserError(f"state-spaces' format holds Mamba and Mamba-2, not {model.family}; use --format longzoo")
+        raise UserError(
+            f"state-spaces' format holds Mamba, Mamba-2 and Mamba-3, not {model.family}; use --format longzoo"
+        )
     config, weights = model.to_state_spaces()
     cast = {id(weight): _cast(name, weight, dtype) for name, weight in weights.items()}  # tied weights stay one
     torch.save({name: cast[id(weight)] for name, weight in weights.items()}, folder / "pytorch_model.bin")

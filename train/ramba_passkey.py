@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from longzoo.models.loading import ModelPlan
-from longzoo.train.papers.ramba.model_types import find_type
+from longzoo.train.papers.ramba.model_types import plan_type
 from longzoo.train.papers.ramba.parts import Answers, MemoryReset, NeedleRows, PassedPieces
 from longzoo.train.papers.ramba.settings import RambaSettings as Settings
 from longzoo.train.trainer import Parts, Recipe, train
-from longzoo.train.trainer.starting_model import plan_start, require_causal
+from longzoo.train.trainer.starting_model import require_causal
 from longzoo.utils.errors import UserError
 
 
@@ -45,7 +45,7 @@ class RambaPasskey(Recipe[Settings]):
         "eval_steps": "eval_every",
         "save_steps": "save_every",
     }
-    model_flags = ("model", "config_path", "checkpoint_path")
+    model_flags = ("model", "config_path", "checkpoint_path", "graft")
 
     @classmethod
     def adjust(cls, s: Settings, given: Collection[str]) -> Settings:
@@ -59,6 +59,12 @@ class RambaPasskey(Recipe[Settings]):
             raise UserError("--primer-steps is for --task passkey")
         if s.model is not None and (s.config_path or s.checkpoint_path):
             raise UserError("--model stands for --config-path and --checkpoint-path; give it alone, or those")
+        if s.graft is not None and (s.model or s.checkpoint_path):
+            raise UserError(
+                "--graft names the weights to start from; give the retrieval layers' sizes with --config-path"
+            )
+        if s.trainable == "hsa" and s.lora_rank is not None:
+            raise UserError("--trainable hsa trains no adapters; use --trainable lora, or leave out --lora-rank")
         return dataclasses.replace(
             s,
             max_steps=None if "total_steps" in given else s.max_steps,
@@ -68,14 +74,12 @@ class RambaPasskey(Recipe[Settings]):
 
     @classmethod
     def fresh_defaults(cls, s: Settings) -> dict[str, Any]:
-        return (
-            {"tokenizer": "bytes"}
-            if s.preset == "demo" and not (s.model or s.checkpoint_path)
-            else super().fresh_defaults(s)
-        )
+        if s.preset == "demo" and not (s.model or s.checkpoint_path or s.graft):
+            return {"tokenizer": "bytes"}
+        return super().fresh_defaults(dataclasses.replace(s, model=s.model or s.graft))
 
     def plan_model(self) -> ModelPlan:
-        return plan_start(self.settings, find_type(self.settings))
+        return plan_type(self.settings)
 
     def choose_parts(self) -> Parts:
         require_causal(self.plan.model, self.settings.seq_length)

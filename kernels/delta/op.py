@@ -1,13 +1,35 @@
-"""The public function of the gated delta rule."""
+"""The public function of the gated delta rule.
+
+The decays and write strengths are small tensors, so `reset` and `mask` are applied to them here.
+`cpu.py` and `gpu.py` follow `runtime.Kernel`, with no axis empty:
+
+    saved_shapes(batch, length, heads, K, V) -> the shapes of `errors` and `checkpoints`, in the backend's own layout
+    forward(q, k, v, log_decay, beta, initial_state, scale, save)
+        -> o (v's type), state, errors, checkpoints (all float32; the last two of shape (0,) unless `save`)
+    backward(do, dstate, q, k, v, log_decay, beta, initial_state, scale, errors, checkpoints)
+        -> dq, dk, dv, dlog_decay, dbeta, dinitial_state
+
+    q, k              (batch, length, key heads, K); adjacent heads share a key head
+    v, o, do          (batch, length, heads, V)
+    log_decay, beta   (batch, length, heads) float32, contiguous: both 0 at padding, and log_decay −∞ at a reset
+    initial_state     (batch, heads, K, V) float32, contiguous, or None
+
+A step's error is v − Sᵀk, of which it writes the share beta. With the errors kept, the CPU's backward rebuilds the
+states between checkpoints by one matmul and no solve.
+"""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..runtime import check_flags, check_floats, check_rank, compute_dtype
+from ..runtime import Kernel, check_flags, check_floats, check_rank, choose_backend, compute_dtype
 from ..runtime.autocast import without_autocast
+from ..runtime.backend import implementation
 from . import reference
+
+LONGEST_GPU_KEY = 256  # a program holds whole columns of the state
 
 
 def gated_delta_rule(
@@ -53,7 +75,8 @@ def gated_delta_rule(
     if not -math.inf < scale < math.inf:
         raise ValueError(f"scale must be finite, not {scale}")
 
-    wide = compute_dtype(q, k, v, log_decay, beta, initial_state)
+    floats = (q, k, v, log_decay, beta, initial_state)
+    backend, wide = choose_backend("delta", backend, *floats), compute_dtype(*floats)
     log_decay, beta = log_decay.to(wide), beta.to(wide)
     if reset is not None:
         log_decay = log_decay.masked_fill(reset[..., None], -torch.inf)
@@ -61,5 +84,25 @@ def gated_delta_rule(
         log_decay, beta = (tensor.masked_fill(~mask[..., None], 0) for tensor in (log_decay, beta))
     initial_state = None if initial_state is None else initial_state.to(wide).contiguous()
     inputs = (q, k, v, log_decay.contiguous(), beta.contiguous(), initial_state, float(scale))
-    with without_autocast(q.device):
-        return reference.gated_delta_rule(*inputs)
+    if backend == "reference" or v.numel() == 0 or K == 0 or (backend == "triton" and K > LONGEST_GPU_KEY):
+        with without_autocast(q.device):
+            return reference.gated_delta_rule(*inputs)
+    o, state = KERNEL(backend, *inputs)
+    return o, state
+
+
+def _fake(backend: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    (batch, length, heads, V), K, save = v.shape, k.shape[3], rest[-1]
+    saved = implementation("delta", backend).saved_shapes(batch, length, heads, K, V) if save else [(0,), (0,)]
+    state = v.new_empty((batch, heads, K, V), dtype=torch.float32)
+    return v.new_empty(v.shape), state, *map(state.new_empty, saved)
+
+
+KERNEL = Kernel(
+    "delta",
+    inputs="Tensor q, Tensor k, Tensor v, Tensor log_decay, Tensor beta, Tensor? initial_state",
+    options="float scale",
+    outputs=2,
+    saved=2,
+    fake=_fake,
+)

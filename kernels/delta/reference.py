@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..ssd.reference import decay_matrix
 
-CHUNK = 64
+CHUNK = 32
 
 
 def gated_delta_rule(

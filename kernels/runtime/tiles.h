@@ -50,6 +50,10 @@ struct Tile {
             UNROLL for (Index r = 0; r < TILE_ROWS; r++)
                 UNROLL for (Index v = 0; v < VECS; v++) sums[r][v] += a[r * down] * ((const Vec*)b)[v];
     }
+    // Adds a multiple of one of the tile's own rows to another: a step of substitution.
+    INLINE void add_row(Index to, Index from, float factor) {
+        UNROLL for (Index v = 0; v < VECS; v++) sums[to][v] += factor * sums[from][v];
+    }
     // Calls visit(row, column, vector) on each vector.
     template <class Visit>
     INLINE void each(const Visit& visit) {

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import Library
-from ..runtime.memory import empty
+from ..runtime.memory import empty, empty_like
 from ..runtime.native import rows
 
 LIBRARY = Library(Path(__file__).with_name("ssd.cpp"))
@@ -24,18 +24,20 @@ def checkpoint_shape(batch: int, length: int, heads: int, p: int, n: int) -> tup
 def forward(
     x: Tensor,
     step: Tensor,
-    A: Tensor,
+    A: Tensor | None,
     B: Tensor,
     C: Tensor,
     D: Tensor | None,
     initial_state: Tensor | None,
+    log_decay: Tensor | None,
+    own_step: Tensor | None,
     reset: Tensor | None,
     save: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     (batch, length, heads, p), n = x.shape, B.shape[3]
     y, state = empty(x.shape, x.dtype), step.new_empty(batch, heads, p, n)
     checkpoints = empty(checkpoint_shape(batch, length, heads, p, n) if save else (0,))
-    inputs = (rows(x), rows(step), A, rows(B), rows(C), rows(D), reset, _heads_per_task(x, B))
+    inputs = (rows(x), rows(step), A, rows(B), rows(C), rows(D), log_decay, own_step, reset, _heads_per_task(x, B))
     LIBRARY.call("ssd_forward", *inputs, rows(initial_state), y, state, checkpoints if save else None)
     return y, state, checkpoints
 
@@ -45,11 +47,13 @@ def backward(
     dstate: Tensor,
     x: Tensor,
     step: Tensor,
-    A: Tensor,
+    A: Tensor | None,
     B: Tensor,
     C: Tensor,
     D: Tensor | None,
     initial_state: Tensor | None,
+    log_decay: Tensor | None,
+    own_step: Tensor | None,
     reset: Tensor | None,
     checkpoints: Tensor,
 ) -> tuple[Tensor | None, ...]:
@@ -58,11 +62,11 @@ def backward(
     dx, dstep = empty(x.shape, x.dtype), step.new_empty(step.shape)
     dA, dD = step.new_empty(batch, heads), step.new_empty(batch, heads, p)
     dB, dC = ((B if slices == 1 else step).new_empty(slices, *B.shape) for _ in range(2))
-    dinitial = None if initial_state is None else step.new_empty(initial_state.shape)
-    inputs = (rows(x), rows(step), A, rows(B), rows(C), rows(D), reset, per_task)
-    LIBRARY.call("ssd_backward", *inputs, checkpoints, rows(dy), rows(dstate), dx, dstep, dA, dB, dC, dD, dinitial)
+    optional = empty_like(initial_state), empty_like(log_decay), empty_like(own_step)
+    inputs = (rows(x), rows(step), A, rows(B), rows(C), rows(D), log_decay, own_step, reset, per_task)
+    LIBRARY.call("ssd_backward", *inputs, checkpoints, rows(dy), rows(dstate), dx, dstep, dA, dB, dC, dD, *optional)
     dB, dC = (parts[0] if slices == 1 else parts.sum(0) for parts in (dB, dC))
-    return dx, dstep, dA.sum(0), dB, dC, None if D is None else dD.sum(0), dinitial
+    return dx, dstep, dA.sum(0), dB, dC, None if D is None else dD.sum(0), *optional
 
 
 def _heads_per_task(x: Tensor, B: Tensor) -> int:

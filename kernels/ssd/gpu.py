@@ -46,10 +46,10 @@ def checkpoint_shape(batch: int, length: int, heads: int, p: int, n: int) -> tup
 
 
 def forward(
-    x: Tensor, step: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, initial_state: Tensor | None,
-    reset: Tensor | None, save: bool,
+    x: Tensor, step: Tensor, A: Tensor | None, B: Tensor, C: Tensor, D: Tensor | None, initial_state: Tensor | None,
+    log_decay: Tensor | None, own_step: None, reset: Tensor | None, save: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    plan = _Plan(x, step, A, B, reset)
+    plan = _Plan(x, step, A, log_decay, B, reset)
     batch, length, heads, p = x.shape
     checkpoints = step.new_empty(checkpoint_shape(batch, length, heads, p, B.shape[3]) if save else 0)
     sources = sequence(x), sequence(B), sequence(C)
@@ -59,10 +59,10 @@ def forward(
 
 
 def backward(
-    dy: Tensor, dstate: Tensor, x: Tensor, step: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None,
-    initial_state: Tensor | None, reset: Tensor | None, checkpoints: Tensor,
+    dy: Tensor, dstate: Tensor, x: Tensor, step: Tensor, A: Tensor | None, B: Tensor, C: Tensor, D: Tensor | None,
+    initial_state: Tensor | None, log_decay: Tensor | None, own_step: None, reset: Tensor | None, checkpoints: Tensor,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
-    plan = _Plan(x, step, A, B, reset)
+    plan = _Plan(x, step, A, log_decay, B, reset)
     (batch, length, heads, p), (groups, n), config = x.shape, B.shape[2:], plan.config
     sources = upstream, values, keys, queries = sequence(dy), sequence(x), sequence(B), sequence(C)
     states, dstates = (x.new_empty(batch, plan.chunks, heads, p, n) for _ in range(2))
@@ -86,27 +86,39 @@ def backward(
         *map(strided, (dB[1], dC[1], dtiming[1:])), length, team, **across,
     )  # fmt: skip
     dscale, dlog = dtiming.sum(0)[..., :length].permute(2, 0, 3, 1)
+    dstep, dA = (dscale, None) if A is None else (dscale + A * dlog, (step * dlog).sum((0, 1)))
     return (
-        dx, dscale + A * dlog, (step * dlog).sum((0, 1)), dB.sum((0, 1)), dC.sum((0, 1)),
-        None if dD is None else dD.sum(0), None if initial_state is None else dinitial,
+        dx, dstep, dA, dB.sum((0, 1)), dC.sum((0, 1)), None if dD is None else dD.sum(0),
+        None if initial_state is None else dinitial, dlog, None,
     )  # fmt: skip
+
+
+def tabulate_decays(
+    step: Tensor, A: Tensor | None, log_decay: Tensor | None, reset: Tensor | None, chunk: int
+) -> Tensor:
+    """The kernels' `table`, from A or else from `log_decay`."""
+    batch, length, heads = step.shape
+    table = step.new_empty(batch, heads, cdiv(length, chunk), kernels.FIELDS.value, chunk)
+    launch(
+        kernels.tabulate, batch * cdiv(length, chunk) * cdiv(heads, 8), step.device, step, A, log_decay, reset, table,
+        length, HEADS=heads, Q=chunk, BLOCK=8, num_warps=4,
+    )  # fmt: skip
+    return table
 
 
 class _Plan:
     """The sizes of one call, and its table of decays."""
 
-    def __init__(self, x: Tensor, step: Tensor, A: Tensor, B: Tensor, reset: Tensor | None) -> None:
+    def __init__(
+        self, x: Tensor, step: Tensor, A: Tensor | None, log_decay: Tensor | None, B: Tensor, reset: Tensor | None
+    ) -> None:
         self.x, self.config = x, CONFIGS[x.element_size(), capability(x.device) == 90]
         (batch, length, heads, p), (groups, n), chunk = x.shape, B.shape[2:], self.config.chunk
         self.sizes = {"HEADS": heads, "GROUPS": groups, "P": p, "N": n, "Q": chunk}
         self.chunks, self.tiles = cdiv(length, chunk), self.constants(self.config.sweep)
         self.blocks_n = cdiv(n, self.tiles["BLOCK_N"])
         self.across = batch * heads * cdiv(p, self.tiles["BLOCK_P"]) * self.blocks_n
-        self.table = step.new_empty(batch, heads, self.chunks, kernels.FIELDS.value, chunk)
-        launch(
-            kernels.tabulate, batch * self.chunks * cdiv(heads, 8), x.device, step, A, reset, self.table, length,
-            HEADS=heads, Q=chunk, BLOCK=8, num_warps=4,
-        )  # fmt: skip
+        self.table = tabulate_decays(step, A, log_decay, reset, chunk)
 
     def constants(self, tiles: Tiles) -> dict[str, Any]:
         blocks = {

@@ -20,7 +20,7 @@ STEP, COARSE, FINE, SINCE_START, UNTIL_END, WRITE, FIELDS = (tl.constexpr(row) f
 
 @jit(do_not_specialize=["length"])
 def tabulate(
-    step: tl.tensor, A: tl.tensor, reset: tl.tensor, table: tl.tensor, length: tl.tensor,
+    step: tl.tensor, A: tl.tensor, log_decay: tl.tensor, reset: tl.tensor, table: tl.tensor, length: tl.tensor,
     HEADS: tl.constexpr, Q: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """A plain running sum would lose small steps after a huge one, so its multiples of 1/256 are summed apart, exactly.
@@ -33,7 +33,10 @@ def tabulate(
     batch, head, k = batch.to(tl.int64), (block * BLOCK + tl.arange(0, BLOCK))[:, None], tl.arange(0, Q)[None, :]
     t = chunk * Q + k
     size = tl.load(step + (batch * length + t) * HEADS + head, (head < HEADS) & (t < length), 0.0)
-    log = size * (tl.load(A + head, head < HEADS, 0.0) * LOG2E)
+    if A is not None:
+        log = size * (tl.load(A + head, head < HEADS, 0.0) * LOG2E)
+    else:
+        log = tl.load(log_decay + (batch * length + t) * HEADS + head, (head < HEADS) & (t < length), 0.0) * LOG2E
     log = tl.where(log < -256, -256.0, log)
     if reset is not None:
         log = tl.where(tl.load(reset + batch * length + t, t < length, 0) != 0, -256.0, log)
@@ -50,14 +53,14 @@ def tabulate(
 
 
 @jit
-def _field(entry: tl.tensor, FIELD: tl.constexpr, Q: tl.constexpr) -> tl.tensor:
+def field(entry: tl.tensor, FIELD: tl.constexpr, Q: tl.constexpr) -> tl.tensor:
     return tl.load(entry + FIELD * Q + tl.arange(0, Q))
 
 
 @jit
-def _decays(entry: tl.tensor, Q: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tensor:
+def decays(entry: tl.tensor, Q: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.tensor:
     """M, or its transpose."""
-    k, coarse, fine = tl.arange(0, Q), _field(entry, COARSE, Q), _field(entry, FINE, Q)
+    k, coarse, fine = tl.arange(0, Q), field(entry, COARSE, Q), field(entry, FINE, Q)
     log = (coarse[:, None] - coarse[None, :]) + (fine[:, None] - fine[None, :])
     if TRANSPOSED:
         log = tl.where(k[:, None] <= k[None, :], -log, float("-inf"))
@@ -67,7 +70,7 @@ def _decays(entry: tl.tensor, Q: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.t
 
 
 @jit
-def _rows(
+def chunk_rows(
     source: tl.tuple, batch: tl.tensor, chunk: tl.tensor, real: tl.tensor, head: tl.tensor, columns: tl.tensor,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -123,25 +126,25 @@ def sweep(
     for visited in range(count):
         chunk = first + (count - 1 - visited if REVERSE else visited)
         entry = table + ((batch * HEADS + head) * chunks + chunk) * (FIELDS * Q)
-        real, step = k < length - chunk * Q, _field(entry, STEP, Q)
+        real, step = k < length - chunk * Q, field(entry, STEP, Q)
         decay = tl.load(entry + SINCE_START * Q + Q - 1)
         # Channels are the rows of every product, so that the state and x stay in registers as left operands.
         values, keys = (
-            tl.trans(_rows(x, batch, chunk, real, head, p, P)),
-            _rows(written, batch, chunk, real, group, n, N),
+            tl.trans(chunk_rows(x, batch, chunk, real, head, p, P)),
+            chunk_rows(written, batch, chunk, real, group, n, N),
         )
         if y is not None:
-            queries = tl.trans(_rows(read, batch, chunk, real, group, n, N))
-            mixing = dot(keys, queries, tl.zeros((Q, Q), tl.float32)) * _decays(entry, Q, not REVERSE)
+            queries = tl.trans(chunk_rows(read, batch, chunk, real, group, n, N))
+            mixing = dot(keys, queries, tl.zeros((Q, Q), tl.float32)) * decays(entry, Q, not REVERSE)
             mixing = (mixing * (step[None, :] if REVERSE else step[:, None])).to(values.dtype)
             out = dot(state.to(values.dtype), queries, tl.zeros((BLOCK_P, Q), tl.float32))
-            out *= _field(entry, WRITE if REVERSE else SINCE_START, Q)[None, :]
+            out *= field(entry, WRITE if REVERSE else SINCE_START, Q)[None, :]
             out = dot(values, mixing, out)
             if D is not None:
                 out += skip[:, None] * values.to(tl.float32)
             corner = y + (((batch * length + chunk * Q) * BLOCKS_N + block_n) * HEADS + head) * P
             tl.store(corner + (k[None, :] * (BLOCKS_N * HEADS * P) + p[:, None]), out, real[None, :] & (p < P)[:, None])
-        weight = _field(entry, SINCE_START if REVERSE else WRITE, Q)
+        weight = field(entry, SINCE_START if REVERSE else WRITE, Q)
         state = dot((values.to(tl.float32) * weight[None, :]).to(values.dtype), keys, state * decay)
         # A product left running into the next turn would make Hopper run every matmul one piece at a time.
         state = tl.where(in_state, state, 0.0)
@@ -188,7 +191,7 @@ def within_chunks(
     similarity, dsimilarity = tl.zeros((Q, Q), tl.float32), tl.zeros((Q, Q), tl.float32)
     for base in range(0, N, BLOCK_N):
         n = base + tl.arange(0, BLOCK_N)
-        keys, queries = _rows(B, batch, chunk, real, group, n, N), _rows(C, batch, chunk, real, group, n, N)
+        keys, queries = chunk_rows(B, batch, chunk, real, group, n, N), chunk_rows(C, batch, chunk, real, group, n, N)
         similarity = dot(queries, tl.trans(keys), similarity)
     onward = (k[None, :] >= k[:, None]).to(tl.float32).to(dtype)
     for head in range(first, stop):
@@ -196,13 +199,16 @@ def within_chunks(
         pairs = tl.zeros((Q, Q), tl.float32)
         for base in range(0, P, BLOCK_P):
             p = base + tl.arange(0, BLOCK_P)
-            upstream, values = _rows(dy, batch, chunk, real, head, p, P), _rows(x, batch, chunk, real, head, p, P)
+            upstream, values = (
+                chunk_rows(dy, batch, chunk, real, head, p, P),
+                chunk_rows(x, batch, chunk, real, head, p, P),
+            )
             pairs = dot(upstream, tl.trans(values), pairs)
             if dD is not None:
                 skipped = tl.sum(upstream.to(tl.float32) * values.to(tl.float32), 0)
                 tl.store(dD + ((batch * chunks + chunk) * HEADS + head) * P + p, skipped, p < P)
-        step = _field(entry, STEP, Q)[None, :]
-        pairs *= _decays(entry, Q, False)
+        step = field(entry, STEP, Q)[None, :]
+        pairs *= decays(entry, Q, False)
         dsimilarity += pairs * step
         pairs *= similarity
         tl.store(at(dtiming, (batch, head, 0)) + t, tl.sum(pairs, 0))
@@ -211,7 +217,7 @@ def within_chunks(
     for base in range(0, N, BLOCK_N):
         n = base + tl.arange(0, BLOCK_N)
         inside, zeros = real[:, None] & (n < N)[None, :], tl.zeros((Q, BLOCK_N), tl.float32)
-        keys, queries = _rows(B, batch, chunk, real, group, n, N), _rows(C, batch, chunk, real, group, n, N)
+        keys, queries = chunk_rows(B, batch, chunk, real, group, n, N), chunk_rows(C, batch, chunk, real, group, n, N)
         tl.store(at(dC, (run, batch, t, group))[:, None] + n[None, :], dot(dsimilarity.to(dtype), keys, zeros), inside)
         dkeys = dot(tl.trans(dsimilarity.to(dtype)), queries, zeros)
         tl.store(at(dB, (run, batch, t, group))[:, None] + n[None, :], dkeys, inside)
@@ -230,7 +236,7 @@ def across_chunks(
     chunks, k = (length + Q - 1) // Q, tl.arange(0, Q)
     t, n = chunk * Q + k, block_n.to(tl.int32) * BLOCK_N + tl.arange(0, BLOCK_N)
     real = t < length
-    keys, queries = _rows(B, batch, chunk, real, group, n, N), _rows(C, batch, chunk, real, group, n, N)
+    keys, queries = chunk_rows(B, batch, chunk, real, group, n, N), chunk_rows(C, batch, chunk, real, group, n, N)
     dkeys, dqueries = tl.zeros((Q, BLOCK_N), tl.float32), tl.zeros((Q, BLOCK_N), tl.float32)
     for head in range(first, stop):
         entry = table + ((batch * HEADS + head) * chunks + chunk) * (FIELDS * Q)
@@ -240,12 +246,12 @@ def across_chunks(
             p = base + tl.arange(0, BLOCK_P)
             cells, in_state = p[:, None] * N + n[None, :], (p < P)[:, None] & (n < N)[None, :]
             S, G = tl.load(states + slot + cells, in_state, 0.0), tl.load(dstates + slot + cells, in_state, 0.0)
-            read = dot(_rows(dy, batch, chunk, real, head, p, P), S, read)
-            written = dot(_rows(x, batch, chunk, real, head, p, P), G, written)
+            read = dot(chunk_rows(dy, batch, chunk, real, head, p, P), S, read)
+            written = dot(chunk_rows(x, batch, chunk, real, head, p, P), G, written)
             through += tl.sum(S.to(tl.float32) * G.to(tl.float32))
-        step = _field(entry, STEP, Q)
-        read *= _field(entry, SINCE_START, Q)[:, None]
-        written *= _field(entry, UNTIL_END, Q)[:, None]
+        step = field(entry, STEP, Q)
+        read *= field(entry, SINCE_START, Q)[:, None]
+        written *= field(entry, UNTIL_END, Q)[:, None]
         dqueries += read
         dkeys += written * step[:, None]
         from_start, to_end = tl.sum(read * queries.to(tl.float32), 1), tl.sum(written * keys.to(tl.float32), 1)

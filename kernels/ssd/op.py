@@ -1,19 +1,20 @@
-"""The public SSD function.
+"""The public SSD function, and the more general one that Mamba-3 needs.
 
 The step sizes are a small tensor, so softplus, limits, ratio and mask are applied here, as is the rarely used gate.
 `cpu.py` and `gpu.py` follow `runtime.Kernel`, with no axis empty:
 
     checkpoint_shape(batch, length, heads, p, n) -> the shape of `checkpoints`, whose layout is the backend's own
-    forward(x, step, A, B, C, D, initial_state, reset, save)
+    forward(x, step, A, B, C, D, initial_state, log_decay, own_step, reset, save)
         -> y (x's type), state (float32), checkpoints (float32; shape (0,) unless `save`)
-    backward(dy, dstate, x, step, A, B, C, D, initial_state, reset, checkpoints)
-        -> dx, dstep, dA, dB, dC, dD, dinitial_state
+    backward(dy, dstate, x, step, A, B, C, D, initial_state, log_decay, own_step, reset, checkpoints)
+        -> dx, dstep, dA, dB, dC, dD, dinitial_state, dlog_decay, down_step
 
     x, y, dy        (batch, length, heads, p), of one type
     B, C            (batch, length, groups, n), of x's type; adjacent heads share a group
     step            (batch, length, heads) float32, contiguous: the final Δ, 0 at padding
     A, D            (heads) and (heads, p) or None, float32, contiguous
     initial_state   (batch, heads, p, n) float32, contiguous, or None
+    log_decay, own_step   like `step`, as in `general_ssd`. Either these two are None, or A is. A GPU gets no own_step
     reset           (batch, length) bool, contiguous, or None: the decay of that step is 0
 """
 
@@ -79,8 +80,7 @@ def ssd(
         initial_state=(initial_state, (batch, heads, p, n)),
     )
     check_flags(x.device, (batch, length), reset=reset, mask=mask)
-    if groups == 0 or heads % groups:
-        raise ValueError(f"the {groups} groups of B and C must divide the {heads} heads")
+    check_groups(groups, heads)
     if not 0 < delta_ratio < math.inf:
         raise ValueError(f"delta_ratio must be positive and finite, not {delta_ratio}")
     if len(delta_limit) != 2 or not 0 <= delta_limit[0] <= delta_limit[1]:
@@ -91,21 +91,79 @@ def ssd(
     step = _step_sizes(delta.to(wide), delta_bias, delta_softplus, delta_limit, delta_ratio)
     if mask is not None:
         step = step.masked_fill(~mask[..., None], 0)
-    if reset is not None:
-        reset = (reset if mask is None else reset & mask).contiguous()
+        reset = None if reset is None else reset & mask
     if B.dim() == 3:
         B, C = B.unsqueeze(2), C.unsqueeze(2)
-    if D is not None and D.dim() == 1:
-        D = D.unsqueeze(1).expand(heads, p)
-    A = bounded_rates(A.to(wide)).contiguous()
-    D, initial_state = (None if tensor is None else tensor.to(wide).contiguous() for tensor in (D, initial_state))
-    inputs = (x, step.contiguous(), A, B.to(x.dtype), C.to(x.dtype), D, initial_state, reset)
-    if backend == "reference" or x.numel() == 0 or n == 0:
-        with without_autocast(x.device):
-            y, state = reference.ssd(*inputs)
-    else:
-        y, state = KERNEL(backend, *inputs)
+    y, state = _run(backend, wide, x, step, bounded_rates(A.to(wide)), B, C, D, initial_state, None, None, reset)
     return y if z is None else (y * F.silu(z.to(wide))).to(x.dtype), state
+
+
+def general_ssd(
+    x: Tensor,
+    log_decay: Tensor,
+    step: Tensor,
+    own_step: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor | None = None,
+    *,
+    initial_state: Tensor | None = None,
+    reset: Tensor | None = None,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """SSD with each token's decay and write given apart, and another write for the token's own output:
+
+        y_t = (a·h + own_step·x·Bᵀ)·C + D·x        h ← a·h + step·x·Bᵀ        a = exp(log_decay)
+
+    log_decay, step, own_step: (batch, length, heads). Zeros in the first two make a token padding.
+    B, C: (batch, length, groups, n). D: (heads). The rest is as in `ssd`.
+    """
+    batch, length, heads, p = check_rank("x", x, "batch", "length", "heads", "p")
+    groups, n = check_rank("B", B, "batch", "length", "groups", "n")[2:]
+    per_head, grouped = (batch, length, heads), (batch, length, groups, n)
+    check_floats(
+        x.device,
+        x=(x, x.shape),
+        log_decay=(log_decay, per_head),
+        step=(step, per_head),
+        own_step=(own_step, per_head),
+        B=(B, grouped),
+        C=(C, grouped),
+        D=(D, (heads,)),
+        initial_state=(initial_state, (batch, heads, p, n)),
+    )
+    check_flags(x.device, (batch, length), reset=reset)
+    check_groups(groups, heads)
+    floats = (x, log_decay, step, own_step, B, C, D, initial_state)
+    backend, wide = choose_backend("ssd", backend, *floats), compute_dtype(*floats)
+    if backend != "triton":
+        return _run(backend, wide, x, step, None, B, C, D, initial_state, log_decay, own_step, reset)
+    y, state = _run(backend, wide, x, step, None, B, C, D, initial_state, log_decay, None, reset)
+    similarity = (B.to(wide) * C).sum(-1).repeat_interleave(heads // groups, 2)
+    return (y + ((own_step - step) * similarity)[..., None] * x).to(x.dtype), state
+
+
+def check_groups(groups: int, heads: int) -> None:
+    if groups == 0 or heads % groups:
+        raise ValueError(f"the {groups} groups of B and C must divide the {heads} heads")
+
+
+def _run(
+    backend: str, wide: torch.dtype, x: Tensor, step: Tensor, A: Tensor | None, B: Tensor, C: Tensor, D: Tensor | None,
+    initial_state: Tensor | None, log_decay: Tensor | None, own_step: Tensor | None, reset: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    def dense(*tensors: Tensor | None) -> list[Any]:
+        return [None if tensor is None else tensor.to(wide).contiguous() for tensor in tensors]
+
+    if D is not None and D.dim() == 1:
+        D = D.unsqueeze(1).expand(x.shape[2:])
+    inputs = [x, *dense(step, A), B.to(x.dtype), C.to(x.dtype), *dense(D, initial_state, log_decay, own_step)]
+    inputs.append(None if reset is None else reset.contiguous())
+    if backend == "reference" or x.numel() == 0 or B.numel() == 0:
+        with without_autocast(x.device):
+            return reference.ssd(*inputs)
+    y, state = KERNEL(backend, *inputs)
+    return y, state
 
 
 def _step_sizes(delta: Tensor, bias: Tensor | None, softplus: bool, limit: tuple[float, float], ratio: float) -> Tensor:
@@ -117,7 +175,7 @@ def _step_sizes(delta: Tensor, bias: Tensor | None, softplus: bool, limit: tuple
     return step if ratio == 1 else step * ratio
 
 
-def _fake(backend: str, x: Tensor, step: Tensor, A: Tensor, B: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _fake(backend: str, x: Tensor, step: Tensor, A: Any, B: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
     (batch, length, heads, p), n, save = x.shape, B.shape[3], rest[-1]
     checkpoints = implementation("ssd", backend).checkpoint_shape(batch, length, heads, p, n) if save else (0,)
     state = x.new_empty((batch, heads, p, n), dtype=torch.float32)
@@ -126,7 +184,8 @@ def _fake(backend: str, x: Tensor, step: Tensor, A: Tensor, B: Tensor, *rest: An
 
 KERNEL = Kernel(
     "ssd",
-    inputs="Tensor x, Tensor step, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? initial_state",
+    inputs="Tensor x, Tensor step, Tensor? A, Tensor B, Tensor C, Tensor? D, Tensor? initial_state, "
+    "Tensor? log_decay, Tensor? own_step",
     constants="Tensor? reset",
     outputs=2,
     saved=1,

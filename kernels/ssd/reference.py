@@ -21,11 +21,13 @@ def decay_matrix(log_decay: Tensor) -> Tensor:
 def ssd(
     x: Tensor,
     step: Tensor,
-    A: Tensor,
+    A: Tensor | None,
     B: Tensor,
     C: Tensor,
     D: Tensor | None,
     initial_state: Tensor | None,
+    log_decay: Tensor | None,
+    own_step: Tensor | None,
     reset: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """Arguments as in a backend's `forward`. Computes in the dtype of `step`."""
@@ -38,7 +40,9 @@ def ssd(
         padding = (0, 0) * (tensor.dim() - 2) + (0, count * size - length)
         return torch.unflatten(F.pad(tensor.to(step.dtype), padding), 1, (count, size))
 
-    log_decay = step * A if reset is None else (step * A).masked_fill(reset[..., None], -torch.inf)
+    log_decay = step * A if log_decay is None else log_decay  # type: ignore[operator]
+    if reset is not None:
+        log_decay = log_decay.masked_fill(reset[..., None], -torch.inf)
     # Letters: batch, chunk, steps i and j, group, head within the group, p channel of the head, n state index.
     by_group = (groups, heads // groups)
     log_decay = in_chunks(log_decay).unflatten(3, by_group).movedim(2, -1)  # b c g h i
@@ -54,9 +58,13 @@ def ssd(
         entering.append(state)
         state = decay[..., None, None] * state + addition
 
-    mixing = within * torch.einsum("bcign,bcjgn->bcgij", C, B)[:, :, :, None]
+    similarity = torch.einsum("bcign,bcjgn->bcgij", C, B)
+    mixing = (within if own_step is None else within.tril(-1)) * similarity[:, :, :, None]
     carried = torch.einsum("bcign,bcghpn->bcighp", C, torch.stack(entering, 1))
     y = torch.einsum("bcghij,bcjghp->bcighp", mixing, written) + carried * since_start.movedim(-1, 2)[..., None]
+    if own_step is not None:
+        own = similarity.diagonal(dim1=-2, dim2=-1).mT[..., None, None]
+        y = y + own * in_chunks(x * own_step[..., None]).unflatten(3, by_group)
     y = y.flatten(3, 4).flatten(1, 2)[:, :length]
     if D is not None:
         y = y + D * x

@@ -11,8 +11,9 @@ constexpr Index Q = 32, QV = Q / LANES;
 constexpr Index SPAN = 4;       // chunks between the states saved for backward
 constexpr Index FEW_STEPS = 4;  // up to here the plain recurrence beats filling a chunk
 
+// Either A, or log_decay and own_step.
 struct Inputs {
-    Tensor x, step, A, B, C, D, reset;
+    Tensor x, step, A, B, C, D, log_decay, own_step, reset;
     Index slice;  // heads per task
 };
 
@@ -24,7 +25,7 @@ struct Forward {
 // dA and dD have a leading batch axis, and dB and dC one for the slices of a group.
 struct Backward {
     Inputs in;
-    Tensor checkpoints, dy, dstate, dx, dstep, dA, dB, dC, dD, dinitial;
+    Tensor checkpoints, dy, dstate, dx, dstep, dA, dB, dC, dD, dinitial, dlog_decay, down_step;
 };
 
 INLINE Index slices(const Inputs& in) { return ceil_div(in.x.size[2] / in.B.size[2], in.slice); }
@@ -33,10 +34,11 @@ INLINE Index slices(const Inputs& in) { return ceil_div(in.x.size[2] / in.B.size
 struct Task {
     const Inputs& in;
     const Index length = in.x.size[1], p = in.x.size[3], n = in.B.size[3], P = round_up(p, PAD), N = round_up(n, PAD);
+    const Index H = round_up(in.slice, PAD);
     Index batch = 0, group = 0, slice = 0, first_head = 0, heads = 0, start = 0, count = 0;
     Index direction = 1;  // in which the next chunk lies
     Scratch B{Q, N}, C{Q, N}, Bt{N, Q}, CB{Q, Q}, x{Q, P}, M{Q, Q}, W{Q, Q}, out{Q, P}, identity{Q, Q};
-    Scratch by_step{Q, round_up(in.slice, PAD)}, steps{round_up(in.slice, PAD), Q}, staging{P, N};
+    Scratch by_step{Q, H}, steps{H, Q}, logs{H, Q}, owns{H, Q}, staging{P, N};
     alignas(64) float kept[Q], a[Q], e[Q];
     float decay = 0;  // over the whole chunk
 
@@ -64,6 +66,17 @@ struct Task {
         });
     }
 
+    // The chunk's part of a (batch, length, heads) tensor, with a row per head.
+    void read_by_head(Matrix to, const Tensor& from) const {
+        read_rows(by_step, Q, count, heads, rows(from, first_head));
+        transpose(to, by_step, Q, heads);
+    }
+
+    void write_by_head(const Tensor& to, Matrix from) const {
+        transpose(by_step, from, heads, Q);
+        write_rows(by_step, count, heads, rows(to, first_head));
+    }
+
     void read_state(Matrix to, const Tensor& from, Index h) const {
         read_rows(staging, P, p, n, Rows(from.row(batch, first_head + h), from.stride[2]));
         transpose(to, staging, P, N);
@@ -82,8 +95,8 @@ struct Task {
     void enter_chunk(Index chunk) {
         start = chunk * Q, count = min(Q, length - start);
         read(B, in.B, group, n);
-        read_rows(by_step, Q, count, heads, rows(in.step, first_head));
-        transpose(steps, by_step, Q, heads);
+        read_by_head(steps, in.step);
+        if (!in.A) read_by_head(logs, in.log_decay), read_by_head(owns, in.own_step);
         for (Index i = 0; i < Q; i++) kept[i] = i >= count || !in.reset.flag(batch, start + i, false);
     }
 
@@ -97,7 +110,8 @@ struct Task {
         read(x, in.x, first_head + h, p);
         Vec total{};
         for (Index i = 0; i < Q; i += LANES) {
-            Vec log = load(kept + i) > 0 ? steps.vec(h, i) * (*in.A.at(first_head + h) * LOG2E) : splat(-INF);
+            Vec log = in.A ? steps.vec(h, i) * (*in.A.at(first_head + h) * LOG2E) : logs.vec(h, i) * LOG2E;
+            log = load(kept + i) > 0 ? log : splat(-INF);
             store(a + i, exp2(log));
             total += log;
         }
@@ -116,6 +130,7 @@ struct Task {
                 W.vec(i, j) = row[v] * CB.vec(i, j) * steps.vec(h, j);
             }
         }
+        for (Index i = 0; in.own_step && i < Q; i++) W(i, i) = CB(i, i) * owns(h, i);
     }
 
     // to = decay·from + leftᵀ·right, the update of a state or of its gradient.
@@ -179,7 +194,7 @@ struct ForwardTask : Task {
 struct BackwardTask : Task {
     using Task::Task;
     Scratch Ct{N, Q}, xt{P, Q}, dy{Q, P}, dyt{P, Q}, dCB{Q, Q}, dBt{N, Q}, dCt{N, Q}, unpacked{Q, N};
-    Scratch pairs{Q, Q}, dsteps{round_up(in.slice, PAD), Q};
+    Scratch pairs{Q, Q}, dsteps{H, Q}, dlogs{H, Q}, downs{H, Q};
     Scratch dA{in.slice, LANES}, dD{in.slice, P}, gradients{in.slice * N, P}, recomputed{(SPAN - 1) * in.slice * N, P};
 
     void run(const Backward& args) {
@@ -207,8 +222,8 @@ struct BackwardTask : Task {
             for (Index h = 0; h < heads; h++) retreat(args, gradients.from_row(h * N), entering(chunk, h), h);
             write_shared(args.dB, dBt, Transposed{dCB}, C);
             write_shared<Matrix>(args.dC, dCt, dCB, B);
-            transpose(by_step, dsteps, heads, Q);
-            write_rows(by_step, count, heads, rows(args.dstep, first_head));
+            write_by_head(args.dstep, dsteps);
+            if (!in.A) write_by_head(args.dlog_decay, dlogs), write_by_head(args.down_step, downs);
         }
         for (Index h = 0; h < heads; h++) {
             if (args.dinitial) write_state(args.dinitial, gradients.from_row(h * N), h);
@@ -274,6 +289,11 @@ struct BackwardTask : Task {
         through_state(dBt, from_input, G, xt, Bt, &M(Q - 1, 0), &steps(h, 0));
         through_state(dCt, from_state, S, dyt, Ct, e, nullptr);
         multiply(pairs, dy, xt, Q, Q, p);
+        for (Index i = 0; in.own_step && i < Q; i++) {
+            downs(h, i) = pairs(i, i) * CB(i, i);
+            dCB(i, i) += pairs(i, i) * owns(h, i);
+            pairs(i, i) = 0;
+        }
 
         Vec overlap[2] = {}, onward[QV], crossing[QV][LANES];
         for (Index r = 0; r < n; r += 2)
@@ -295,7 +315,8 @@ struct BackwardTask : Task {
         }
         for (Index i = 0; i < Q; i += LANES) {
             Vec dlog = load(from_state + i) + sums(crossing[i / LANES]);
-            dsteps.vec(h, i) = onward[i / LANES] + *in.A.at(first_head + h) * dlog;
+            dlogs.vec(h, i) = dlog;
+            dsteps.vec(h, i) = onward[i / LANES] + (in.A ? *in.A.at(first_head + h) : 0) * dlog;
             dA.vec(h, 0) += steps.vec(h, i) * dlog;
         }
     }
@@ -332,16 +353,22 @@ void recur(const Forward& args, Index batch, Index head) {
         read_rows(x, 1, 1, p, [&](Index) { return in.x.row(batch, t, head); });
         read_rows(B, 1, 1, n, [&](Index) { return in.B.row(batch, t, group); });
         read_rows(C, 1, 1, n, [&](Index) { return in.C.row(batch, t, group); });
-        float step = *in.step.at(batch, t, head), decay = exp(splat(step * *in.A.at(head)))[0];
+        float step = *in.step.at(batch, t, head);
+        float decay = exp(splat(in.A ? step * *in.A.at(head) : *in.log_decay.at(batch, t, head)))[0];
         const Tensor& before = t ? args.state : args.initial;
         bool fresh = !before || in.reset.flag(batch, t, false);
+        float own = in.own_step ? *in.own_step.at(batch, t, head) : step;
         for (Index i = 0; i < p; i++) {
             Vec total{};
             for (Index c = 0; c < n; c += LANES) {
-                Vec h = step * x(0, i) * B.vec(0, c);
-                if (!fresh) h += decay * load(before.at(batch, head, i, c), n - c);
+                auto after = [&](float size) {
+                    Vec h = size * x(0, i) * B.vec(0, c);
+                    if (!fresh) h += decay * load(before.at(batch, head, i, c), n - c);
+                    return h;
+                };
+                Vec h = after(step);
+                total += (own == step ? h : after(own)) * C.vec(0, c);
                 store(args.state.at(batch, head, i, c), h, n - c);
-                total += h * C.vec(0, c);
             }
             y(0, i) = sum(total) + (in.D ? *in.D.at(head, i) * x(0, i) : 0);
         }

@@ -21,7 +21,8 @@ _COMPUTING = frozenset(
 
 def import_config(family: type[LanguageModel], folder: ModelFolder) -> Any:
     """Passes over such keys with a warning. Our own configs, and those of programs that are strict, stay strict."""
-    raw = dict(folder.config)
+    given = _text_part(folder.config)
+    raw = dict(given)
     lenient = "transformers_version" in raw or ("model_type" in raw and folder.family is None)
     fields = family.config_class.__dataclass_fields__
     while True:
@@ -35,6 +36,15 @@ def import_config(family: type[LanguageModel], folder: ModelFolder) -> Any:
             if key in _COMPUTING and (raw[key] is True or (raw[key] and raw[key] != 1)):
                 raise ModelError(f"config key {key!r} changes what the model computes, and is not supported") from None
             del raw[key]
-    if ignored := sorted(folder.config.keys() - raw.keys()):
+    if ignored := sorted(given.keys() - raw.keys()):
         warnings.warn(f"config keys that longzoo does not know are ignored: {ignored}", stacklevel=1)
     return config
+
+
+def _text_part(config: dict[str, Any]) -> dict[str, Any]:
+    """Of a model that also reads images, the language model's config."""
+    if not isinstance(inner := config.get("text_config"), dict):
+        return config
+    return inner | {
+        key: config[key] for key in ("model_type", "tie_word_embeddings", "quantization_config") if key in config
+    }

@@ -37,7 +37,9 @@ class LlamaFormat(LanguageModel):
             raise ModelError(f"hidden_act {raw['hidden_act']!r} is not supported; a Llama uses silu")
         if raw.get("attention_dropout"):
             warnings.warn("attention_dropout is ignored: this Llama trains without dropout", stacklevel=2)
-        return build_config(cls.config_class, {**raw, **_import_rope(raw)}, _IGNORED_KEYS)
+        if (rope := import_rope(raw)).pop("partial_rotary_factor", 1) != 1:
+            raise ModelError("partial_rotary_factor is not supported; a Llama turns every channel")
+        return build_config(cls.config_class, {**raw, **rope}, _IGNORED_KEYS)
 
     def export_config(self) -> dict[str, Any]:
         config = self.config
@@ -65,21 +67,21 @@ _IGNORED_KEYS = frozenset(
 )
 
 
-def _import_rope(raw: Mapping[str, Any]) -> dict[str, Any]:
+def import_rope(raw: Mapping[str, Any]) -> dict[str, Any]:
     """`rope_theta` and `rope_scaling`, from themselves or from the `rope_parameters` of transformers 5."""
     given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     if not isinstance(given, Mapping):
         raise ModelError(f"the RoPE settings must be a JSON object, not {given!r}")
-    scaling = {key: value for key, value in given.items() if value is not None and key != "finetuned"}
-    theta = scaling.pop("rope_theta", raw.get("rope_theta", Rope.theta))
-    if scaling.pop("partial_rotary_factor", 1) != 1:
-        raise ModelError("partial_rotary_factor is not supported; a Llama turns every channel")
+    inert = ("finetuned", "mrope_section", "mrope_interleaved")  # the last two are for images
+    scaling = {key: value for key, value in given.items() if value is not None and key not in inert}
+    rope = {"rope_theta": scaling.pop("rope_theta", raw.get("rope_theta", Rope.theta))}
+    rope |= {key: scaling.pop(key) for key in ("partial_rotary_factor",) if key in scaling}
     if scaling.setdefault("rope_type", scaling.pop("type", "default")) == "default":
-        return {"rope_theta": theta, "rope_scaling": None}
+        return rope | {"rope_scaling": None}
     RopeScaling(str(scaling["rope_type"]), 1.0)  # an unknown type is refused by name, before its keys are
     gains = scaling.pop("mscale", 0), scaling.pop("mscale_all_dim", 0)
     result = build_config(RopeScaling, scaling)
     if all(gains) and result.attention_factor is None:
         above, below = (1 + 0.1 * gain * math.log(result.factor) for gain in gains)
         result = dataclasses.replace(result, attention_factor=above / below)
-    return {"rope_theta": theta, "rope_scaling": result}
+    return rope | {"rope_scaling": result}

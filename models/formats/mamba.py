@@ -73,7 +73,9 @@ class MambaFormat(StateSpacesFormat):
             return bool(raw["model_type"] == "mamba")
         mixer = raw.get("ssm_cfg")
         return (
-            "d_model" in raw and "n_layer" in raw and not (isinstance(mixer, dict) and mixer.get("layer") == "Mamba2")
+            "d_model" in raw
+            and "n_layer" in raw
+            and not (isinstance(mixer, dict) and mixer.get("layer") in ("Mamba2", "Mamba3"))
         )
 
     @classmethod

@@ -72,6 +72,17 @@ class RambaFormat(CommonFormat):
         return config
 
 
+class SwaFormat(CommonFormat):
+    """The original published no weights of this type, so they keep our modules' names."""
+
+    @classmethod
+    def recognises(cls, raw: Mapping[str, Any], shapes: Shapes) -> bool:
+        return raw.get("model_type") == cls.family
+
+    def stored_name(self, name: str) -> str:
+        return name
+
+
 class NSAFormat(CommonFormat):
     @classmethod
     def recognises(cls, raw: Mapping[str, Any], shapes: Shapes) -> bool:

@@ -12,7 +12,7 @@ from .attend import alibi_slopes, attend, merge_heads, split_heads
 from .cache import KVCache, Timeline, WindowCache, append, empty_timeline, extend_timeline, keep_recent
 from .linear import Linear
 from .mixer import Context, Mixer, matrix_flops
-from .norms import LayerNorm, RMSNorm
+from .norms import LayerNorm, RMSNorm, ZeroCenteredRMSNorm
 from .rope import Rope, Rotation
 
 
@@ -26,18 +26,26 @@ class AttentionConfig:
     rope: Rope = Rope()  # noqa: RUF009 (frozen)
     window: int | None = None  # the tokens that a query sees, its own included
     causal: bool = True
-    qk_norm: Literal["rms", "layer"] | None = None  # RMSNorm of each head, or LayerNorm of all heads at once
-    gate: bool = False  # multiply the heads' outputs by sigmoid(g_proj x)
+    scale: float | None = None  # of the scores, in place of 1/√head_dim
+    qk_norm: Literal["rms", "zero_centered", "layer"] | None = None  # an RMSNorm of each head, or LayerNorm of all
+    norm_epsilon: float = 1e-6  # of the RMSNorms
+    # Multiply the heads' outputs by sigmoid(g_proj x). With "q_proj", that matrix gives each head [query | gate].
+    gate: bool | Literal["q_proj"] = False
     bias: bool = False
     out_bias: bool = False
     projections: tuple[str, ...] = ("q", "k", "v")  # ("q", "kv") and ("qkv",) join them in fewer matrices
 
     def __post_init__(self) -> None:
-        require_positive(self, "heads", "kv_heads", "head_dim", "window")
+        require_positive(self, "heads", "kv_heads", "head_dim", "window", "scale")
+        require_positive(self, "norm_epsilon", or_zero=True)
         if self.heads % self.kv_heads:
             raise ModelError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
-        if self.positions == "rope" and self.head_dim % 2:
-            raise ModelError(f"rotary positions need heads of even width, not {self.head_dim}")
+        if self.positions != "rope":
+            return
+        if not 0 < self.rope.fraction <= 1:
+            raise ModelError(f"the share of a head that RoPE turns must be in (0, 1], not {self.rope.fraction}")
+        if (turned := self.rope.width(self.head_dim)) % 2 or not turned:
+            raise ModelError(f"rotary positions need an even width, not {turned} of a head's {self.head_dim} channels")
 
 
 class Attention(Mixer):
@@ -46,19 +54,21 @@ class Attention(Mixer):
     def __init__(self, config: AttentionConfig) -> None:
         super().__init__()
         c = self.config = config
-        widths = {"q": c.heads * c.head_dim, "k": c.kv_heads * c.head_dim, "v": c.kv_heads * c.head_dim}
+        inner, shared = c.heads * c.head_dim, c.kv_heads * c.head_dim
+        widths = {"q": 2 * inner if c.gate == "q_proj" else inner, "k": shared, "v": shared}
         self._splits = {f"{parts}_proj": [widths[part] for part in parts] for parts in c.projections}
         for name, split in self._splits.items():
             self.add_module(name, Linear(c.d_model, sum(split), bias=c.bias))
-        self.g_proj = Linear(c.d_model, widths["q"], bias=c.bias) if c.gate else None
-        self.o_proj = Linear(widths["q"], c.d_model, bias=c.out_bias)
+        self.g_proj = Linear(c.d_model, inner, bias=c.bias) if c.gate is True else None
+        self.o_proj = Linear(inner, c.d_model, bias=c.out_bias)
         if c.qk_norm is not None:
-            norms = (LayerNorm(widths[part]) if c.qk_norm == "layer" else RMSNorm(c.head_dim, 1e-6) for part in "qk")
+            rms = RMSNorm if c.qk_norm == "rms" else ZeroCenteredRMSNorm
+            norms = (LayerNorm(n) if c.qk_norm == "layer" else rms(c.head_dim, c.norm_epsilon) for n in (inner, shared))
             self.q_norm, self.k_norm = norms
 
     def forward(self, x: Tensor, state: Any, context: Context) -> tuple[Tensor, KVCache | WindowCache]:
         c = self.config
-        q, k, v = self._project(x)  # (batch, heads, length, head_dim)
+        q, k, v, gate = self._project(x)
         timeline, turn, slopes = context.once(c, lambda: self._place(x, state, context))
         if c.window is None:
             k = turn.apply(k) if turn else k
@@ -71,19 +81,26 @@ class Attention(Mixer):
             state = keep_recent(k, v, timeline, c.window - 1, padded=context.mask is not None)
             k = turn.apply(k) if turn else k
         q, reach = turn.apply(q) if turn else q, c.window and c.window - 1
-        y = merge_heads(attend(q, k, v, timeline, causal=c.causal, window=reach, slopes=slopes))
-        return self.o_proj(y if self.g_proj is None else y * self.g_proj(x).sigmoid()), state
+        y = merge_heads(attend(q, k, v, timeline, causal=c.causal, window=reach, slopes=slopes, scale=c.scale))
+        return self.o_proj(y if gate is None else y * gate.sigmoid().flatten(2)), state
 
-    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """q, k and v are (batch, heads, length, head_dim); the gate is (batch, length, ...)."""
         c, parts = self.config, list[Tensor]()
         for name, split in self._splits.items():
             projected = getattr(self, name)(x)
             parts += projected.split(split, -1) if len(split) > 1 else [projected]
         q, k, v = parts
+        gate = None if self.g_proj is None else self.g_proj(x)
+        if c.gate == "q_proj":
+            q, gate = q.unflatten(-1, (c.heads, 2, c.head_dim)).unbind(-2)
+            q = q.flatten(2)
         if c.qk_norm == "layer":
             q, k = self.q_norm(q), self.k_norm(k)
         q, k, v = (split_heads(part, c.head_dim) for part in (q, k, v))
-        return (self.q_norm(q), self.k_norm(k), v) if c.qk_norm == "rms" else (q, k, v)
+        if c.qk_norm in ("rms", "zero_centered"):
+            q, k = self.q_norm(q), self.k_norm(k)
+        return q, k, v, gate
 
     def _place(self, x: Tensor, state: Any, context: Context) -> tuple[Timeline, Rotation | None, Tensor | None]:
         """Where the keys stand, the rotation of those that are not rotated yet, and ALiBi's slopes."""

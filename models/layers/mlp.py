@@ -1,6 +1,6 @@
 """The feed-forward layer."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -31,19 +31,36 @@ class _GateAndProject(torch.autograd.Function):
 
 
 class MLP(nn.Module):
-    """SwiGLU (Shazeer 2020), down(SiLU(gate x) ⊙ up x); or, if not `gated`, down(GELU(up x))."""
+    """SwiGLU (Shazeer 2020), down(SiLU(gate x) ⊙ up x); or, if not `gated`, down(GELU(up x)).
 
-    def __init__(self, width: int, inner_width: int, bias: bool = False, gated: bool = True) -> None:
+    If `joined`, one matrix gives both, in that order.
+    """
+
+    def __init__(
+        self,
+        width: int,
+        inner_width: int,
+        bias: bool = False,
+        gated: bool = True,
+        joined: Literal["gate_up", "up_gate"] | None = None,
+    ) -> None:
         super().__init__()
-        self.gate_proj = Linear(width, inner_width, bias=bias) if gated else None
-        self.up_proj = Linear(width, inner_width, bias=bias)
+        self.joined = joined
+        if self.joined:
+            self.joined_proj = Linear(width, 2 * inner_width, bias=bias)
+        else:
+            self.gate_proj = Linear(width, inner_width, bias=bias) if gated else None
+            self.up_proj = Linear(width, inner_width, bias=bias)
         self.down_proj = Linear(inner_width, width, bias=bias)
 
     def forward(self, x: Tensor) -> Any:
         down = self.down_proj
-        if self.gate_proj is None:
+        if self.joined:
+            gate, up = self.joined_proj(x).chunk(2, -1)[:: 1 if self.joined == "gate_up" else -1]
+        elif self.gate_proj is not None:
+            gate, up = self.gate_proj(x), self.up_proj(x)
+        else:
             return down(gelu(self.up_proj(x)))
-        gate, up = self.gate_proj(x), self.up_proj(x)
         if torch.is_grad_enabled() and not torch.compiler.is_compiling() and is_plain(down) and down.bias is None:
             return _GateAndProject.apply(gate, up, down.weight)
         return down(silu(gate) * up)

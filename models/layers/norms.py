@@ -21,6 +21,19 @@ class RMSNorm(nn.Module):
         return add_rms_norm(x, residual, self.weight, eps=self.eps)
 
 
+class ZeroCenteredRMSNorm(nn.Module):
+    """Scales by 1 + weight. The sum is never stored, since 16 bits would round most of the weight away."""
+
+    def __init__(self, width: int, eps: float = 1e-5) -> None:
+        super().__init__()
+        self.eps = eps
+        self.weight = nn.Parameter(torch.zeros(width))
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        scale = 1 + self.weight.to(torch.promote_types(self.weight.dtype, torch.float32))
+        return rms_norm(x, scale, eps=self.eps) if residual is None else add_rms_norm(x, residual, scale, eps=self.eps)
+
+
 class LayerNorm(nn.LayerNorm):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         if residual is None:

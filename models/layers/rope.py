@@ -19,13 +19,16 @@ _SCALING_KEYS = {
 class Rotation(NamedTuple):
     """Turns pairs of channels: x·cos + partner(x)·sin, where `sin` is negated for the first of each pair."""
 
-    cos: Tensor  # (..., 1, length, head_dim); the 1 spans the heads
+    cos: Tensor  # (..., 1, length, channels that turn); the 1 spans the heads
     sin: Tensor
     adjacent: bool
 
     def apply(self, x: Tensor) -> Tensor:
         """`x` is (batch, heads, length, head_dim), at the last positions. The arithmetic is in float32 or wider."""
         cos, sin = self.cos, self.sin
+        if unturned := x.shape[-1] - cos.shape[-1]:
+            x, rest = x.split([cos.shape[-1], unturned], -1)
+            return torch.cat((self.apply(x), rest), -1)
         if skipped := cos.shape[-2] - x.shape[-2]:
             cos, sin = cos[..., skipped:, :], sin[..., skipped:, :]
         if self.adjacent:
@@ -95,15 +98,17 @@ class RopeScaling:
 class Rope:
     theta: float = 10_000.0
     scaling: RopeScaling | None = None
-    adjacent: bool = False  # pair i is channels (2i, 2i + 1), instead of (i, i + head_dim / 2)
+    adjacent: bool = False  # pair i is channels (2i, 2i + 1), instead of (i, i + width / 2)
     precise: bool = False  # angles in float64, for positions in the millions. Published models were trained in float32
+    fraction: float = 1.0  # of a head's channels, the first ones, that turn
+
+    def width(self, head_dim: int) -> int:
+        return int(head_dim * self.fraction)
 
     def at(self, positions: Tensor, head_dim: int) -> Rotation:
         """The rotation for `positions`, (length,) or (batch, length)."""
-        dtype = torch.float64 if self.precise else torch.float32
-        frequencies = 1.0 / self.theta ** (
-            torch.arange(0, head_dim, 2, dtype=dtype, device=positions.device) / head_dim
-        )
+        dtype, width = torch.float64 if self.precise else torch.float32, self.width(head_dim)
+        frequencies = 1.0 / self.theta ** (torch.arange(0, width, 2, dtype=dtype, device=positions.device) / width)
         if self.scaling is not None:
             frequencies = self.scaling.stretch(frequencies, self.theta)
         angles = positions[..., None, :, None] * frequencies

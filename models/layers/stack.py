@@ -10,21 +10,31 @@ from .mixer import Context, Mixer, matrix_flops, mixer_of
 
 
 class Block(nn.Module):
-    """x += mixer(norm(x)), and then, if there is an MLP, x += mlp(mlp_norm(x))."""
+    """x += mixer(norm(x)), and then, if there is an MLP, x += mlp(mlp_norm(x)). Each is scaled by `multiplier`."""
 
     def __init__(
-        self, norm: nn.Module, mixer: Mixer, mlp_norm: nn.Module | None = None, mlp: nn.Module | None = None
+        self,
+        norm: nn.Module,
+        mixer: Mixer,
+        mlp_norm: nn.Module | None = None,
+        mlp: nn.Module | None = None,
+        multiplier: float = 1.0,
     ) -> None:
         super().__init__()
-        self.norm, self.mixer, self.mlp_norm, self.mlp = norm, mixer, mlp_norm, mlp
+        self.norm, self.mixer, self.mlp_norm, self.mlp, self.multiplier = norm, mixer, mlp_norm, mlp, multiplier
 
     def forward(self, hidden: Tensor, residual: Tensor, state: Any, context: Context) -> tuple[Tensor, Tensor, Any]:
         hidden, residual = self.norm(hidden, residual)
         hidden, state = self.mixer(hidden, state, context)
         if self.mlp_norm is not None and self.mlp is not None:
-            hidden, residual = self.mlp_norm(hidden, residual)
+            hidden, residual = self.mlp_norm(scaled(hidden, self.multiplier), residual)
             hidden = self.mlp(hidden)
-        return hidden, residual, state
+        return scaled(hidden, self.multiplier), residual, state
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    """A factor of one costs nothing."""
+    return x if factor == 1 else x * factor
 
 
 class Stack(nn.Module):

@@ -136,6 +136,36 @@ class RambaConfig(CommonConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SwaHsaConfig(RambaConfig):
+    """Lower and upper layers are sliding-window attention, with the encoder's heads. Mamba's keys do nothing."""
+
+    num_lower_layers: int = 12
+    num_upper_layers: int = 12
+    num_mamba_per_gca: int = 1
+    intermediate_size: int = 4096
+    rotary_emb_base: float = 10_000.0
+    reset_hsa_residual: bool = False  # add HSA's output to the stream, and not only to what its MLP reads
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "intermediate_size", "rotary_emb_base", "num_key_value_heads")
+        if self.segment_size > 0:
+            raise ModelError("segment_size resets Mamba blocks, and swa_hsa has none; set it to -1")
+
+    @property
+    def mamba_blocks(self) -> int:
+        return 0
+
+    @cached_property
+    def mamba2(self) -> Mamba2Config:
+        """For the initialisation that the models share."""
+        width = self.hidden_size
+        return Mamba2Config(
+            width, num_heads=1, head_dim=2 * width, n_groups=1, initializer_range=self.initializer_range
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class MambaNSAConfig(CommonConfig):
     num_hidden_layers: int = 48  # Mamba blocks
     nsa_layers: tuple[int, ...] = ()  # the blocks, counted from 1, that an NSA layer precedes

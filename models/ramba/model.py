@@ -1,6 +1,7 @@
 """RAMba: lower Mamba blocks, a chunk encoder, then rounds of selection, HSA layers and upper Mamba blocks."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -44,7 +45,25 @@ class RetrievalStack(Stack):
         return hidden, residual, state, dataclasses.replace(context, found=found)
 
 
-class Ramba(PiecewiseModel, RambaFormat):
+class RetrievalModel(PiecewiseModel):
+    def __init__(self, config: RambaConfig, layers: list[nn.Module]) -> None:
+        super().__init__(config, layers, RetrievalStack)
+
+    def init_weight(self, name: str, weight: Tensor) -> None:
+        owner = mixer_of(self.backbone.layers[int(name.split(".")[2])]) if ".layers." in name else None
+        if name.endswith(".pos_decay"):
+            weight.zero_()
+        elif (
+            isinstance(owner, Chunking | Selection | HSA)
+            and not re.search(r"\.(encoder|mlp)\.", name)
+            and weight.dim() > 1
+        ):
+            weight.normal_(std=self.config.initializer_range)
+        else:
+            super().init_weight(name, weight)
+
+
+class Ramba(RetrievalModel, RambaFormat):
     family = "ramba"
     config_class = RambaConfig
     config: RambaConfig
@@ -75,13 +94,4 @@ class Ramba(PiecewiseModel, RambaFormat):
             if block % c.num_mamba_per_gca == 0:
                 layers.append(Block(RMSNorm(c.hidden_size, EPS), HSA(c)))
             layers.append(mamba_block(c))
-        super().__init__(config, layers, RetrievalStack)
-
-    def init_weight(self, name: str, weight: Tensor) -> None:
-        owner = mixer_of(self.backbone.layers[int(name.split(".")[2])]) if ".layers." in name else None
-        if name.endswith(".pos_decay"):
-            weight.zero_()
-        elif isinstance(owner, Chunking | Selection | HSA) and ".encoder." not in name and weight.dim() > 1:
-            weight.normal_(std=self.config.initializer_range)
-        else:
-            super().init_weight(name, weight)
+        super().__init__(config, layers)

@@ -1,6 +1,7 @@
 """`mamba_nsa`, the RAMba paper's baseline: Mamba-2 with native sparse attention (Yuan et al. 2025) or windows."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -15,9 +16,9 @@ from ..layers.rope import Rope
 from .base import ChunkMemory, PiecewiseModel, empty_memory, mamba_block
 from .chunks import plan_chunks
 from .config import MambaNSAConfig
-from .store import Fetched
+from .selected import attend_selected
 
-BLOCK_ELEMENTS = 1 << 22  # of the largest temporary for one block of queries
+BLOCK_ELEMENTS = 1 << 22  # compressed scores at once
 
 
 class MambaNSA(PiecewiseModel, NSAFormat):
@@ -64,24 +65,23 @@ class NSA(Mixer):
         blocks = plan.finished(history)
         store = state.store.extend((blocks.mean(1), blocks[:, :, 0], blocks[:, :, 1]), plan.slots, context.offload)
 
-        def attend_part(q: Tensor, gates: Tensor, positions: Tensor, first: Tensor, ranks: Tensor) -> Tensor:
-            compressed, chosen = self._compress(q, store.landmarks, positions, first)
-            output = gates[..., 1:2] * self._attend_chosen(
-                q, *store.fetch(chosen, context.offload), history, positions, ranks
-            )
-            return output if config.slc_only else output + gates[..., :1] * compressed
-
         q = q.unflatten(2, (groups, -1)) * head_dim**-0.5  # (batch, length, groups, heads of a group, head size)
         gates = self.g_proj(x).sigmoid().view(*q.shape[:-1], 3)
-        seen = max(config.chunk_topk * config.chunk_size, store.keys.shape[1])
-        queries = max(1, BLOCK_ELEMENTS // max(1, len(x) * seen * groups * max(q.shape[3:])))
-        inputs = (q, gates, plan.positions, plan.first, plan.ranks)
-        parts = list(zip(*(tensor.split(queries, 1) for tensor in inputs), strict=True))
-        recompute = len(parts) > 1 and torch.is_grad_enabled()  # so that the gathered keys are not kept
-        outputs = [checkpoint(attend_part, *p, use_reentrant=False) if recompute else attend_part(*p) for p in parts]
-        return self.o_proj(torch.cat(outputs, 1).flatten(2)), ChunkMemory(plan.cursor, tail, store)
+        queries = max(1, BLOCK_ELEMENTS // max(1, len(x) * store.keys.shape[1] * config.num_attention_heads))
+        parts = list(zip(*(tensor.split(queries, 1) for tensor in (q, plan.positions, plan.first)), strict=True))
+        recompute = len(parts) > 1 and torch.is_grad_enabled()  # so that memory does not grow with length × blocks
+        compress = partial(checkpoint, self._compress, use_reentrant=False) if recompute else self._compress
+        compressed, chosen = (
+            torch.cat(own, 1) for own in zip(*(compress(store.landmarks, *p) for p in parts), strict=True)
+        )
+        fetched, chosen = store.fetch(chosen, context.offload)
+        y = gates[..., 1:2] * attend_selected(
+            q, fetched, chosen, history, plan.positions, plan.ranks, config.chunk_size
+        )
+        y = y if config.slc_only else y + gates[..., :1] * compressed
+        return self.o_proj(y.flatten(2)), ChunkMemory(plan.cursor, tail, store)
 
-    def _compress(self, q: Tensor, means: Tensor, positions: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
+    def _compress(self, means: Tensor, q: Tensor, positions: Tensor, first: Tensor) -> tuple[Tensor, Tensor]:
         """Attention over block means, and the earlier blocks that it favours: (batch, length, groups, k), or −1."""
         size = self.config.chunk_size
         block = torch.arange(means.shape[1], device=q.device) - first[..., None]  # counted within the document
@@ -93,27 +93,6 @@ class NSA(Mixer):
         favour = log_shares.detach().logsumexp(3).masked_fill(barred, -torch.inf)
         best, chosen = favour.topk(min(self.config.chunk_topk - 1, means.shape[1]))
         return torch.einsum("blghc,bcgd->blghd", shares, means[:, :, 1]), chosen.masked_fill(best == -torch.inf, -1)
-
-    def _attend_chosen(
-        self, q: Tensor, fetched: Fetched, chosen: Tensor, history: Tensor, positions: Tensor, ranks: Tensor
-    ) -> Tensor:
-        """One softmax over the chosen blocks and the token's own block so far."""
-        size, device = self.config.chunk_size, q.device
-        rows, offsets = torch.arange(len(q), device=device)[:, None, None], torch.arange(size, device=device)
-        keys, values = history[rows, ranks[..., None] + offsets].transpose(2, 4).unbind(3)  # the last `size` tokens
-        hidden = (offsets < size - 1 - positions[..., None] % size)[:, :, None].expand(keys.shape[:-1])
-        if fetched.keys.shape[1]:
-            where = (
-                rows[..., None],
-                chosen.clamp(min=0),
-                slice(None),
-                torch.arange(q.shape[2], device=device)[:, None],
-            )
-            keys = torch.cat((keys, fetched.keys[where].flatten(3, 4)), 3)
-            values = torch.cat((values, fetched.values[where].flatten(3, 4)), 3)
-            hidden = torch.cat((hidden, (chosen < 0).repeat_interleave(size, -1)), 3)
-        scores = _widen(q @ keys.mT).masked_fill(hidden[:, :, :, None], -torch.inf)
-        return scores.softmax(-1).to(values.dtype) @ values
 
     def zero_state(self, batch: int, device: torch.device) -> ChunkMemory:
         """Its tokens are a key and a value, and its landmarks their means over a block."""

@@ -5,6 +5,7 @@ import torch
 from longzoo.kernels.conv import gpu as conv_gpu
 from longzoo.kernels.cross_entropy import gpu as cross_entropy_gpu
 from longzoo.kernels.cross_entropy.options import Options
+from longzoo.kernels.delta import gpu as delta_gpu
 from longzoo.kernels.hsa import gpu as hsa_gpu
 from longzoo.kernels.norm import gpu as norm_gpu
 from longzoo.kernels.scan import gpu as scan_gpu
@@ -57,10 +58,19 @@ def run_ssd(dtype, batch, length, heads, p, n, train):
     x, B, C = empty(batch, length, heads * p + 2 * n, dtype=dtype).split([heads * p, n, n], -1)
     step, reset = empty(batch, length, heads), empty(batch, length, dtype=torch.bool)
     inputs = (x.unflatten(2, (heads, p)), step, empty(heads), B[:, :, None], C[:, :, None], empty(heads, p))
-    inputs += (empty(batch, heads, p, n), reset)
+    inputs += (empty(batch, heads, p, n), None, None, reset)
     y, state, checkpoints = ssd_gpu.forward(*inputs, train)
     if train:
         ssd_gpu.backward(y, state, *inputs, checkpoints)
+
+
+def run_delta(dtype, length, key_heads, heads, size, batch=2):
+    q, k, v = empty(batch, length, 2 * key_heads + heads, size, dtype=dtype).split([key_heads, key_heads, heads], 2)
+    gates = empty(batch, length, heads)
+    inputs = (q, k, v, gates, gates, empty(batch, heads, size, size), size**-0.5)
+    results = delta_gpu.forward(*inputs, length > 1)
+    if length > 1:
+        delta_gpu.backward(*results[:2], *inputs, *results[2:])
 
 
 def run_attend(dtype, heads, groups, d, softmax1, batch=4, length=4096):
@@ -112,6 +122,12 @@ def cross_entropy(dtype):
 def ssd(dtype):
     run_ssd(dtype, 1, 4096, 32, 64, 128, train=True)  # RAMba 370M
     run_ssd(dtype, 8, 1, 80, 64, 128, train=False)  # RAMba 3B, decoding
+
+
+@workload
+def delta(dtype):
+    run_delta(dtype, 4096, 16, 32, 128)  # Qwen3.5
+    run_delta(dtype, 1, 16, 32, 128)
 
 
 @workload

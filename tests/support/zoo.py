@@ -16,6 +16,17 @@ _KINDS = {
     "mamba-nsa": ("mamba-nsa-370m", _HYBRID | {"num_hidden_layers": 2, "nsa_layers": [2], "sw_layers": [1]}),
     "hybrid": ("hybrid-tiny", _MIXED | {"layers": ["mamba", "attention", "mamba2", "window"]}),
     "hybrid-window": ("hybrid-tiny", _MIXED | {"layers": ["mamba2", "window"], "n_layer": 3, "tie_embeddings": False}),
+    "mamba3": ("mamba3-tiny", {"d_model": 32, "n_layer": 2, "d_state": 8, "headdim": 16, "d_intermediate": 100}),
+    "swa-hsa": ("swa-hsa-tiny", {"hidden_size": 32, "intermediate_size": 32, "chunk_size": 8, "sliding_window": 8}),
+    "qwen3.5": (
+        "qwen3.5-tiny",
+        {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "full_attention_interval": 2},
+    ),
+    "granite": ("granite-tiny", {"hidden_size": 32, "shared_intermediate_size": 32, "logits_scaling": 1}),
+    "bamba": (
+        "bamba-tiny",
+        {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "attn_layer_indices": [1]},
+    ),
     "llama": ("llama-tiny", {}),
     "megabyte": ("megabyte-tiny", {}),
     "megabyte-paper": ("megabyte-tiny", {"variant": "paper", "T_MAX": 128}),

@@ -163,8 +163,9 @@ def test_the_paper_preset_plans_the_370m_model(capsys):
 @pytest.mark.parametrize(
     ("more", "cause"),
     [
-        ("--model-type ramba_peft", "LoRA types are not part of longzoo"),
-        ("--model-type swa_hsa", "swa_hsa is not supported"),
+        ("--model-type inf_attn", "never shipped"),
+        ("--graft mamba-tiny", "onto a Mamba-2"),
+        ("--model-type mamba2 --trainable hsa", "needs retrieval layers"),
         ("--model-type rambo", "Choose from ramba, mamba_nsa"),
         ("--seq-length 48", "cannot fit in a row of 43"),
         ("--needle-margin 90", "cannot fit in the first 6 of a row"),

@@ -62,7 +62,7 @@ def open_trunk(trunk: Trunk, recipe: "Recipe[Any]", record: Mapping[str, Any]) -
     changed.pop("branch_from", None)
     data = changes(trunk.record["data"], record["data"])
     shapes = {f"model/{model.stored_name(name)}": weight.shape for name, weight in named_weights(model)}
-    faults = [flag(name) for name in changed if name.startswith("lora_")]
+    faults = [flag(name) for name in changed if name.startswith(("lora_", "trainable"))]
     faults += ["the tokenizer"] * ("tokenizer" in data and "none" not in data["tokenizer"])
     faults += ["the model's shapes"] * (shapes != checkpoint.shapes("model/"))
     if faults:

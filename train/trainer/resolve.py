@@ -67,7 +67,7 @@ def resolve(recipe: type[Recipe[S]], flags: Mapping[str, Any], ranks: Ranks) -> 
         raise UserError(f"--data-weights has {len(weights)} numbers, but --data names {len(s.data)} sources")
     for name, need in recipe.idle_flags(s).items():
         # A flag may switch off what a config file has set up.
-        if name in flags or (name in given and need.split()[0] not in map(flag, flags)):
+        if name in flags or (given.get(name) not in (None, ()) and need.split()[0] not in map(flag, flags)):
             if recipe.refuses_idle_flags:
                 raise UserError(f"{flag(name)} has no effect without {need}; give that too, or leave it out")
             if ranks.is_main:

@@ -40,11 +40,20 @@ def plan_start(s: ModelSettings, source: Source | None = None, **changes: Any) -
 
 
 def with_adapters(plan: ModelPlan, s: TrainSettings) -> ModelPlan:
-    if s.lora_rank is None or isinstance(plan, AdaptedPlan):
-        return plan
-    adapter = Adapter(s.lora_rank, (s.lora_alpha or s.lora_rank) / s.lora_rank)
+    """A script that has frozen a part of its model has seen to the adapters too."""
+    return (
+        plan
+        if s.lora_rank is None or isinstance(plan, AdaptedPlan)
+        else AdaptedPlan(plan, chosen_adapters(plan.model, s))
+    )
+
+
+def chosen_adapters(model: LanguageModel, s: TrainSettings) -> dict[str, Adapter]:
+    assert s.lora_rank is not None
     endings = [ending for word in s.lora_targets for ending in word.split(",") if ending]
-    return AdaptedPlan(plan, dict.fromkeys(find_targets(plan.model, endings), adapter))
+    return dict.fromkeys(
+        find_targets(model, endings), Adapter(s.lora_rank, (s.lora_alpha or s.lora_rank) / s.lora_rank)
+    )
 
 
 def find_start(s: ModelSettings, weights: bool = True) -> Source:

@@ -19,6 +19,7 @@ WORKLOADS = {  # the file whose kernels each must compile, all of them
     "norm": "norm/gpu.py",
     "cross_entropy": "cross_entropy/gpu.py",
     "ssd": "ssd/gpu_kernels.py",
+    "delta": "delta/gpu_kernels.py",
     "hsa": "hsa/gpu_attend.py",
     "select": "hsa/gpu_select.py",
 }

@@ -74,7 +74,7 @@ def test_the_originals_configs_are_told_apart_by_their_keys(tmp_path):
         (RAMBA | {"retrieval_dim": 9}, r"retrieval_dim \(9\)"),
         (RAMBA | {"num_upper_layers": 3}, "num_upper_groups × num_mamba_per_gca"),
         (RAMBA | {"num_heads": 5}, "num_heads × head_dim"),
-        (RAMBA | {"num_attention_heads": 8}, "rotary positions need heads of even width"),
+        (RAMBA | {"num_attention_heads": 8}, "rotary positions need an even width"),
         (RAMBA | {"mask_slide_window": True, "sliding_window": 3}, "would see the future"),
         (RAMBA | {"stick_breaking": False, "enable_softmax": False}, "both false"),
         (RAMBA | {"hidden_act": "gelu"}, "hidden_act"),

@@ -155,4 +155,4 @@ def test_a_dry_run_describes_the_model_that_is_used(capsys):
     from_file("--dry-run", "--model", "hybrid-tiny", "--set", "d_model=64", "--max-tokens", "1e6", "--lora-rank", 2)
     said = capsys.readouterr().out
     assert "  d_model: 64" in said and "--d-model" not in said and "are trained" in said
-    assert "Updates: 977\n" in said
+    assert "Updates: 123\n" in said

@@ -13,11 +13,16 @@ class RambaSettings(ModelSettings):
     """Train RAMba, or one of its baselines, to recall a planted key. With no flags: a tiny byte-level model."""
 
     model_type: str | None = None
-    """ramba, mamba_nsa, mamba2 or llama2-yarn. Default: what the config or checkpoint holds, else ramba."""
+    """ramba, mamba_nsa, mamba2, llama2-yarn or swa_hsa; or with LoRA, ramba_peft or mamba_peft. Default: what the
+    config or checkpoint holds, else ramba."""
     config_path: str | None = None
     """The model's JSON, a folder that holds one, or a preset such as ramba-370m. Default: the checkpoint's."""
     checkpoint_path: str | None = None
     """A model folder with the starting weights. Default: random weights."""
+    graft: str | None = None
+    """A trained Mamba-2 to add retrieval layers to. Their sizes are those of --config-path, or of the preset."""
+    trainable: Literal["all", "lora", "hsa"] | None = None
+    """What learns: everything (the default), the retrieval layers with LoRA on the Mamba blocks, or those alone."""
     continue_training: bool = False
     """Insist on resuming: stop if --output-dir holds no checkpoint. A run resumes without this flag too."""
 
@@ -59,7 +64,7 @@ class RambaSettings(ModelSettings):
     num_workers: int = 2
     """Threads that prepare the next updates' rows; 0 prepares each when it is needed."""
 
-    free = ModelSettings.free | {"continue_training", "total_steps", "log_steps", "num_workers"}
+    free = ModelSettings.free | {"graft", "continue_training", "total_steps", "log_steps", "num_workers"}
     own = ModelSettings.own | {"continue_training"}
     picks_optimizer = ("optimizer", "optim")
 

@@ -139,10 +139,13 @@ class ZeroEngine(Engine):
             zero._lazy_init_hp_params_optimizer_state()
 
     def _restore_moments(self, saved: Saved, keys: Collection[str]) -> None:
+        utils, ranks = require("deepspeed.utils"), self.ranks.world_size
         for name, parameter in self._stored_weights():
             for key in _MOMENTS:
                 if (saved_key := f"optimizer/{name}/{key}") in keys:
                     moment = saved.read(saved_key).to(self.device)
-                    if self.settings.zero_stage == 3:  # which cuts equal parts, and forgets to pad the last
-                        moment = nn.functional.pad(moment.flatten(), (0, -moment.numel() % self.ranks.world_size))
-                    require("deepspeed.utils").safe_set_full_optimizer_state(parameter, moment, key)
+                    if self.settings.zero_stage < 3:
+                        utils.safe_set_full_optimizer_state(parameter, moment, key)
+                    else:  # where that function fails on sizes that the ranks do not divide
+                        parts = nn.functional.pad(moment.flatten(), (0, -moment.numel() % ranks)).view(ranks, -1)
+                        utils.safe_set_local_optimizer_state(parameter, parts[self.ranks.rank], key)

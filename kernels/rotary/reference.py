@@ -1,0 +1,36 @@
+"""The rotation in plain PyTorch."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def phases(rate: Tensor, step: Tensor, initial_phase: Tensor, reset: Tensor | None) -> Tensor:
+    """(batch, 1 + length, heads, angles) within ±π: the initial phase, then each token's.
+
+    The sum is in float64. In float32, a million steps would leave it good to about a hundredth of a radian.
+    """
+    total = torch.cat((initial_phase[:, None], rate[:, :, None] * step[..., None]), 1).double().cumsum(1)
+    if reset is not None:
+        starts = F.pad(reset * torch.arange(1, total.shape[1], device=reset.device), (1, 0)).cummax(1).values
+        total = total - F.pad(total, (0, 0, 0, 0, 1, 0)).take_along_dim(starts[..., None, None], 1)
+    return (total - math.tau * (total.detach() / math.tau).round()).to(step.dtype)
+
+
+def rotate(
+    B: Tensor, C: Tensor, B_bias: Tensor, C_bias: Tensor, rate: Tensor, step: Tensor, initial_phase: Tensor,
+    reset: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    """Arguments as in a backend's `forward`. Computes in the dtype of `step`."""
+    phase, turning = phases(rate, step, initial_phase, reset), 2 * rate.shape[2]
+    cos, sin = phase[:, 1:].cos(), phase[:, 1:].sin()
+
+    def turn(shared: Tensor, bias: Tensor) -> Tensor:
+        x = shared.to(step.dtype).repeat_interleave(len(bias) // shared.shape[2], 2) + bias
+        u, v = x[..., 0:turning:2], x[..., 1:turning:2]
+        turned = torch.stack((u * cos - v * sin, u * sin + v * cos), -1).flatten(-2)
+        return torch.cat((turned, x[..., turning:]), -1).to(shared.dtype)
+
+    return turn(B, B_bias), turn(C, C_bias), phase[:, -1].clone()

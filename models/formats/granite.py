@@ -1,0 +1,66 @@
+"""Granite-4-H without experts: Mamba-2 with a few layers of attention, and multipliers along the stream."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+from ..causal import BYTES
+from ..config import require_positive
+from ..hybrid import HybridConfig
+from .folder import Shapes
+from .hybrids import PublishedHybrid, WithMamba2
+
+
+@dataclass(frozen=True, kw_only=True)
+class GraniteConfig(WithMamba2):
+    vocab_size: int = 32000
+    shared_intermediate_size: int = 1024
+    layer_types: tuple[Literal["mamba", "attention", "linear_attention", "full_attention"], ...] | None = None
+    position_embedding_type: Literal["rope", "nope"] | None = None
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    attention_multiplier: float = 1.0  # in place of 1/√head_dim
+    logits_scaling: float = 1.0  # divides
+
+    def as_hybrid(self) -> HybridConfig:
+        require_positive(self, "shared_intermediate_size", "logits_scaling")
+        kinds = self.layer_types or ["mamba"] * self.num_hidden_layers
+        layers = ["attention" if kind in ("attention", "full_attention") else "mamba2" for kind in kinds]
+        positions = "rope" if self.position_embedding_type == "rope" else "none"
+        return self._hybrid(
+            layers, self._mamba2(), dict(positions=positions, scale=self.attention_multiplier),
+            mlp_width=self.shared_intermediate_size, joined_mlp=True, embedding_multiplier=self.embedding_multiplier,
+            residual_multiplier=self.residual_multiplier, logit_multiplier=1 / self.logits_scaling,
+        )  # fmt: skip
+
+
+class Granite(PublishedHybrid):
+    family = "granite_hybrid"
+    config_class = GraniteConfig
+    model_types = ("granitemoehybrid",)
+    architecture = "GraniteMoeHybridForCausalLM"
+    mixer_names: ClassVar = {"mamba2": "mamba", "attention": "self_attn"}
+    renames: ClassVar = {
+        "mlp_norm": "post_attention_layernorm",
+        "norm_f": "norm",
+        r"mlp\.joined_proj": "shared_mlp.input_linear",
+        r"mlp\.down_proj": "shared_mlp.output_linear",
+    }
+    presets: ClassVar = {
+        "granite-tiny": GraniteConfig(
+            **BYTES, hidden_size=128, shared_intermediate_size=256, num_hidden_layers=3, num_attention_heads=4,
+            layer_types=("mamba", "attention", "mamba"), mamba_n_heads=8, mamba_d_state=16, embedding_multiplier=12,
+            residual_multiplier=0.25, attention_multiplier=1 / 32, logits_scaling=3, tie_word_embeddings=True,
+        ),
+    }  # fmt: skip
+    ignored_keys = frozenset(
+        {"intermediate_size", "num_experts_per_tok", "output_router_logits", "router_aux_loss_coef"}  # the experts'
+        | {"init_method", "normalization_function", "time_step_min", "time_step_max"}
+    )
+
+    @classmethod
+    def import_config(cls, raw: Mapping[str, Any], shapes: Shapes) -> Any:
+        return super().import_config({"num_local_experts": 8, **raw}, shapes)  # transformers' default
+
+    def export_config(self) -> dict[str, Any]:
+        return super().export_config() | {"num_local_experts": 0, "num_experts_per_tok": 0}
