@@ -70,3 +70,10 @@ def test_the_readmes_commands_and_code(tmp_path, monkeypatch, capsys):
         exec(code, {})
     assert "Held-out bits per byte" in capsys.readouterr().out
     assert len(updates("runs/mine")) == 2
+
+
+def test_the_code_on_python(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "notes.txt").write_text((ROOT / "docs/python.md").read_text())
+    exec("\n".join(blocks("docs/python.md", "python")), {})
+    assert (tmp_path / "memory.pdf").exists()

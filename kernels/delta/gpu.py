@@ -1,7 +1,7 @@
 """The gated delta rule on a GPU. `op.py` states the contract and `gpu_kernels.py` the maths.
 
-All chunks are inverted side by side, and then one sweep keeps the state on chip. Nothing is kept for backward, which
-sweeps forward again for the states and the errors, sweeps back, and then takes all chunks side by side.
+All chunks are inverted side by side. One sweep, with the state on chip, finds the errors and each chunk's state, from
+which all chunks are read out side by side. Nothing is kept for backward, which sweeps forward again and then back.
 """
 
 from typing import Any
@@ -31,7 +31,11 @@ def forward(
         launch(kernels.one_step, plan.columns, v.device, *tensors, scale, **plan.sizes, **plan.tiles, num_warps=4)
     else:
         plan.prepare(log_decay, beta)
-        state = plan.sweep(v, initial_state, o=o)
+        errors, states, state = plan.sweep(v, initial_state)
+        launch(
+            kernels.read_out, plan.table.shape[:3].numel() * cdiv(v.shape[3], plan.chunk), v.device, plan.readers[0],
+            sequence(errors), plan.table, plan.squares, states, strided(o), scale, plan.length, **plan.constants,
+        )  # fmt: skip
     return o, state, beta.new_empty(0), beta.new_empty(0)
 
 
@@ -39,13 +43,11 @@ def backward(
     do: Tensor, dstate: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor,
     initial_state: Tensor | None, scale: float, *saved: Tensor,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
-    plan, (batch, length, heads, V), K = _Plan(q, k, v, scale), v.shape, k.shape[3]
+    plan, (batch, length, heads, _), K = _Plan(q, k, v, scale), v.shape, k.shape[3]
     plan.prepare(log_decay, beta)
     do, chunks = do.to(plan.dtype), cdiv(length, plan.chunk)
-    errors, dv = do.new_empty(v.shape), do.new_empty(v.shape)
-    states, dstates = (do.new_empty(batch, chunks, heads, K, V) for _ in range(2))
-    plan.sweep(v, initial_state, solved=errors, states=states)
-    dinitial = plan.sweep(do, dstate.contiguous(), solved=dv, states=dstates, reverse=True)
+    errors, states, _ = plan.sweep(v, initial_state)
+    dv, dstates, dinitial = plan.sweep(do, dstate.contiguous(), reverse=True)
 
     blocks, programs = cdiv(K, plan.constants["BLOCK"]), batch * heads * chunks
     dq, dk = (beta.new_empty(batch, length, heads, K) for _ in range(2))
@@ -96,12 +98,17 @@ class _Plan:
             **self.constants,
         )
 
-    def sweep(self, x: Tensor, start: Tensor | None, reverse: bool = False, **results: Tensor) -> Tensor:
-        """Run `kernels.sweep_delta`, and return the last state."""
-        end, optional = self.table.new_empty(self.state_shape), map(results.get, ("o", "solved", "states"))
+    def sweep(self, x: Tensor, start: Tensor | None, reverse: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+        """The errors or dv, each chunk's state, and the last state."""
+        x, (batch, *state) = x.to(self.dtype), self.state_shape
+        results = (
+            x.new_empty(x.shape),
+            x.new_empty(batch, self.table.shape[2], *state),
+            self.table.new_empty(batch, *state),
+        )
         launch(
-            kernels.sweep_delta, self.columns, x.device, *self.readers, sequence(x.to(self.dtype)), self.table,
-            self.squares, start, *optional, end, self.scale, self.length, **self.sizes, **self.tiles, Q=self.chunk,
-            REVERSE=reverse, num_warps=8, num_stages=1,
+            kernels.sweep_delta, self.columns, x.device, *self.readers, sequence(x), self.table, self.squares, start,
+            *results, self.scale, self.length, **self.sizes, **self.tiles, Q=self.chunk, REVERSE=reverse, num_warps=8,
+            num_stages=1,
         )  # fmt: skip
-        return end
+        return results

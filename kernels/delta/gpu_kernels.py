@@ -64,14 +64,14 @@ def invert(
 
 @jit(do_not_specialize=["length"])
 def sweep_delta(
-    q: tl.tuple, k: tl.tuple, x: tl.tuple, table: tl.tensor, squares: tl.tensor, start: tl.tensor, o: tl.tensor,
+    q: tl.tuple, k: tl.tuple, x: tl.tuple, table: tl.tensor, squares: tl.tensor, start: tl.tensor,
     solved: tl.tensor, states: tl.tensor, end: tl.tensor, scale: tl.tensor, length: tl.tensor,
     HEADS: tl.constexpr, SHARING: tl.constexpr, K: tl.constexpr, V: tl.constexpr, Q: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, REVERSE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Take some columns of one head's state along the whole length. x is v; in REVERSE it is dO, and the state G.
 
-    `start` is None for zeros. `o`, `solved` (E, or dV) and `states` (as a chunk is entered) are optional results.
+    `start` is None for zeros. It fills `solved` with E or dV, and `states` as each chunk is entered.
     """
     own, block = peel(tl.program_id(0), (V + BLOCK_V - 1) // BLOCK_V)
     batch, head = peel(own, HEADS)
@@ -84,8 +84,7 @@ def sweep_delta(
         state = tl.load(start + own * (K * V) + cells, in_state, 0.0)
     for visited in range(chunks):
         chunk = tl.cast(chunks - 1 - visited if REVERSE else visited, tl.int64)
-        if states is not None:
-            tl.store(states + ((batch * chunks + chunk) * HEADS + head) * (K * V) + cells, state, in_state)
+        tl.store(states + ((batch * chunks + chunk) * HEADS + head) * (K * V) + cells, state, in_state)
         entry, square = table + (own * chunks + chunk) * (FIELDS * Q), squares + (own * chunks + chunk) * (2 * Q * Q)
         square += i[:, None] + i[None, :] * Q if REVERSE else i[:, None] * Q + i[None, :]
         real, e = i < length - chunk * Q, field(entry, SINCE_START, Q)[:, None]
@@ -95,27 +94,42 @@ def sweep_delta(
             chunk_rows(k, batch, chunk, real, head // SHARING, n, K),
             chunk_rows(x, batch, chunk, real, head, p, V),
         )
-        narrow, write = state.to(keys.dtype), field(entry, WRITE, Q)[:, None]
-        read = dot(keys, narrow, zeros)
+        write = field(entry, WRITE, Q)[:, None]
+        read = dot(keys, state.to(keys.dtype), zeros)
         if REVERSE:
             read = dot(tl.load(square + Q * Q).to(keys.dtype), given, write * read)
         else:
             read = given.to(tl.float32) - e * read
         found = dot(tl.load(square), read, zeros)
-        if solved is not None:
-            tl.store(solved + corner + rows, found, inside)
-        state = dot(
-            tl.trans(keys),
-            ((-e if REVERSE else write) * found).to(keys.dtype),
-            state * tl.load(entry + SINCE_START * Q + Q - 1),
-        )
+        tl.store(solved + corner + rows, found, inside)
+        state *= tl.load(entry + SINCE_START * Q + Q - 1)
+        state = dot(tl.trans(keys), ((-e if REVERSE else write) * found).to(keys.dtype), state)
         if REVERSE:
             queries = chunk_rows(q, batch, chunk, real, head // SHARING, n, K)
             state = dot(tl.trans(queries), (scale * e * given.to(tl.float32)).to(keys.dtype), state)
-        elif o is not None:
-            out = scale * e * dot(chunk_rows(q, batch, chunk, real, head // SHARING, n, K), narrow, zeros)
-            tl.store(o + corner + rows, dot(tl.load(square + Q * Q).to(keys.dtype), found.to(keys.dtype), out), inside)
     tl.store(end + own * (K * V) + cells, state, in_state)
+
+
+@jit(do_not_specialize=["length"])
+def read_out(
+    q: tl.tuple, errors: tl.tuple, table: tl.tensor, squares: tl.tensor, states: tl.tensor, o: tl.tuple,
+    scale: tl.tensor, length: tl.tensor,
+    HEADS: tl.constexpr, SHARING: tl.constexpr, K: tl.constexpr, V: tl.constexpr, Q: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Some columns of a chunk's O."""
+    number, block = peel(tl.program_id(0), (V + BLOCK - 1) // BLOCK)
+    batch, head, chunk, own = _place(number, length, HEADS, Q)
+    i, p = tl.arange(0, Q), block.to(tl.int32) * BLOCK + tl.arange(0, BLOCK)
+    t, slot = chunk * Q + i, ((batch * ((length + Q - 1) // Q) + chunk) * HEADS + head) * (K * V)
+    out = tl.zeros((Q, BLOCK), tl.float32)
+    for base in range(0, K, BLOCK):
+        n = base + tl.arange(0, BLOCK)
+        S = tl.load(states + slot + n[:, None] * V + p[None, :], (n < K)[:, None] & (p < V)[None, :], 0.0)
+        out = dot(chunk_rows(q, batch, chunk, t < length, head // SHARING, n, K), S, out)
+    out *= scale * field(table + own * (FIELDS * Q), SINCE_START, Q)[:, None]
+    written = chunk_rows(errors, batch, chunk, t < length, head, p, V)
+    out = dot(tl.load(squares + (2 * own + 1) * (Q * Q) + i[:, None] * Q + i[None, :]).to(written.dtype), written, out)
+    tl.store(at(o, (batch, t, head))[:, None] + p[None, :], out, (t < length)[:, None] & (p < V)[None, :])
 
 
 @jit(do_not_specialize=["length"])

@@ -43,7 +43,7 @@ def attend_selected(
     recent = history[torch.arange(batch, device=device)[:, None, None], window.clamp(max=history.shape[1] - 1)]
     near = Tiles(own.view(-1, tile, groups).mT.flatten(0, 1), torch.arange(len(hidden), device=device), hidden)
     far = _tiles_by_block(chosen, fetched.keys.shape[1], tile)
-    return _Attend.apply(q, (near, far), *recent.unbind(3), fetched.keys, fetched.values)  # type: ignore[no-any-return]
+    return _Attend.apply(q, (near, far), *recent.unbind(3), fetched.keys, fetched.values)  # type: ignore[no-any-return,no-untyped-call]
 
 
 def _tiles_by_block(chosen: Tensor, count: int, tile: int) -> Tiles:

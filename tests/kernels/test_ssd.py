@@ -201,7 +201,9 @@ def test_opcheck_and_compile():
     tensors = make(length=9)
     names = ("x", "delta", "A", "B", "C", "initial_state")
     x, step, A, B, C, initial = (tensors[name].clone().requires_grad_() for name in names)
-    torch.library.opcheck(op.KERNEL.forward_op, ("cpu", x, step, A, B, C, None, initial, tensors["reset"], True))
+    torch.library.opcheck(
+        op.KERNEL.forward_op, ("cpu", x, step, A, B, C, None, initial, None, None, tensors["reset"], True)
+    )
     compiled = torch.compile(ssd, backend="aot_eager", fullgraph=True)
     assert_agree(results(compiled, tensors), exact(tensors))
 

@@ -11,6 +11,7 @@ import gpu_workloads as sized  # isort: skip (it needs Triton)
 from longzoo.kernels.conv import causal_conv1d
 from longzoo.kernels.cross_entropy import cross_entropy
 from longzoo.kernels.cross_entropy.options import Options
+from longzoo.kernels.delta import gated_delta_rule
 from longzoo.kernels.hsa import hsa, select_chunks
 from longzoo.kernels.norm import rms_norm
 from longzoo.kernels.scan import selective_scan
@@ -27,6 +28,7 @@ GIANTS = {  # each has tensors of more than 2^32 elements
     "norm": lambda batch, length: sized.run_norm(HALF, 1536, False, batch * length),
     "cross entropy": lambda batch, length: sized.run_cross_entropy(HALF, 50280, PLAIN, batch * length),
     "ssd": lambda batch, length: sized.run_ssd(HALF, batch, length, 32, 64, 128, train=True),
+    "delta": lambda batch, length: sized.run_delta(HALF, length, 8, 16, 128, batch),
     "hsa": lambda batch, length: sized.run_attend(HALF, 16, 1, 64, False, batch, length),
     "select": lambda batch, length: sized.run_select(HALF, length, length // 64, True, batch),
 }  # fmt: skip
@@ -63,6 +65,12 @@ def small(name):
         "norm": (rms_norm, {"x": draw(600), "gate": draw(600)}, {"weight": torch.randn(600)}),
         "cross entropy": (cross_entropy, {"logits": draw(2100), "target": torch.arange(3)}, {"reduction": "none"}),
         "ssd": (ssd, {"x": draw(3, 3, 2), "delta": draw(3, 3), "B": draw(3, 2), "C": draw(3, 2)}, steps),
+        "delta": (
+            gated_delta_rule,
+            {name: draw(3, 3, 2) / 2 for name in "qkv"}
+            | {"log_decay": -draw(3, 3).abs(), "beta": draw(3, 3).sigmoid()},
+            {},
+        ),
         "hsa": (
             hsa,
             {"q": draw(3, 1, 2), "k": draw(3, 3, 1, 2), "v": draw(3, 3, 1, 2)}
@@ -77,7 +85,7 @@ def small(name):
     }[name]
 
 
-OPS = ["scan", "conv", "norm", "cross entropy", "ssd", "hsa", "select"]
+OPS = ["scan", "conv", "norm", "cross entropy", "ssd", "delta", "hsa", "select"]
 
 
 @pytest.mark.parametrize("name", OPS)

@@ -98,9 +98,7 @@ def _default(family: str, demo: bool) -> Source:
     """RAMba at the preset's size, or a baseline that matches it."""
     ramba = find_source("ramba-tiny" if demo else "ramba-370m")
     if family in ("llama", "swa_hsa") and not demo:
-        raise UserError(
-            f"the paper ships no config for {'llama2-yarn' if family == 'llama' else family}; give one with --config-path"
-        )
+        raise UserError(f"the paper ships no config for {family.replace('llama', 'llama2-yarn')}; give --config-path")
     if family == "mamba2":  # in the demo, one more block stands in for the HSA layers
         blocks = ramba.config.mamba_blocks + demo
         return Source(family, families()[family], dataclasses.replace(ramba.config.mamba2, num_hidden_layers=blocks))
