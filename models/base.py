@@ -19,6 +19,7 @@ from .errors import ModelError
 from .formats.folder import Description, Shapes, write_folder
 from .formats.state_file import read_state, write_state
 from .layers.linear import is_plain
+from .layers.split import Peers
 from .registry import FAMILIES
 from .roles import Role, role_of
 from .state import tensors
@@ -61,6 +62,7 @@ class LanguageModel(nn.Module):
     max_length: int | None = None  # the most ids that one sequence may hold
     byte_ids: Mapping[str, int | None] | None = None  # the special ids of a model that always reads bytes
     caches_in_training: bool = True  # if False, a call in training mode need not return a state
+    peers: Peers | None = None  # if set, a call in training mode gets whole rows and computes this rank's segment
 
     prepare_inputs_for_generation = None  # peft looks for it on a causal model
 
@@ -116,6 +118,10 @@ class LanguageModel(nn.Module):
     def block_strides(self) -> Sequence[int]:
         """For each block, the tokens that one of its positions stands for."""
         return [1] * len(self.blocks())
+
+    def check_split(self) -> None:
+        """Refuse context parallelism, unless training calls honour `peers`."""
+        raise ModelError(f"a {self.family} model cannot split its rows over ranks")
 
     def flops_per_token(self, length: int) -> float:
         """Forward and backward FLOPs per token, for rows of `length` tokens."""

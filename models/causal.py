@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from .base import IGNORE, LanguageModel, Output, apply_head, check_inputs, check_shapes
 from .errors import ModelError
 from .layers import Context, Linear, Stack
+from .layers.split import Split
 from .state import fits, tensors
 
 BYTES: dict[str, Any] = dict(vocab_size=257, bos_token_id=None, eos_token_id=256, pad_token_id=None)
@@ -45,6 +46,16 @@ class CausalModel(LanguageModel):
         `last_only` keeps the last position's logits. With `targets` there are none, and the loss covers all positions.
         """
         targets, mask = take_transformers_names(options, targets, mask)
+        split, rows = None, input_ids if inputs_embeds is None else inputs_embeds
+        if self.peers and self.training and rows is not None and rows.numel():
+            if mask is not None:
+                raise ModelError("rows that are split over ranks cannot have a mask; pad them on the right instead")
+            check_shapes(rows.shape[:2], targets=targets, reset=reset)
+            split = Split(self.peers, rows.shape[1], None if reset is None else reset.bool())
+            input_ids, inputs_embeds, targets, reset = (
+                None if x is None else split.own(x) for x in (input_ids, inputs_embeds, targets, reset)
+            )
+            targets = torch.full_like(targets, IGNORE) if split.spare and targets is not None else targets
         hidden = embed(self.get_input_embeddings(), self.vocab_size, self.width, input_ids, inputs_embeds)
         check_shapes(hidden.shape[:2], targets=targets, reset=reset, mask=mask)
         reset, mask = (None if flags is None else flags.bool() for flags in (reset, mask))
@@ -52,7 +63,8 @@ class CausalModel(LanguageModel):
             reset = None if reset is None else reset & mask
             targets = None if targets is None else targets.masked_fill(~mask, IGNORE)
         last_only = last_only and targets is None
-        hidden, state = self.read(hidden, state, Context(reset, mask, fresh=state is None), last_only, **options)
+        context = Context(reset, mask, fresh=state is None and not split, split=split)
+        hidden, state = self.read(hidden, state, context, last_only, **options)
         return apply_head(self.lm_head, hidden[:, -1:] if last_only else hidden, state, targets)
 
     def read(self, hidden: Tensor, state: Any, context: Context, last_only: bool) -> tuple[Tensor, Any]:
@@ -61,7 +73,8 @@ class CausalModel(LanguageModel):
             self.check_state(state, len(hidden))
         if hidden.shape[1] == 0:  # which a mixer need not provide for
             return hidden, self.zero_state(len(hidden), hidden.device) if state is None else state
-        return self.backbone(hidden, state, context, keep_state=self.caches_in_training or not self.training)  # type: ignore[no-any-return]
+        keep = self.fixed_state if context.split else self.caches_in_training or not self.training
+        return self.backbone(hidden, state, context, keep_state=keep)  # type: ignore[no-any-return]
 
     def get_input_embeddings(self) -> nn.Embedding:
         assert self.backbone.embeddings is not None
@@ -85,6 +98,13 @@ class CausalModel(LanguageModel):
                     f"the state of layer {index} ({type(mixer).__name__}) has shapes {found}, "
                     f"which do not fit its zero state, {zero}"
                 )
+
+    def check_split(self) -> None:
+        for mixer in (mixer for mixer in self.backbone.mixers() if not mixer.context_parallel):
+            raise ModelError(
+                f"the mixer {type(mixer).__name__} cannot split its rows over ranks: "
+                "it does not set context_parallel, as docs/mixers.md describes"
+            )
 
     def blocks(self) -> Sequence[nn.Module]:
         return list(self.backbone.layers)

@@ -4,6 +4,7 @@ Symbols: Hk key heads of K channels, Hv value heads of V channels, W = d_conv.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from .config import build_config, convert, require_multiple, require_positive
 from .errors import ModelError
 from .layers import CausalConv1d, Context, Linear, Mixer, register_mixer
 from .layers.mixer import matrix_flops
+from .layers.segments import split_delta_rule
 from .mamba import SSMState, init_step_bias
 
 L2_EPSILON = 1e-6  # added to the squared length of a query or key
@@ -69,7 +71,7 @@ class HeadNorm(nn.Module):
 class GatedDeltaMixer(Mixer):
     """Its state is the last W − 1 inputs of the convolution, and S, (batch, Hv, K, V)."""
 
-    fixed_state = True
+    fixed_state = context_parallel = True
 
     def __init__(self, config: GatedDeltaConfig) -> None:
         super().__init__()
@@ -95,7 +97,8 @@ class GatedDeltaMixer(Mixer):
         unit = qk.new_full((2 * c.key_width,), c.key_dim**-0.5, dtype=conv.dtype)
         qk = rms_norm(qk, unit, eps=L2_EPSILON / c.key_dim, groups=2 * c.key_heads)
         q, k = qk.unflatten(-1, (2, c.key_heads, c.key_dim)).unbind(2)
-        o, memory = gated_delta_rule(
+        rule: Any = partial(split_delta_rule, context.split) if context.split else gated_delta_rule
+        o, memory = rule(
             q,
             k,
             v.unflatten(-1, (c.value_heads, c.value_dim)),
@@ -119,6 +122,10 @@ class GatedDeltaMixer(Mixer):
     def flops_per_token(self, length: int) -> float:
         """The rule counts as the least that it needs: reading the state by key, writing it, and reading it by query."""
         return matrix_flops(self) + 3 * 6 * self.config.value_width * self.config.key_dim
+
+    def shared_bytes(self, length: int, itemsize: int) -> int:
+        """A head's decay is a matrix."""
+        return super().shared_bytes(length, itemsize) + 4 * self.config.value_heads * self.config.key_dim**2
 
 
 def init_decay(A_log: Tensor, dt_bias: Tensor) -> None:

@@ -6,6 +6,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ from .formats.mamba import MambaFormat
 from .layers import Block, CausalConv1d, Context, LayerNorm, Linear, Mixer, RMSNorm, Stack
 from .layers.linear import is_plain
 from .layers.mixer import matrix_flops
+from .layers.segments import split_scan
 
 
 @dataclass(frozen=True)
@@ -83,7 +85,7 @@ class SSMState(NamedTuple):
 
 
 class MambaMixer(Mixer):
-    fixed_state = True
+    fixed_state = context_parallel = True
 
     def __init__(self, config: MambaConfig) -> None:
         super().__init__()
@@ -104,7 +106,8 @@ class MambaMixer(Mixer):
         x, conv = self.conv1d(x, conv, context)
         low_rank, B, C = self.x_proj(x).split([config.rank, config.d_state, config.d_state], dim=-1)
         plain = is_plain(self.dt_proj)  # then the scan adds the bias, in float32
-        y, ssm = selective_scan(
+        scan: Any = partial(split_scan, context.split) if context.split else selective_scan
+        y, ssm = scan(
             x,
             linear(low_rank, self.dt_proj.weight) if plain else self.dt_proj(low_rank),
             -self.A_log.to(conv.dtype).exp(),
@@ -134,6 +137,10 @@ class MambaMixer(Mixer):
     def flops_per_token(self, length: int) -> float:
         """The scan's decay and its exp, write, update and read are 6·E·N, of which A_log counts for 2 as a matrix."""
         return matrix_flops(self) + 3 * 4 * self.config.d_inner * self.config.d_state
+
+    def shared_bytes(self, length: int, itemsize: int) -> int:
+        """Each entry has a decay of its own."""
+        return super().shared_bytes(length, itemsize) + int(self.blank_state.ssm.nbytes)
 
 
 def init_mamba_weight(config: MambaConfig, name: str, weight: Tensor) -> None:
@@ -201,7 +208,7 @@ class _DecodingStack(Stack):
 
     def forward(self, hidden: Tensor, state: Any, context: Context, keep_state: bool = True) -> tuple[Tensor, Any]:
         decoding = hidden.shape[1] == 1 and state is not None and context.reset is None and context.mask is None
-        eager = hidden.is_cpu and not torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        eager = hidden.is_cpu and not (torch.is_grad_enabled() or torch.compiler.is_compiling() or context.split)
         return (decoding and eager and self._step(hidden, state)) or super().forward(hidden, state, context, keep_state)
 
     def _step(self, hidden: Tensor, state: Any) -> tuple[Tensor, Any] | None:

@@ -11,6 +11,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
+from ..kernels.runtime import bounded_rates, compute_dtype
 from ..kernels.ssd import ssd
 from .causal import BYTES, CausalModel, blank_embeddings
 from .config import build_config, require_multiple, require_positive
@@ -19,6 +20,7 @@ from .formats.mamba2 import STATE_SPACES_DEFAULTS, Mamba2Format
 from .layers import Block, CausalConv1d, Context, Linear, Mixer, RMSNorm, Stack
 from .layers.mixer import matrix_flops
 from .layers.norms import GatedRMSNorm
+from .layers.segments import join_ssd
 from .mamba import SSMState, init_step_bias
 
 
@@ -86,7 +88,7 @@ class Mamba2Config:
 class Mamba2Mixer(Mixer):
     """The norm works on each of the G groups, unless `norm_groups` gives another number."""
 
-    fixed_state = True
+    fixed_state = context_parallel = True
 
     def __init__(self, config: Mamba2Config, norm_groups: int | None = None) -> None:
         super().__init__()
@@ -107,27 +109,33 @@ class Mamba2Mixer(Mixer):
         xBC, conv = self.conv1d(xBC, conv, context)
         groups, n = config.n_groups, config.state_size
         x, B, C = xBC.split([config.inner_size, groups * n, groups * n], dim=-1)
+        B, C = B.unflatten(-1, (groups, n)), C.unflatten(-1, (groups, n))
         y, ssm = ssd(
             x.unflatten(-1, (config.num_heads, config.head_dim)),
             delta,
             -self.A_log.to(conv.dtype).exp(),
-            B.unflatten(-1, (groups, n)),
-            C.unflatten(-1, (groups, n)),
+            B,
+            C,
             self.D,
             delta_bias=self.dt_bias,
             delta_softplus=True,
             delta_limit=config.time_step_limit,
             delta_ratio=config.delta_ratio,
-            initial_state=ssm,
+            initial_state=None if context.split else ssm,
             reset=context.reset,
             mask=context.mask,
         )
+        if context.split:
+            y, ssm = join_ssd(context.split, y, ssm, state.ssm, self._log_decay(delta), C)
         return self.out_proj(self.norm(y.flatten(2), z)), SSMState(conv, ssm)
 
     def log_decay(self, x: Tensor, state: SSMState, context: Context) -> Tensor:
-        c = self.config
-        step = nn.functional.softplus(self.in_proj(x)[..., -c.num_heads :].float() + self.dt_bias)
-        return -c.delta_ratio * step.clamp(*c.time_step_limit) * self.A_log.float().exp()
+        return self._log_decay(self.in_proj(x)[..., -self.config.num_heads :])
+
+    def _log_decay(self, delta: Tensor) -> Tensor:
+        c, wide = self.config, compute_dtype(delta)
+        step = nn.functional.softplus(delta.to(wide) + self.dt_bias).clamp(*c.time_step_limit)
+        return c.delta_ratio * step * bounded_rates(-self.A_log.to(wide).exp())
 
     def zero_state(self, batch: int, device: torch.device) -> SSMState:
         c = self.config

@@ -14,6 +14,7 @@ from torch.nn.functional import pad, silu, softplus
 
 from ..kernels.norm import rms_norm
 from ..kernels.rotary import rotate
+from ..kernels.rotary.reference import within_half_turn
 from ..kernels.runtime import compute_dtype
 from ..kernels.ssd.op import general_ssd
 from .causal import CausalModel, blank_embeddings
@@ -22,6 +23,8 @@ from .errors import ModelError
 from .formats.mamba3 import Mamba3Format
 from .layers import MLP, Block, Context, Linear, Mixer, RMSNorm, Stack
 from .layers.mixer import matrix_flops
+from .layers.segments import join_ssd
+from .layers.split import Split
 from .mamba import init_step_bias
 
 EPS = 1e-5
@@ -88,7 +91,7 @@ class Mamba3State(NamedTuple):
 
 
 class Mamba3Mixer(Mixer):
-    fixed_state = True
+    fixed_state = context_parallel = True
     roles: ClassVar = {"B_bias": "vector", "C_bias": "vector"}
 
     def __init__(self, config: Mamba3Config) -> None:
@@ -105,23 +108,28 @@ class Mamba3Mixer(Mixer):
 
     def forward(self, x: Tensor, state: Mamba3State, context: Context) -> tuple[Tensor, Mamba3State]:
         """h = α·(h + b·w_before) + γ·w, with w = x·kᵀ. So a token's w enters SSD once, as γ plus the next token's b."""
-        c, reset, mask = self.config, context.reset, context.mask
+        c, reset, mask, split = self.config, context.reset, context.mask, context.split
         z, x, B, C, gates, angle = self.in_proj(x).split(self._splits, -1)
         step, log_decay, trapezoid = self._steps(gates, mask)
         B, C = self.B_norm(B.unflatten(-1, (c.ngroups, -1))), self.C_norm(C.unflatten(-1, (c.ngroups, -1)))
         rate, biases = math.pi * angle.to(step.dtype).tanh(), (self.B_bias.squeeze(1), self.C_bias.squeeze(1))
-        k, q, phase = rotate(B, C, *biases, rate, step, initial_phase=state.angle, reset=reset)
+        entering, phase = _split_phase(split, state.angle, rate, step) if split else (state.angle, None)
+        k, q, turned = rotate(B, C, *biases, rate, step, initial_phase=entering, reset=reset)
 
         own, x = trapezoid * step, x.unflatten(-1, (c.heads, c.headdim))
         coming = _next_real(step - own, mask)  # b
         later = coming[:, 1:] if mask is None else coming[:, 1:] * mask[..., None]
+        (k_before, last_k), (v_before, last_v) = _ends(k, state.last_k, context), _ends(x, state.last_v, context)
         start = None
         if not context.fresh:
-            start = state.ssm + (coming[:, 0, :, None] * state.last_v)[..., None] * state.last_k[:, :, None]
+            start = (coming[:, 0, :, None] * v_before)[..., None] * k_before[:, :, None]
+            start = start if split else state.ssm + start
         y, ssm = general_ssd(x, log_decay, own + later, own, k, q, self.D, initial_state=start, reset=reset)
+        if split:
+            y, ssm = join_ssd(split, y, ssm, state.ssm, log_decay, q)
         y = y.flatten(2) if self.norm is None else self.norm(y.flatten(2))
-        last = (_last_real(now, before, mask).to(ssm.dtype) for now, before in ((k, state.last_k), (x, state.last_v)))
-        return self.out_proj(y * silu(z)), Mamba3State(phase, ssm, *last)
+        state = Mamba3State(turned if phase is None else phase, ssm, last_k.to(ssm.dtype), last_v.to(ssm.dtype))
+        return self.out_proj(y * silu(z)), state
 
     def _steps(self, gates: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Δ, which is 0 on padding, A·Δ and λ. Each is (batch, length, H)."""
@@ -161,12 +169,25 @@ def _next_real(values: Tensor, mask: Tensor | None) -> Tensor:
     return values.take_along_dim(places.flip(1).cummin(1).values.flip(1)[..., None], 1)
 
 
-def _last_real(values: Tensor, before: Tensor, mask: Tensor | None) -> Tensor:
-    """Of (batch, length, H, ...), or `before` for a row of padding alone. A copy, which keeps no activation alive."""
-    if mask is None:
-        return values[:, -1].clone()
+def _ends(values: Tensor, before: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+    """The real token before `values`, (batch, length, H, ...), and the row's last, as a copy that pins nothing."""
+    if context.split:
+        before, last = context.split.halo(values, before[:, None])
+        return before[:, 0], last[:, 0]
+    if (mask := context.mask) is None:
+        return before, values[:, -1].clone()
     last = (mask * torch.arange(mask.shape[1], device=mask.device)).amax(1)
-    return values[torch.arange(len(mask), device=mask.device), last].where(mask.any(1)[:, None, None], before)
+    return before, values[torch.arange(len(mask), device=mask.device), last].where(mask.any(1)[:, None, None], before)
+
+
+def _split_phase(split: Split, start: Tensor, rate: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
+    """The phase that enters this segment and the one that ends the row. As in `rotate`, the sums are in float64."""
+    if split.reset is not None:
+        documents = split.own(split.reset).cumsum(1)
+        step = step * (documents == documents[:, -1:])[..., None]
+    turned = step.double().mT @ rate.double()
+    entering, final = split.chain(start, turned.new_ones(len(turned), 1, 1), turned)
+    return within_half_turn(entering).to(step.dtype), within_half_turn(final).to(step.dtype)
 
 
 def init_mamba3_weight(config: Mamba3Config, name: str, weight: Tensor) -> None:

@@ -17,9 +17,11 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
 
 from ..files import publishing, remove
 from ..models.errors import ModelError
+from ..models.layers.split import Peers
 from .errors import UserError
 from .text import printable
 
@@ -27,6 +29,7 @@ T = TypeVar("T")
 
 SHARING_DELAY = 60  # seconds for which NFS may, by default, keep an outdated view of a folder
 _POLL = 0.25
+_LOST = "(?i)connection (closed|reset) by peer|broken pipe|remote process exited"  # in gloo's and NCCL's errors
 _STORES: list[Any] = []  # kept open, as the process group is formed at the same port
 
 
@@ -140,8 +143,23 @@ class Ranks:
                 dist.init_process_group(backend, rank=self.rank, world_size=self.world_size)
         try:
             yield
+        except RuntimeError as error:
+            if not re.search(_LOST, str(error)):
+                raise
+            raise UserError(
+                f"rank {self.rank} lost its connection to another rank, which has died or cannot be reached.\n"
+                "The same command resumes from the last checkpoint."
+            ) from error
         finally:
             dist.destroy_process_group()
+
+    def peers(self, size: int, device: torch.device) -> Peers:
+        """The `size` adjacent ranks that share this rank's rows. All ranks must call this."""
+        # Naming the backend makes a new group even of all ranks, so that no exchange waits behind the gradients'.
+        backend = {"cp": "nccl" if device.type == "cuda" else "gloo"}
+        shape = (self.world_size // size, size)
+        mesh = init_device_mesh(device.type, shape, mesh_dim_names=("dp", "cp"), backend_override=backend)  # type: ignore[arg-type]
+        return Peers(mesh.get_group("cp"))
 
     def sum(self, values: Tensor) -> Tensor:
         """The sum over ranks, on the CPU."""

@@ -16,7 +16,11 @@ def phases(rate: Tensor, step: Tensor, initial_phase: Tensor, reset: Tensor | No
     if reset is not None:
         starts = F.pad(reset * torch.arange(1, total.shape[1], device=reset.device), (1, 0)).cummax(1).values
         total = total - F.pad(total, (0, 0, 0, 0, 1, 0)).take_along_dim(starts[..., None, None], 1)
-    return (total - math.tau * (total.detach() / math.tau).round()).to(step.dtype)
+    return within_half_turn(total).to(step.dtype)
+
+
+def within_half_turn(phase: Tensor) -> Tensor:
+    return phase - math.tau * (phase.detach() / math.tau).round()
 
 
 def rotate(

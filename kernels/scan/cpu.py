@@ -35,6 +35,17 @@ def backward(dy: Tensor, dstate: Tensor, *rest: Any) -> tuple[Tensor | None, ...
     return gradients
 
 
+def summarise(
+    source: Tensor, delta: Tensor, A: Tensor, B: Tensor, z: Tensor | None, delta_bias: Tensor | None,
+    reset: Tensor | None, softplus: bool, ratio: float, reverse: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    added, elapsed = empty((len(source), *A.shape)), empty((len(source), len(A)))
+    inputs = _inputs(source, delta, A, B, B, None, z, delta_bias, None, reset, None, softplus, ratio)
+    LIBRARY.call("scan_summarise", *inputs, reverse, added, elapsed)
+    decay = (elapsed[..., None] * A).exp()
+    return decay if reset is None else decay * ~reset.any(1)[:, None, None], added
+
+
 def _inputs(*inputs: Any) -> tuple[Argument, ...]:
     u, delta, A, B, C, D, z, delta_bias, initial_state, reset, mask, softplus, ratio = inputs
     tensors = rows(u), rows(delta), floats(A), rows(B), rows(C), floats(D), rows(z), floats(delta_bias)

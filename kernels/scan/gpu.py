@@ -84,6 +84,15 @@ def backward(
     return du, ddelta, _copy(sums[:n].T), dB, dC, dD, dz, dbias, dinitial
 
 
+def summarise(
+    source: Tensor, delta: Tensor, A: Tensor, B: Tensor, z: Tensor | None, delta_bias: Tensor | None,
+    reset: Tensor | None, softplus: bool, ratio: float, reverse: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    plan = _Plan(delta, A, B, B, delta_bias, reset, None, softplus, ratio)
+    added, decays = plan.summaries(sequence(source), sequence(z), reverse)
+    return decays.prod(1).mT, carry(added, decays, torch.zeros_like(added[:, 0]), reverse)[1].mT
+
+
 class _Plan:
     """How one call is divided among programs, and the arguments that all its kernels take."""
 
@@ -118,9 +127,12 @@ class _Plan:
         start = start.zero_() if state is None else start.copy_(state.mT)
         if self.segments == 1:
             return start[:, None]
-        added, decays = start.new_empty(self.state_shape), start.new_empty(self.state_shape)
+        return carry(*self.summaries(source, gate, reverse), start, reverse)[0]
+
+    def summaries(self, source: Any, gate: Any, reverse: bool) -> tuple[Tensor, Tensor]:
+        added, decays = (torch.empty(self.state_shape, dtype=torch.float32, device=self.device) for _ in range(2))
         self.run(kernels.summarise, source, gate, *self.shared, added, decays, REVERSE=reverse)
-        return carry(added, decays, start, reverse)[0]
+        return added, decays
 
 
 def _copy(tensor: Tensor) -> Tensor:

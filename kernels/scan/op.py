@@ -7,6 +7,7 @@
         -> y (u's type), state (float32), checkpoints (float32; shape (0,) unless `save`)
     backward(dy, dstate, u, delta, A, B, C, D, z, delta_bias, initial_state, reset, mask, softplus, ratio, checkpoints)
         -> du, ddelta, dA, dB, dC, dD, dz, ddelta_bias, dinitial_state
+    summarise(source, delta, A, B, z, delta_bias, reset, softplus, ratio, reverse) -> decay, added (both float32)
 
 `reset` makes the step's decay 0. Where `mask` is false the step size is 0, and `reset` is false.
 """
@@ -85,6 +86,22 @@ def selective_scan(
         return reference.selective_scan(*inputs, reset, mask, delta_softplus, delta_ratio)
     y, state = KERNEL(backend, *inputs, reset, mask, bool(delta_softplus), float(delta_ratio))
     return y, state
+
+
+@torch.no_grad()
+def summarise(
+    source: Tensor, delta: Tensor, A: Tensor, B: Tensor, z: Tensor | None, delta_bias: Tensor | None,
+    reset: Tensor | None, softplus: bool, ratio: float, reverse: bool, backend: str | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """What a whole scan does to the state, h ← decay·h + added, at less than its cost. Both are (batch, channels, n).
+
+    `source` is u, and z is None. With `reverse` it is what the scan does to the state's gradient: `source` is then the
+    gradient of y, and B stands for C. The arguments must be those of a valid `selective_scan`, with no axis empty.
+    """
+    inputs = (source, delta, bounded_rates(A), B if B.dim() == 4 else B.unsqueeze(2), z, delta_bias)
+    backend = choose_backend("scan", backend, *inputs)
+    module = reference if backend == "reference" else implementation("scan", backend)
+    return module.summarise(*inputs, reset, softplus, ratio, reverse)  # type: ignore[no-any-return]
 
 
 def _fake(backend: str, u: Tensor, delta: Tensor, A: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:

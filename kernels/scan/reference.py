@@ -58,6 +58,18 @@ def selective_scan(
     return y.to(u.dtype), state.mT.flatten(1, 2).contiguous()
 
 
+def summarise(
+    source: Tensor, delta: Tensor, A: Tensor, B: Tensor, z: Tensor | None, delta_bias: Tensor | None,
+    reset: Tensor | None, softplus: bool, ratio: float, reverse: bool,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The state is affine in the initial one, so both results are values or derivatives of a scan from zero."""
+    start = A.new_zeros(len(source), *A.shape, dtype=compute_dtype(source, A), requires_grad=True)
+    with torch.enable_grad():
+        y, end = selective_scan(source, delta, A, B, B, None, z, delta_bias, start, reset, None, softplus, ratio)
+    decay = torch.autograd.grad(end, start, torch.ones_like(end), retain_graph=reverse)[0]
+    return decay, torch.autograd.grad(y, start, source)[0] if reverse else end.detach()
+
+
 def _scan_chunk(
     state: Tensor, A: Tensor, step: Tensor, written: Tensor, B: Tensor, C: Tensor, reset: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:

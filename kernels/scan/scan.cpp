@@ -22,6 +22,12 @@ struct Backward : Inputs {
     Tensor checkpoints, dy, dstate, du, ddelta, dA, dB, dC, dD, dz, dbias, dinitial;
 };
 
+// u is what is written, or in reverse the gradient of y; B is what it is multiplied by, and so C in reverse.
+struct Summary : Inputs {
+    Index reverse;
+    Tensor added, elapsed;
+};
+
 struct Plan : Tiling {
     Index groups;
     Plan(const Inputs& in, Index threads)
@@ -202,6 +208,55 @@ void forward_task(const Forward& args, const Plan& plan, Index task) {
     }
 }
 
+// Carries a vector's state, or in reverse its gradient, through the chunk. Nothing is read out.
+template <bool REVERSE>
+void absorb(Walk& walk, const Vec* __restrict A, Vec* __restrict state) {
+    for (Index j = 0, steps = walk.steps, padded = walk.padded; j < padded; j += BLOCK) {
+        Vec h[BLOCK];
+        UNROLL for (Index i = 0; i < BLOCK; i++) h[i] = state[j + i];
+        for (Index visited = 0; visited < steps; visited++) {
+            Index t = REVERSE ? steps - 1 - visited : visited;
+            const float* B = walk.B + t * padded + j;
+            Vec decay[BLOCK], size = walk.step[t], input = REVERSE ? walk.u[t] : walk.written[t];
+            walk.ahead.fetch();
+            UNROLL for (Index i = 0; i < BLOCK; i++) decay[i] = size * A[j + i];
+            exp2(decay);
+            if (__builtin_expect(walk.reset[t], 0)) UNROLL for (Index i = 0; i < BLOCK; i++) h[i] = decay[i] = Vec{};
+            UNROLL for (Index i = 0; i < BLOCK; i++)
+                h[i] = REVERSE ? decay[i] * (h[i] + input * B[i]) : decay[i] * h[i] + input * B[i];
+        }
+        UNROLL for (Index i = 0; i < BLOCK; i++) state[j + i] = h[i];
+    }
+}
+
+void summary_task(const Summary& args, const Plan& plan, Index task) {
+    Walk walk(args, plan, task);
+    Buffer<Vec> states(walk.vectors * walk.padded), elapsed(walk.vectors);
+    Vec z[CHUNK];
+    for (Index b = walk.slice * plan.rows; b < min(plan.batch, (walk.slice + 1) * plan.rows); b++) {
+        walk.read_states(states, nullptr), clear(elapsed, walk.vectors);
+        for (Index visited = 0, chunks = ceil_div(walk.length, CHUNK); visited < chunks; visited++) {
+            walk.open_chunk(b, args.reverse ? chunks - 1 - visited : visited);
+            walk.look_ahead({&args.u, &args.delta, &args.z}, args.reverse ? -CHUNK : CHUNK, 1);
+            for (Index v = 0, c = walk.first; c < walk.end; v++, c += LANES) {
+                Index count = min(LANES, walk.end - c), steps = walk.steps;
+                walk.open_vector(c, count);
+                if (args.z) {
+                    walk.stream(args.z, c).read(z, steps, count);
+                    for (Index t = 0; t < steps; t++) walk.u[t] *= silu(z[t]);
+                }
+                Vec sum{};
+                for (Index t = 0; t < steps; t++) sum += walk.step[t];
+                elapsed[v] += sum;
+                (args.reverse ? absorb<true> : absorb<false>)(walk, walk.A + v * walk.padded, states + v * walk.padded);
+            }
+        }
+        walk.write_states(args.added.at(b), states);
+        for (Index v = 0, c = walk.first; c < walk.end; v++, c += LANES)
+            store(args.elapsed.at(b) + c, elapsed[v], walk.end - c);
+    }
+}
+
 // Sums that several tasks add to. Each has a copy of its own.
 struct Parts {
     Index channels, matrix, sequence;
@@ -332,6 +387,11 @@ void backward_task(const Backward& args, const Plan& plan, Parts& parts, Index t
 ENTRY(scan_forward, Forward) {
     Plan plan(args, threads);
     parallel_for(plan.tasks(), threads, [&](Index task) { forward_task(args, plan, task); });
+}
+
+ENTRY(scan_summarise, Summary) {
+    Plan plan(args, threads);
+    parallel_for(plan.tasks(), threads, [&](Index task) { summary_task(args, plan, task); });
 }
 
 ENTRY(scan_backward, Backward) {

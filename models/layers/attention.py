@@ -1,6 +1,6 @@
 """The one attention layer: grouped heads, RoPE or ALiBi or neither, a window, QK norm and an output gate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -14,6 +14,7 @@ from .linear import Linear
 from .mixer import Context, Mixer, matrix_flops
 from .norms import LayerNorm, RMSNorm, ZeroCenteredRMSNorm
 from .rope import Rope, Rotation
+from .split import Split
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class AttentionConfig:
 class Attention(Mixer):
     """Its state is a `KVCache`, which grows, or with a window a `WindowCache`, which does not."""
 
+    context_parallel = True
+
     def __init__(self, config: AttentionConfig) -> None:
         super().__init__()
         c = self.config = config
@@ -67,9 +70,17 @@ class Attention(Mixer):
             self.q_norm, self.k_norm = norms
 
     def forward(self, x: Tensor, state: Any, context: Context) -> tuple[Tensor, KVCache | WindowCache]:
-        c = self.config
         q, k, v, gate = self._project(x)
-        timeline, turn, slopes = context.once(c, lambda: self._place(x, state, context))
+        if context.split:
+            y, state = self._attend_split(q, k, v, state, context, context.split)
+        else:
+            y, state = self._attend(q, k, v, state, context)
+        return self.o_proj(y if gate is None else y * gate.sigmoid().flatten(2)), state
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, state: Any, context: Context) -> tuple[Tensor, Any]:
+        """The queries belong to the last of the new keys."""
+        c = self.config
+        timeline, turn, slopes = context.once(c, lambda: self._place(k.transpose(1, 2), state, context))
         if c.window is None:
             k = turn.apply(k) if turn else k
             if not context.fresh:
@@ -82,7 +93,23 @@ class Attention(Mixer):
             k = turn.apply(k) if turn else k
         q, reach = turn.apply(q) if turn else q, c.window and c.window - 1
         y = merge_heads(attend(q, k, v, timeline, causal=c.causal, window=reach, slopes=slopes, scale=c.scale))
-        return self.o_proj(y if gate is None else y * gate.sigmoid().flatten(2)), state
+        return y, state
+
+    def _attend_split(
+        self, q: Tensor, k: Tensor, v: Tensor, state: Any, context: Context, split: Split
+    ) -> tuple[Tensor, WindowCache | None]:
+        """A window needs a halo. Full attention needs all the keys so far, and keeps no cache."""
+        pairs = _by_token(k, v)
+        if (window := self.config.window) is None:
+            k, v = _by_head(split.whole(pairs)[:, : split.stop])
+            so_far = replace(context, reset=None if split.reset is None else split.reset[:, : split.stop])
+            return self._attend(q, k, v, state, so_far)[0], None
+        halos = split.halo(pairs, _by_token(state.keys, state.values), state.filled)
+        entering, final = (
+            WindowCache(*_by_head(halo), split.open_tokens(place, state.filled).clamp(max=window - 1))
+            for halo, place in zip(halos, (split.start, split.cuts[-1]), strict=True)
+        )
+        return self._attend(q, k, v, entering, context)[0], final
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """q, k and v are (batch, heads, length, head_dim); the gate is (batch, length, ...)."""
@@ -127,3 +154,17 @@ class Attention(Mixer):
         c = self.config
         keys = min(c.window or length, length / 2 if c.causal else length)  # that a query sees, on average
         return matrix_flops(self) + 12 * c.heads * c.head_dim * keys
+
+    def shared_bytes(self, length: int, itemsize: int) -> int:
+        c = self.config
+        return 2 * c.kv_heads * c.head_dim * (length * itemsize if c.window is None else 4 * min(length, c.window - 1))
+
+
+def _by_token(keys: Tensor, values: Tensor) -> Tensor:
+    """-> (batch, length, 2, heads, head_dim)."""
+    return torch.stack((keys.transpose(1, 2), values.transpose(1, 2)), 2)
+
+
+def _by_head(pairs: Tensor) -> tuple[Tensor, Tensor]:
+    keys, values = pairs.permute(2, 0, 3, 1, 4)
+    return keys, values

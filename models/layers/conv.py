@@ -14,4 +14,9 @@ class CausalConv1d(nn.Conv1d):
 
     def forward(self, x: Tensor, state: Tensor | None, context: Context) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         taps, reset, mask = self.weight.squeeze(1), context.reset, context.mask
-        return causal_conv1d(x, taps, self.bias, activation="silu", initial_state=state, reset=reset, mask=mask)
+        final = None
+        if context.split:
+            past = x.new_zeros(len(x), taps.shape[1] - 1, len(taps)) if state is None else state.mT
+            state, final = (tokens.mT for tokens in context.split.halo(x, past))
+        y, state = causal_conv1d(x, taps, self.bias, activation="silu", initial_state=state, reset=reset, mask=mask)
+        return y, state if final is None else final

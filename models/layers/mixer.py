@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..errors import ModelError
 from ..registry import MIXERS
 from ..state import tensors
+from .split import Split
 
 T = TypeVar("T")
 Builder = TypeVar("Builder", bound=Callable[..., "Mixer"])
@@ -23,6 +24,7 @@ class Context:
     reset: Tensor | None = None  # (batch, length) bool: a document starts here, from the zero state. Never on padding
     mask: Tensor | None = None  # (batch, length) bool: false on padding, which must leave the state as it is
     fresh: bool = False  # every layer has its zero state, and may skip reading it
+    split: Split | None = field(default=None, kw_only=True)  # set if these tokens are one rank's segment of the rows
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -34,6 +36,14 @@ class Context:
 
 class Mixer(nn.Module):
     """A subclass writes `__init__(d_model, ...)`, `zero_state` and `forward`. `models.contract` checks it."""
+
+    # Whether `forward` honours `context.split`: its states are then those of the whole row.
+    context_parallel: ClassVar[bool] = False
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "forward" in vars(cls) and "context_parallel" not in vars(cls):  # a parent cannot vouch for it
+            cls.context_parallel = False
 
     def zero_state(self, batch: int, device: torch.device) -> Any:
         """The state before any token: a tensor, or nested tuples of tensors, rows first."""
@@ -60,6 +70,10 @@ class Mixer(nn.Module):
     def flops_per_token(self, length: int) -> float:
         """Forward and backward, for rows of `length` tokens. By default those of the matrices alone."""
         return matrix_flops(self)
+
+    def shared_bytes(self, length: int, itemsize: int) -> int:
+        """What a segment of `length` tokens of one split row gives each other rank. By default, one state."""
+        return sum(tensor.nbytes for tensor in tensors(self.blank_state))
 
 
 def matrix_flops(module: nn.Module) -> float:

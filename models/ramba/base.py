@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ..base import LanguageModel
 from ..causal import CausalModel, blank_embeddings
 from ..errors import ModelError
 from ..layers import Block, Context, RMSNorm, Stack
@@ -141,6 +142,9 @@ class PiecewiseModel(CausalModel):
         entering = [next(starts) if isinstance(m, Mamba2Mixer) else m.zero_state(batch, hidden.device) for m in mixers]
         hidden, ends = self.backbone(hidden, entering, RambaContext(reset, mask, True, pieces=shape[1], **shared))
         return hidden[:, :length], PieceState(tuple(end for end in ends if isinstance(end, Tensor)))
+
+    def check_split(self) -> None:
+        LanguageModel.check_split(self)
 
     def zero_pieces(self, batch: int, length: int, device: torch.device | str | None = None) -> PieceState:
         """The state that starts every piece of `batch` rows of `length` tokens from zero."""

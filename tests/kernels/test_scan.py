@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from op_checks import LAYOUTS, assert_matches, assert_near, outputs_and_gradients, threads
+from op_checks import LAYOUTS, assert_matches, assert_near, assert_summarises, outputs_and_gradients, threads
 
 from longzoo.kernels.scan import selective_scan
 
@@ -185,3 +185,9 @@ def test_empty_axes(shape):
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=message):
         selective_scan(**make() | change)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("sizes", [{}, {"length": 1}, {"length": 99, "channels": 300, "groups": 2, "n": 16}])
+def test_summaries_are_what_a_scan_does_to_the_state_and_its_gradient(backend, sizes):
+    assert_summarises(make(**sizes), backend)

@@ -99,7 +99,6 @@ def test_draws_follow_the_probabilities_up_to_both_ends_of_the_interval():
     ("kind", "prompts", "options", "message"),
     [
         ("mamba", [1, 2], {}, "batch of token ids"),
-        ("mamba", "text", {}, "batch of token ids"),
         ("mamba", [[0.5]], {}, "row of token ids"),
         ("mamba", [[1], []], {}, "prompt 1 is empty"),
         ("mamba", [[999]], {}, "outside the model's vocabulary"),

@@ -117,7 +117,7 @@ def test_experts_are_refused_before_any_weights_are_fetched(config, tmp_path, mo
 @pytest.mark.parametrize(
     ("kind", "flags"),
     [
-        ("qwen", {"lora_rank": 2, "lora_targets": ["in_proj_qkv", "lm_head"]}),
+        ("qwen", {"lora_rank": 8, "lora_targets": ["in_proj_qkv", "out_proj", "down_proj", "lm_head"]}),
         ("granite", {}),
         ("bamba", {"from_scratch": True}),
     ],

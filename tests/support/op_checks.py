@@ -4,6 +4,8 @@ import contextlib
 
 import torch
 
+from longzoo.kernels.scan.op import selective_scan, summarise
+
 # The largest error over the largest value. 16-bit results are rounded once, to 8 or 11 bits.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float64: 1e-10}
 LAYOUTS = ("contiguous", "sliced", "transposed", "strided")
@@ -67,3 +69,19 @@ def threads(count):
         yield
     finally:
         torch.set_num_threads(before)
+
+
+def assert_summarises(tensors, backend):
+    """The scan's two summaries against the reference in float64. Decay is slow, and only the first row has resets."""
+    u, delta, A, B, C, z, bias, reset = (
+        tensors[name] for name in ("u", "delta", "A", "B", "C", "z", "delta_bias", "reset")
+    )
+    A, reset, dy = A / 100, reset & (torch.arange(len(reset), device=u.device) == 0)[:, None], torch.randn_like(u)
+    start = torch.randn(len(u), *A.shape, dtype=torch.float64, device=u.device, requires_grad=True)
+    wide = (x if x is None else x.double() for x in (u, delta, A, B, C, None, z, bias))
+    y, end = selective_scan(*wide, True, delta_ratio=0.5, initial_state=start, reset=reset, backend="reference")
+    decay, added = summarise(u, delta, A, B, None, bias, reset, True, 0.5, False, backend)
+    torch.testing.assert_close(decay * start + added, end, rtol=1e-4, atol=1e-4)
+    decay, added = summarise(dy, delta, A, C, z, bias, reset, True, 0.5, True, backend)
+    gradient = torch.autograd.grad((y, end), start, (dy.double(), start))[0]
+    torch.testing.assert_close(decay * start + added, gradient, rtol=1e-4, atol=1e-4)

@@ -165,7 +165,7 @@ def test_the_paper_preset_plans_the_370m_model(capsys):
     [
         ("--model-type inf_attn", "never shipped"),
         ("--graft mamba-tiny", "onto a Mamba-2"),
-        ("--model-type mamba2 --trainable hsa", "needs retrieval layers"),
+        ("--model-type mamba2 --config-path mamba2-tiny --trainable hsa", "needs retrieval layers"),
         ("--model-type rambo", "Choose from ramba, mamba_nsa"),
         ("--seq-length 48", "cannot fit in a row of 43"),
         ("--needle-margin 90", "cannot fit in the first 6 of a row"),

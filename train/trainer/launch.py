@@ -24,7 +24,7 @@ from ...utils.metrics import read_series
 from ...utils.ranks import Ranks
 from .branch import find_trunk, open_trunk
 from .checkpoints import newest_checkpoint
-from .dry_run import describe_model, describe_plan, require_room
+from .dry_run import describe_model, describe_plan, describe_ranks, require_room
 from .loop import Loop
 from .recipe import Recipe
 from .resolve import resolve
@@ -53,6 +53,8 @@ def run(recipe_class: type[Recipe[Any]], given: Mapping[str, Any], argv: Sequenc
             recipe.say(f"{recipe.name}, preset {settings.preset}\n{describe_plan(recipe)}")
             return folder
         if argv is not None and ranks.world_size > 1 and not ranks.launched:
+            if settings.standard.context_parallel > 1:
+                recipe_class(settings, ranks, torch.device("meta"))  # what cannot be split is refused once, here
             _start_ranks(recipe_class, argv, ranks)
             return folder
         recipe = recipe_class(settings, ranks, ranks.claim_device(settings.device, settings.threads))
@@ -165,7 +167,7 @@ def _introduction(recipe: Recipe[Any]) -> str:
     return (
         f"{describe_model(recipe.plan.model)}, {origin}\n"
         f"Backend: {_BACKENDS[default_backend(recipe.device)]}; {s.precision}; {engine}; "
-        f"ranks: {recipe.ranks.world_size}, threads on each: {torch.get_num_threads()}\n"
+        f"ranks: {describe_ranks(recipe)}, threads on each: {torch.get_num_threads()}\n"
         f"Updates: {recipe.total_steps:,} of {s.rows_per_step} rows × {recipe.row_length:,} tokens "
         f"(micro-batch {s.rows_per_pass}, accumulation {s.accumulation_steps})"
     )

@@ -37,12 +37,15 @@ class Progress:
 class Loop:
     def __init__(self, recipe: Recipe[Any], checkpoint: Checkpoint | None) -> None:
         self.recipe, self.settings, self.ranks = recipe, recipe.settings, recipe.ranks
-        share, size = self.settings.rows_per_step // self.ranks.world_size, self.settings.rows_per_pass
-        first = self.ranks.rank * share
+        self._sharing = self.settings.standard.context_parallel  # so many adjacent ranks read the same rows
+        share, size = self.settings.rows_per_step * self._sharing // self.ranks.world_size, self.settings.rows_per_pass
+        first = self.ranks.rank // self._sharing * share
         self.micro_batches = [range(start, start + size) for start in range(first, first + share, size)]
         self.engine = engine_class(self.settings.strategy)(
             recipe.plan, self._first_weight, recipe.optimizer, self.settings, self.ranks, recipe.device, checkpoint
         )
+        if self._sharing > 1:
+            self.engine.module.peers = self.ranks.peers(self._sharing, recipe.device)
         self.carry = CarryStore(recipe.new_carry, self.micro_batches)
         self.progress = Progress(**checkpoint.progress) if checkpoint else Progress()
         self.flops_per_token = recipe.plan.flops_per_token(self.settings.seq_length)
@@ -81,7 +84,7 @@ class Loop:
         batches = [recipe.batch(step, rows) for rows in self.micro_batches]
         loading = time.perf_counter() - started
         sizes = [[float(recipe.count(batch)), batch.input_ids.numel()] for batch in batches]
-        count, tokens = ranks.sum(torch.tensor(sizes, dtype=torch.float64).sum(0)).tolist()
+        count, tokens = (ranks.sum(torch.tensor(sizes, dtype=torch.float64).sum(0)) / self._sharing).tolist()
         scale = ranks.world_size / (count or 1)  # engines average over ranks
 
         sums: dict[str, Tensor] = {}

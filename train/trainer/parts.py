@@ -154,7 +154,8 @@ class NextToken(Objective[S]):
             return self._backpropagate(engine, batch, carry, scale)
         with watching_losses() as windows:
             loss = self._backpropagate(engine, batch, carry, scale)
-        rows = torch.stack((sum(nats.sum(1) for nats in windows), (batch.targets != IGNORE).sum(1)), 1)  # type: ignore[arg-type]
+        counts = (batch.targets != IGNORE).sum(1) / self.settings.standard.context_parallel  # to be summed over ranks
+        rows = torch.stack((sum(nats.sum(1) for nats in windows), counts), 1)  # type: ignore[arg-type]
         names = sources_of(self.recipe.train_data)
         sums = rows.new_zeros(len(names), 2).index_add_(0, batch.extra["source"], rows)
         return loss._replace(
@@ -196,7 +197,9 @@ class Validation(Part[S]):
         for name, valid in self.sources.items():
             most = s.eval_tokens and max(s.eval_tokens // len(self.sources), row_length)
             rows = tile(valid, row_length, most, document_resets)
-            tallies[name] = tally_rows(model, rows, self.recipe.tokenizer, self.ranks, s.rows_per_eval, s.seq_length)
+            tallies[name] = tally_rows(
+                model, rows, self.recipe.tokenizer, self.ranks, s.rows_per_eval, s.segment_length
+            )
         return metrics_by_source(tallies)
 
     @property

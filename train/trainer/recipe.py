@@ -10,9 +10,11 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ...models.base import LanguageModel
+from ...models.errors import ModelError
 from ...models.loading import ModelPlan
 from ...utils.data import Corpus, load_corpora
 from ...utils.data.loading import load_mixture
+from ...utils.errors import UserError
 from ...utils.ranks import Ranks
 from ...utils.text import printable
 from ...utils.tokenizer import Tokenizer, choose_tokenizer
@@ -55,6 +57,11 @@ class Recipe(Generic[S]):
         self.memory: dict[str, Tensor] = {}  # the same on all ranks, and kept in checkpoints
         self.tracker = Tracker(settings)
         self.plan = with_adapters(self.plan_model(), settings.standard)
+        if settings.standard.context_parallel > 1:
+            try:
+                self.plan.model.check_split()
+            except ModelError as error:
+                raise UserError(f"--context-parallel: {error}") from error
         parts = self.choose_parts()
         self._parts = parts._replace(reports=[*parts.reports, *[Profile(self)] * settings.standard.profile])
 

@@ -41,12 +41,12 @@ class LossByPosition(Part[Any]):
         affordable = 3 * recipe.total_steps * s.rows_per_step * recipe.row_length // (40 * len(buckets))
         begin = buckets[-1][0]
         end = min(len(valid), begin + max(length, min(affordable, self.MOST_TOKENS, s.eval_tokens or affordable)))
-        scores = []
+        scores, piece = [], s.segment_length
         for first, stop in buckets:
             starts = range(begin - first, end - first, stop - first)
             rows = (Row(valid, at, min(end, at + stop), scored_from=first, resets=self._resets) for at in starts)
-            size = max(s.rows_per_eval * s.seq_length // min(stop, s.seq_length), 1)
-            tally = score_rows(load(), rows, recipe.tokenizer.token_bytes, batch_size=size, slice_length=s.seq_length)
+            size = max(s.rows_per_eval * piece // min(stop, piece), 1)
+            tally = score_rows(load(), rows, recipe.tokenizer.token_bytes, batch_size=size, slice_length=piece)
             scores.append(tally.score())
         table = [
             {"first": first, "stop": stop, "loss": score.loss, "loss_error": score.loss_error, "tokens": score.tokens}

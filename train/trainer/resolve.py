@@ -52,6 +52,8 @@ def resolve(recipe: type[Recipe[S]], flags: Mapping[str, Any], ranks: Ranks) -> 
     recorded = {**(record["settings"] if record and record["script"] == recipe.name else {}), **inherited}
     chosen = {*given, *(name for name, value in vars(asked).items() if getattr(s, name) != value)}
     rest = _typed(s, recorded) if recorded else recipe.fresh_defaults(s)
+    if "context_parallel" not in shadowed and ranks.world_size % rest.get("context_parallel", 1):
+        del rest["context_parallel"]  # it suited other ranks
     budget = {*_BUDGET} - {*shadowed}
     finished = record and last_line(s.folder)[0].get("step") == record["total_steps"]
     # A trial's command, repeated without its limit, asks for the rest of the data.
@@ -74,12 +76,21 @@ def resolve(recipe: type[Recipe[S]], flags: Mapping[str, Any], ranks: Ranks) -> 
                 print(f"warning: {flag(name)} has no effect without {need}", file=sys.stderr)
 
     nodes, per_node = (None if ranks.launched else recipe.processes(s)) or (1, 1)
+    sharing = s.standard.context_parallel
+    if nodes * per_node == 1 and not ranks.launched:
+        per_node = sharing
     if nodes * per_node > 1:
         ranks = Ranks(world_size=nodes * per_node, local_size=per_node)
+    if ranks.world_size % sharing:
+        raise UserError(
+            f"--context-parallel {sharing} does not divide the {ranks.world_size} ranks; change one of the two"
+        )
     if s.device_kind == "cuda" and not torch.cuda.is_available() and not s.dry_run:
         raise UserError("--device cuda: torch sees no GPU here; use --device cpu")
     precision = s.precision or ("bf16-mixed" if s.device_kind == "cuda" else "fp32")
-    batch: Any = dict(zip(_BATCH, _batch_shape(recipe, s, given, ranks.world_size, bool(recorded)), strict=True))
+    batch: Any = dict(
+        zip(_BATCH, _batch_shape(recipe, s, given, ranks.world_size // sharing, bool(recorded)), strict=True)
+    )
     return replace(s, device=s.device_kind, precision=precision, **batch), ranks
 
 
@@ -138,11 +149,12 @@ def _batch_shape(
     if "global_batch_size" not in fixed and (rows is None or (fixed and recipe.batch_follows_ranks)):
         product = (micro or rows or 1) * (accumulation or 1) * ranks
         rows, fixed = (rows, set()) if resumed and product != rows else (product, fixed)
+    readers = f"{ranks} ranks" if settings.standard.context_parallel == 1 else f"{ranks} groups of ranks"
     if rows % ranks:
-        raise UserError(f"{rows_flag} {rows} does not divide among {ranks} ranks; change one of the two")
+        raise UserError(f"{rows_flag} {rows} does not divide among {readers}; change one of the two")
     share = rows // ranks
     if fixed >= {"micro_batch_size", "accumulation_steps"} and micro * accumulation != share:
-        parts = f"{micro_flag} {micro} × {accumulation_flag} {accumulation} × {ranks} ranks"
+        parts = f"{micro_flag} {micro} × {accumulation_flag} {accumulation} × {readers}"
         raise UserError(f"{rows_flag} {rows} is not {parts}; leave one of them out")
     for field, name in (("micro_batch_size", micro_flag), ("accumulation_steps", accumulation_flag)):
         if field in fixed and share % getattr(settings, field):

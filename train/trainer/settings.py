@@ -16,7 +16,7 @@ from ...utils.errors import UserError
 
 _ADDED = (
     "config", "branch_from", "max_tokens", "optimizer", "decay_steps", "lora_rank", "lora_alpha", "lora_targets",
-    "plot_format", "profile", "data_weights", "chat_template", "loss_masks",
+    "plot_format", "profile", "data_weights", "chat_template", "loss_masks", "context_parallel",
 )  # fmt: skip
 
 
@@ -81,6 +81,8 @@ class TrainSettings(DataSettings):
 
     strategy: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
     """How ranks share the work."""
+    context_parallel: int = 1
+    """This many ranks share each row, a segment each. Without a launcher they are started on this machine."""
     zero_stage: Literal[0, 1, 2, 3] = 2
     """The ZeRO stage of --strategy deepspeed."""
     precision: Literal["fp32", "bf16-mixed"] | None = None
@@ -125,6 +127,7 @@ class TrainSettings(DataSettings):
         | {"max_bad_steps", "strategy", "zero_stage", "activation_checkpointing", "offload", "compile", "device"}
         | {"threads", "local_rank", "save_every", "keep_checkpoints", "eval_every", "eval_tokens", "eval_batch_size"}
         | {"wandb", "run_name", "plot_format", "profile", "dry_run", "config", "max_tokens", "decay_steps"}
+        | {"context_parallel"}
     )
     # Fields that belong to one run, and that a branch or a repeat does not take from it.
     own: ClassVar[frozenset[str]] = frozenset({"run_name"})
@@ -139,7 +142,7 @@ class TrainSettings(DataSettings):
         "Data": f"data_weights {DataSettings.sections['Data']}",
         "Optimiser": "optimizer lr_schedule warmup_steps decay_steps min_lr_ratio beta1 beta2 adam_eps weight_decay "
         "grad_clip max_bad_steps",
-        "Machines and memory": "micro_batch_size accumulation_steps strategy zero_stage precision "
+        "Machines and memory": "micro_batch_size accumulation_steps strategy context_parallel zero_stage precision "
         "activation_checkpointing offload compile device threads local_rank",
         "Checkpoints and reports": "save_every keep_checkpoints eval_every eval_tokens eval_batch_size plot_format "
         "profile wandb run_name",
@@ -181,6 +184,11 @@ class TrainSettings(DataSettings):
                 f"--strategy deepspeed flattens the matrices that {added.optimizer.title()} works on; "
                 "use --strategy fsdp or ddp, or --optimizer adamw"
             )
+        added.require_between(1, MAX_BATCH, "context_parallel")
+        if added.context_parallel > 1 and self.strategy == "deepspeed":
+            raise UserError("--context-parallel does not work under --strategy deepspeed; use --strategy fsdp or ddp")
+        if added.context_parallel > 1 and self.compile:
+            raise UserError("--context-parallel does not work with --compile; leave one of the two out")
         self.require_positive("seq_length", "max_steps", "global_batch_size", "micro_batch_size", "accumulation_steps")
         self.require_positive("max_bad_steps", "threads", "eval_tokens", "eval_batch_size", "adam_eps")
         self.require_between(0, math.inf, "seed", "learning_rate", "warmup_steps", "weight_decay", "grad_clip")
@@ -225,6 +233,11 @@ class TrainSettings(DataSettings):
     def rows_per_pass(self) -> int:
         assert self.micro_batch_size is not None
         return self.micro_batch_size
+
+    @property
+    def segment_length(self) -> int:
+        """The most tokens of a row that one rank holds in a pass."""
+        return -(-self.seq_length // self.standard.context_parallel)
 
     @property
     def rows_per_eval(self) -> int:

@@ -2,8 +2,8 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from op_checks import LAYOUTS, assert_near
-from triton_checks import DTYPES, assert_agrees, interpreter_only, normal, on_triton, watch  # noqa: F401
+from op_checks import LAYOUTS, assert_near, assert_summarises
+from triton_checks import DEVICE, DTYPES, assert_agrees, interpreter_only, normal, on_triton, watch  # noqa: F401
 
 from longzoo.kernels.scan import gpu, selective_scan
 
@@ -49,6 +49,11 @@ def test_segments_run_side_by_side(watch, resets):  # noqa: F811
     tensors["reset"] = torch.isin(torch.arange(99), torch.tensor(resets)).expand(2, -1).clone()
     assert_agrees(selective_scan, tensors | {"A": tensors["A"] / 4}, delta_softplus=True)
     assert not watch.launches or ("backward", 2 * 2 * 4) in watch.launches
+
+
+@pytest.mark.parametrize("length", [5, 99])
+def test_summaries(length):
+    assert_summarises({name: x.to(DEVICE) for name, x in inputs(2, length, 4, 2, groups=2).items()}, "triton")
 
 
 @interpreter_only
