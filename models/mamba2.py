@@ -20,7 +20,7 @@ from .formats.mamba2 import STATE_SPACES_DEFAULTS, Mamba2Format
 from .layers import Block, CausalConv1d, Context, Linear, Mixer, RMSNorm, Stack
 from .layers.mixer import matrix_flops
 from .layers.norms import GatedRMSNorm
-from .layers.segments import join_ssd
+from .layers.segments import split_ssd
 from .mamba import SSMState, init_step_bias
 
 
@@ -109,33 +109,36 @@ class Mamba2Mixer(Mixer):
         xBC, conv = self.conv1d(xBC, conv, context)
         groups, n = config.n_groups, config.state_size
         x, B, C = xBC.split([config.inner_size, groups * n, groups * n], dim=-1)
-        B, C = B.unflatten(-1, (groups, n)), C.unflatten(-1, (groups, n))
-        y, ssm = ssd(
-            x.unflatten(-1, (config.num_heads, config.head_dim)),
-            delta,
-            -self.A_log.to(conv.dtype).exp(),
-            B,
-            C,
-            self.D,
-            delta_bias=self.dt_bias,
-            delta_softplus=True,
-            delta_limit=config.time_step_limit,
-            delta_ratio=config.delta_ratio,
-            initial_state=None if context.split else ssm,
-            reset=context.reset,
-            mask=context.mask,
-        )
-        if context.split:
-            y, ssm = join_ssd(context.split, y, ssm, state.ssm, self._log_decay(delta), C)
+        x, B, C = x.unflatten(-1, (config.num_heads, -1)), B.unflatten(-1, (groups, n)), C.unflatten(-1, (groups, n))
+
+        def run(start: Tensor | None) -> tuple[Tensor, Tensor]:
+            return ssd(
+                x,
+                delta,
+                -self.A_log.to(conv.dtype).exp(),
+                B,
+                C,
+                self.D,
+                delta_bias=self.dt_bias,
+                delta_softplus=True,
+                delta_limit=config.time_step_limit,
+                delta_ratio=config.delta_ratio,
+                initial_state=start,
+                reset=context.reset,
+                mask=context.mask,
+            )
+
+        y, ssm = split_ssd(context.split, run, state.ssm, x, *self._steps(delta), B, C) if context.split else run(ssm)
         return self.out_proj(self.norm(y.flatten(2), z)), SSMState(conv, ssm)
 
     def log_decay(self, x: Tensor, state: SSMState, context: Context) -> Tensor:
-        return self._log_decay(self.in_proj(x)[..., -self.config.num_heads :])
+        return self._steps(self.in_proj(x)[..., -self.config.num_heads :])[1]
 
-    def _log_decay(self, delta: Tensor) -> Tensor:
+    def _steps(self, delta: Tensor) -> tuple[Tensor, Tensor]:
+        """Δ and A·Δ, as `ssd` works them out."""
         c, wide = self.config, compute_dtype(delta)
-        step = nn.functional.softplus(delta.to(wide) + self.dt_bias).clamp(*c.time_step_limit)
-        return c.delta_ratio * step * bounded_rates(-self.A_log.to(wide).exp())
+        step = c.delta_ratio * nn.functional.softplus(delta.to(wide) + self.dt_bias).clamp(*c.time_step_limit)
+        return step, step * bounded_rates(-self.A_log.to(wide).exp())
 
     def zero_state(self, batch: int, device: torch.device) -> SSMState:
         c = self.config
@@ -145,6 +148,10 @@ class Mamba2Mixer(Mixer):
     def flops_per_token(self, length: int) -> float:
         """SSD counts as writing and reading the state, the least that it needs."""
         return matrix_flops(self) + 3 * 4 * self.config.inner_size * self.config.state_size
+
+    def shared_bytes(self, length: int, itemsize: int) -> int:
+        """Two gradients of the state go back for each that comes."""
+        return super().shared_bytes(length, itemsize) + int(self.blank_state.ssm.nbytes) // 2
 
 
 def init_mamba2_weight(config: Mamba2Config, name: str, weight: Tensor) -> None:

@@ -23,7 +23,7 @@ from .errors import ModelError
 from .formats.mamba3 import Mamba3Format
 from .layers import MLP, Block, Context, Linear, Mixer, RMSNorm, Stack
 from .layers.mixer import matrix_flops
-from .layers.segments import join_ssd
+from .layers.segments import split_ssd
 from .layers.split import Split
 from .mamba import init_step_bias
 
@@ -120,13 +120,13 @@ class Mamba3Mixer(Mixer):
         coming = _next_real(step - own, mask)  # b
         later = coming[:, 1:] if mask is None else coming[:, 1:] * mask[..., None]
         (k_before, last_k), (v_before, last_v) = _ends(k, state.last_k, context), _ends(x, state.last_v, context)
-        start = None
-        if not context.fresh:
-            start = (coming[:, 0, :, None] * v_before)[..., None] * k_before[:, :, None]
-            start = start if split else state.ssm + start
-        y, ssm = general_ssd(x, log_decay, own + later, own, k, q, self.D, initial_state=start, reset=reset)
-        if split:
-            y, ssm = join_ssd(split, y, ssm, state.ssm, log_decay, q)
+        pending = None if context.fresh else (coming[:, 0, :, None] * v_before)[..., None] * k_before[:, :, None]
+
+        def run(start: Tensor) -> tuple[Tensor, Tensor]:
+            entering = None if pending is None else start + pending
+            return general_ssd(x, log_decay, own + later, own, k, q, self.D, initial_state=entering, reset=reset)
+
+        y, ssm = split_ssd(split, run, state.ssm, x, own + later, log_decay, k, q, pending) if split else run(state.ssm)
         y = y.flatten(2) if self.norm is None else self.norm(y.flatten(2))
         state = Mamba3State(turned if phase is None else phase, ssm, last_k.to(ssm.dtype), last_v.to(ssm.dtype))
         return self.out_proj(y * silu(z)), state
@@ -149,6 +149,11 @@ class Mamba3Mixer(Mixer):
 
     def flops_per_token(self, length: int) -> float:
         return matrix_flops(self.in_proj) + matrix_flops(self.out_proj) + 12 * self.config.d_inner * self.config.d_state
+
+    def shared_bytes(self, length: int, itemsize: int) -> int:
+        """Two gradients of the state go back for each that comes, and phases are float64."""
+        blank = self.blank_state
+        return super().shared_bytes(length, itemsize) + int(blank.ssm.nbytes // 2 + blank.angle.nbytes)
 
 
 class _HeadNorm(RMSNorm):

@@ -72,7 +72,7 @@ class Mixer(nn.Module):
         return matrix_flops(self)
 
     def shared_bytes(self, length: int, itemsize: int) -> int:
-        """What a segment of `length` tokens of one split row gives each other rank. By default, one state."""
+        """What a segment of `length` tokens of one split row gives each peer, as the mean of forward and backward."""
         return sum(tensor.nbytes for tensor in tensors(self.blank_state))
 
 

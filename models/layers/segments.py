@@ -1,5 +1,6 @@
 """The recurrences on a segment of a split row. Each is affine in the state that enters, so no rank waits for a pass."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,21 +12,64 @@ from ...kernels.scan.op import selective_scan, summarise
 from .split import Split, fold
 
 FORGOTTEN = -60.0  # a log decay past which nothing is left. Further on, denormal numbers would slow a CPU down
+SLICE = 4096  # tokens whose writes are weighted at one time
+
+Run = Callable[[Tensor], tuple[Tensor, Tensor]]  # the state that enters -> y and the state that leaves
 
 
 def split_scan(
     split: Split, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Tensor, *,
-    delta_bias: Tensor | None, delta_softplus: bool, delta_ratio: float, initial_state: Tensor, **flags: Any,
+    initial_state: Tensor, **options: Any,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """`selective_scan` from and to the states of the whole row. A cheap pass comes before the real one, each way."""
-    options = (flags["reset"], delta_softplus, delta_ratio)
-    decays, added = split.gather(*summarise(u, delta, A, B, None, delta_bias, *options, False))
-    states = fold(initial_state.detach(), decays, added)
-    y, end = selective_scan(
-        u, delta, A, B, C, D, z, delta_bias, delta_softplus,
-        delta_ratio=delta_ratio, initial_state=states[split.index].clone(), **flags,
-    )  # fmt: skip
-    return _Join.apply(y, end, initial_state, states[-1].clone(), split, options, decays, delta, A, C, z, delta_bias)  # type: ignore[no-any-return,no-untyped-call]
+    """`selective_scan` from and to the states of the whole row."""
+    bias, constants = options["delta_bias"], [options[name] for name in ("reset", "delta_softplus", "delta_ratio")]
+
+    def run(start: Tensor) -> tuple[Tensor, Tensor]:
+        return selective_scan(u, delta, A, B, C, D, z, initial_state=start, **options)
+
+    def pull_back(*inputs: Any) -> Tensor:
+        return summarise(*inputs, *constants, True)[1]  # type: ignore[call-arg]
+
+    summary = summarise(u, delta, A, B, None, bias, *constants, False)  # type: ignore[call-arg]
+    return _relay(split, initial_state, summary, run, pull_back, delta, A, C, z, bias)
+
+
+def split_ssd(
+    split: Split, run: Run, start: Tensor, x: Tensor, step: Tensor, log_decay: Tensor, B: Tensor, C: Tensor,
+    pending: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`run`, an SSD of these tensors, from and to the states of the whole row. It adds `pending` to its first state."""
+    with torch.no_grad():
+        if split.reset is not None:
+            log_decay = log_decay.masked_fill(split.own(split.reset)[..., None], -torch.inf)
+        since, until = log_decay.cumsum(1), pad(log_decay[:, 1:].flip(1).cumsum(1).flip(1), (0, 0, 0, 1))
+        since, until = (total.masked_fill(total < FORGOTTEN, -torch.inf).exp() for total in (since, until))
+        decay, added = since[:, -1, :, None, None], _written(x, step * until, B)
+        added = added if pending is None else added + decay * pending
+    return _relay(split, start, (decay, added), run, _written, since, C)
+
+
+def _written(x: Tensor, weight: Tensor, B: Tensor) -> Tensor:
+    """Σ weight·x·Bᵀ over the length: (batch, heads, p, n)."""
+    total = weight.new_zeros(len(x), *x.shape[2:], B.shape[3])
+    for own, scale, shared in zip(*(tensor.split(SLICE, 1) for tensor in (x, weight, B)), strict=True):
+        by_group = (own * scale[..., None]).to(x.dtype).reshape(*shared.shape[:3], -1)
+        total += (by_group.permute(0, 2, 3, 1) @ shared.to(x.dtype).transpose(1, 2)).view_as(total)
+    return total
+
+
+def _relay(
+    split: Split, start: Tensor, summary: tuple[Tensor, Tensor], run: Run, pull_back: Callable[..., Tensor],
+    *inputs: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`Split.chain` at less cost: summaries with no gradient come first each way, and the recurrence runs once.
+
+    `summary` is the segment's (decay, added). `pull_back(dy, *inputs)` is the gradient that y sends to its first state.
+    """
+    decays, added = split.gather(*summary)
+    states = fold(start.detach(), decays, added)
+    y, end = run(states[split.index].clone())
+    return _Join.apply(y, end, start, states[-1].clone(), split, pull_back, decays.clone(), *inputs)  # type: ignore[no-any-return,no-untyped-call]
 
 
 class _Join(torch.autograd.Function):
@@ -33,39 +77,20 @@ class _Join(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, y: Tensor, end: Tensor, start: Tensor, final: Tensor, split: Split, options: Any, *inputs: Any
+        ctx: Any, y: Tensor, end: Tensor, start: Tensor, final: Tensor, split: Split, pull_back: Any, *inputs: Any
     ) -> tuple[Tensor, Tensor]:
-        ctx.split, ctx.options = split, options
+        ctx.split, ctx.pull_back = split, pull_back
         ctx.save_for_backward(*inputs)
         return y, final
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor, dfinal: Tensor) -> tuple[Tensor | None, ...]:
         split, (decays, *inputs) = ctx.split, ctx.saved_tensors
-        sent_back = summarise(dy, *inputs, *ctx.options, reverse=True)[1]
         # Each rank has a part of the gradient of the row's last state, and the first rank gets all of its first.
-        sent_back, dfinals = split.gather(sent_back, dfinal, spare_too=True)
+        sent_back, dfinals = split.gather(ctx.pull_back(dy, *inputs), dfinal, spare_too=True)
         gradients = fold(dfinals.sum(0), decays.flip(0), sent_back[: len(decays)].flip(0)).flip(0)
         dend, dstart = gradients[split.index + 1] * (not split.spare), gradients[0] * (split.peers.rank == 0)
         return dy, dend, dstart, *[None] * (4 + len(inputs))
-
-
-def join_ssd(
-    split: Split, y: Tensor, end: Tensor, start: Tensor, log_decay: Tensor, C: Tensor
-) -> tuple[Tensor, Tensor]:
-    """From SSD's results on this segment alone to those of a row that began with `start`: y gains exp(Σ log_decay)·h·C.
-
-    y: (batch, length, heads, p). log_decay: (batch, length, heads). C: (batch, length, groups, n).
-    """
-    elapsed = log_decay.cumsum(1)
-    gone = elapsed < FORGOTTEN
-    if split.reset is not None:
-        gone = gone | split.own(split.reset).cummax(1).values[..., None]
-    left = elapsed.masked_fill(gone, -torch.inf).exp()
-    entering, final = split.chain(start, left[:, -1, :, None, None], end)
-    by_group = entering.to(C.dtype).unflatten(1, (C.shape[2], -1)).flatten(2, 3)
-    read = (C.transpose(1, 2) @ by_group.mT).transpose(1, 2).reshape(y.shape)
-    return torch.addcmul(y, left.to(y.dtype)[..., None], read), final
 
 
 def split_delta_rule(

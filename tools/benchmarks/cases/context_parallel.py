@@ -15,6 +15,8 @@ from ..case import relative_error
 from ..meters import peak_bytes, seconds_per_call
 
 CPU = torch.device("cpu")
+# Else each step faults gigabytes in again, which on a virtual machine can take as long as its arithmetic.
+KEEP_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 def on_rank(rank: int, meeting: str, mixer: str, width: int, length: int, turns: int) -> dict[str, float]:
@@ -65,6 +67,8 @@ def context_parallel(setup: Setup) -> Figures:
     for mixer in setup.pick(("mamba", "mamba2"), smoke=("mamba",)):
         sizes = (mixer, setup.pick(256, smoke=16), setup.length, setup.pick(5, smoke=1))
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
-            ranks = [pool.submit(call_in_process, on_rank, rank, f"{folder}/meet", *sizes) for rank in (0, 1)]
+            ranks = [
+                pool.submit(call_in_process, on_rank, rank, f"{folder}/meet", *sizes, env=KEEP_HEAP) for rank in (0, 1)
+            ]
             rows[mixer] = ranks[0].result()[0]
     return Figures(rows)
