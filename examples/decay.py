@@ -1,4 +1,4 @@
-"""A layer that works under --context-parallel: a leaky average, h = a·h + (1 − a)·x. docs/mixers.md explains it."""
+"""A layer that works under --context-parallel: a leaky average, h = a·h + (1 − a)·x."""
 
 import torch
 from torch import nn

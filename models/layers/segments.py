@@ -1,5 +1,6 @@
 """The recurrences on a segment of a split row. Each is affine in the state that enters, so no rank waits for a pass."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,11 +9,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...kernels.delta import gated_delta_rule
+from ...kernels.linear.op import matmul_into
 from ...kernels.scan.op import selective_scan, summarise
 from .split import Split, fold
 
 FORGOTTEN = -60.0  # a log decay past which nothing is left. Further on, denormal numbers would slow a CPU down
-SLICE = 4096  # tokens whose writes are weighted at one time
+SLICE = 2048  # tokens whose writes are weighted at one time
 
 Run = Callable[[Tensor], tuple[Tensor, Tensor]]  # the state that enters -> y and the state that leaves
 
@@ -51,11 +53,15 @@ def split_ssd(
 
 def _written(x: Tensor, weight: Tensor, B: Tensor) -> Tensor:
     """Σ weight·x·Bᵀ over the length: (batch, heads, p, n)."""
-    total = weight.new_zeros(len(x), *x.shape[2:], B.shape[3])
-    for own, scale, shared in zip(*(tensor.split(SLICE, 1) for tensor in (x, weight, B)), strict=True):
-        by_group = (own * scale[..., None]).to(x.dtype).reshape(*shared.shape[:3], -1)
-        total += (by_group.permute(0, 2, 3, 1) @ shared.to(x.dtype).transpose(1, 2)).view_as(total)
-    return total
+    (batch, length, heads, p), (groups, n) = x.shape, B.shape[2:]
+    total = weight.new_zeros(batch, groups, heads // groups * p, n)
+    for first in range(0, length, SLICE):
+        own, scale, shared = (tensor[:, first : first + SLICE] for tensor in (x, weight, B))
+        weighted = (own * scale[..., None]).to(x.dtype).reshape(*shared.shape[:3], -1)
+        for row, group in itertools.product(range(batch), range(groups)):
+            pair = weighted[row, :, group].T, shared[row, :, group].to(x.dtype)
+            matmul_into(total[row, group], *pair, accumulate=True)
+    return total.view(batch, heads, p, n)
 
 
 def _relay(

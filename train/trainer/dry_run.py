@@ -75,7 +75,10 @@ def estimate_memory(recipe: Recipe[Any]) -> dict[str, float]:
     moments -= sum(size for name, size in learning.items() if optimizer == "muon" and model.role(name) == "matrix")
     blocks = [list(block.parameters()) for block in model.blocks()]
     sizes = [4 * sum(parameter.numel() for parameter in block) for block in blocks]
-    shapes = [[parameter.shape for parameter in block if parameter.dim() == 2] for block in blocks]
+    shapes = [
+        [x.shape for name, x in block.named_parameters() if x.dim() == 2 and not name.endswith("A_log")]
+        for block in model.blocks()
+    ]
     matrices = list(zip(shapes, model.block_strides(), strict=True))
     widths = [2 * sum(shape[0] for shape in block) / stride for block, stride in matrices]
     if settings.activation_checkpointing:  # each block's input, in float32, and one block in full

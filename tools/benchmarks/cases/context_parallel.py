@@ -41,6 +41,10 @@ def on_rank(rank: int, meeting: str, mixer: str, width: int, length: int, turns:
         dist.barrier()
         return alone, meter(lambda: step(True), CPU)
 
+    def unrelated() -> float:
+        """The most that two cores could give: each rank on a row of half the length, with no exchange."""
+        return max(Ranks(rank, 2).gather(seconds_per_call(lambda: step(False, length // 2), CPU)))
+
     def exchanged(length: int) -> int:
         before = peers.received
         step(True, length)
@@ -48,16 +52,17 @@ def on_rank(rank: int, meeting: str, mixer: str, width: int, length: int, turns:
 
     traffic = {"bytes exchanged": exchanged(length), "at a tenth of the length": exchanged(max(16, length // 10))}
     whole, halves = both(lambda call, _: call())
-    seconds, (peak, own_peak) = [both(seconds_per_call) for _ in range(turns)], both(peak_bytes)
+    seconds, (peak, own_peak) = [(*both(seconds_per_call), unrelated()) for _ in range(turns)], both(peak_bytes)
     peaks = Ranks(rank, 2).gather(own_peak or 0)
     dist.destroy_process_group()
     if rank:
         return {}
     if (error := relative_error(halves, whole)) > 1e-4:
         raise RuntimeError(f"the gradient of two ranks is {error:.1e} from that of one")
-    one, two = map(statistics.median, zip(*seconds, strict=True))
+    one, two, apart = map(statistics.median, zip(*seconds, strict=True))
     memory = {"one rank, MB": peak / 1e6, "each of two, share": max(peaks) / peak} if peak else {}
-    return {"one rank, s": one, "two ranks, s": two, "speed-up": one / two, **memory, **traffic}
+    times = {"one rank, s": one, "two ranks, s": two}
+    return {**times, "speed-up": one / two, "with no exchange": one / apart, **memory, **traffic}
 
 
 @benchmark("train", lengths=(2**16,), smoke_length=64, slow=True)
