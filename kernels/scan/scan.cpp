@@ -7,6 +7,7 @@ namespace {
 constexpr Index CHUNK = 32;  // cpu.py has the same
 constexpr Index BLOCK = 4;   // state entries held in registers; n is padded to a multiple with zeros
 constexpr Index TILE = 256;  // the most channels per task
+constexpr float FORGOTTEN = -44;  // log2 of a decay that leaves far less than float32 resolves
 
 struct Inputs {
     Tensor u, delta, A, B, C, D, z, bias, initial, reset, mask;
@@ -208,47 +209,56 @@ void forward_task(const Forward& args, const Plan& plan, Index task) {
     }
 }
 
-// Carries a vector's state, or in reverse its gradient, through the chunk. Nothing is read out.
-template <bool REVERSE>
-void absorb(Walk& walk, const Vec* __restrict A, Vec* __restrict state) {
+// Adds to a vector's state what the chunk writes, each step's write decayed over `raw`, its distance from the end.
+// Entries that have forgotten the chunk by then, at its `nearest`, are passed over.
+void absorb(Walk& walk, const Vec* __restrict A, Vec* __restrict state, Vec nearest) {
     for (Index j = 0, steps = walk.steps, padded = walk.padded; j < padded; j += BLOCK) {
-        Vec h[BLOCK];
-        UNROLL for (Index i = 0; i < BLOCK; i++) h[i] = state[j + i];
-        for (Index visited = 0; visited < steps; visited++) {
-            Index t = REVERSE ? steps - 1 - visited : visited;
-            const float* B = walk.B + t * padded + j;
-            Vec decay[BLOCK], size = walk.step[t], input = REVERSE ? walk.u[t] : walk.written[t];
+        Vec h[BLOCK], slowest = nearest * A[j];
+        UNROLL for (Index i = 1; i < BLOCK; i++) slowest = ::max(slowest, nearest * A[j + i]);
+        bool forgotten = walk.in.softplus;  // else a step may be negative
+        for (Index lane = 0; lane < LANES; lane++) forgotten &= slowest[lane] < FORGOTTEN;
+        if (forgotten) continue;
+        UNROLL for (Index i = 0; i < BLOCK; i++) h[i] = Vec{};
+        for (Index t = 0; t < steps; t++) {
+            Vec decay[BLOCK], distance = walk.raw[t], input = walk.written[t];
             walk.ahead.fetch();
-            UNROLL for (Index i = 0; i < BLOCK; i++) decay[i] = size * A[j + i];
+            UNROLL for (Index i = 0; i < BLOCK; i++) decay[i] = distance * A[j + i];
             exp2(decay);
-            if (__builtin_expect(walk.reset[t], 0)) UNROLL for (Index i = 0; i < BLOCK; i++) h[i] = decay[i] = Vec{};
-            UNROLL for (Index i = 0; i < BLOCK; i++)
-                h[i] = REVERSE ? decay[i] * (h[i] + input * B[i]) : decay[i] * h[i] + input * B[i];
+            UNROLL for (Index i = 0; i < BLOCK; i++) h[i] += decay[i] * (input * walk.B[t * padded + j + i]);
         }
-        UNROLL for (Index i = 0; i < BLOCK; i++) state[j + i] = h[i];
+        UNROLL for (Index i = 0; i < BLOCK; i++) state[j + i] += h[i];
     }
 }
 
+// Walks away from the end whose state is wanted, which in reverse is the start, as far as the first reset.
 void summary_task(const Summary& args, const Plan& plan, Index task) {
     Walk walk(args, plan, task);
     Buffer<Vec> states(walk.vectors * walk.padded), elapsed(walk.vectors);
     Vec z[CHUNK];
     for (Index b = walk.slice * plan.rows; b < min(plan.batch, (walk.slice + 1) * plan.rows); b++) {
         walk.read_states(states, nullptr), clear(elapsed, walk.vectors);
-        for (Index visited = 0, chunks = ceil_div(walk.length, CHUNK); visited < chunks; visited++) {
-            walk.open_chunk(b, args.reverse ? chunks - 1 - visited : visited);
-            walk.look_ahead({&args.u, &args.delta, &args.z}, args.reverse ? -CHUNK : CHUNK, 1);
+        bool open = true;
+        for (Index visited = 0, chunks = ceil_div(walk.length, CHUNK); open && visited < chunks; visited++) {
+            walk.open_chunk(b, args.reverse ? visited : chunks - 1 - visited);
+            walk.look_ahead({&args.u, &args.delta, &args.z}, args.reverse ? CHUNK : -CHUNK, 1);
             for (Index v = 0, c = walk.first; c < walk.end; v++, c += LANES) {
                 Index count = min(LANES, walk.end - c), steps = walk.steps;
                 walk.open_vector(c, count);
-                if (args.z) {
-                    walk.stream(args.z, c).read(z, steps, count);
-                    for (Index t = 0; t < steps; t++) walk.u[t] *= silu(z[t]);
+                if (args.z) walk.stream(args.z, c).read(z, steps, count);
+                Vec passed{};
+                open = true;
+                for (Index k = 0; k < steps; k++) {
+                    Index t = args.reverse ? k : steps - 1 - k;
+                    if (args.reverse) {
+                        passed += walk.step[t], open &= !walk.reset[t];
+                        walk.written[t] = args.z ? walk.u[t] * silu(z[t]) : walk.u[t];
+                    }
+                    walk.raw[t] = elapsed[v] + passed;
+                    if (!open) walk.written[t] = Vec{};
+                    if (!args.reverse) passed += walk.step[t], open &= !walk.reset[t];
                 }
-                Vec sum{};
-                for (Index t = 0; t < steps; t++) sum += walk.step[t];
-                elapsed[v] += sum;
-                (args.reverse ? absorb<true> : absorb<false>)(walk, walk.A + v * walk.padded, states + v * walk.padded);
+                absorb(walk, walk.A + v * walk.padded, states + v * walk.padded, elapsed[v]);
+                elapsed[v] += passed;
             }
         }
         walk.write_states(args.added.at(b), states);

@@ -13,7 +13,7 @@ from ...kernels.linear.op import matmul_into
 from ...kernels.scan.op import selective_scan, summarise
 from .split import Split, fold
 
-FORGOTTEN = -60.0  # a log decay past which nothing is left. Further on, denormal numbers would slow a CPU down
+FORGOTTEN = -30.0  # a log decay that leaves far less than float32 resolves
 SLICE = 2048  # tokens whose writes are weighted at one time
 
 Run = Callable[[Tensor], tuple[Tensor, Tensor]]  # the state that enters -> y and the state that leaves
@@ -57,6 +57,8 @@ def _written(x: Tensor, weight: Tensor, B: Tensor) -> Tensor:
     total = weight.new_zeros(batch, groups, heads // groups * p, n)
     for first in range(0, length, SLICE):
         own, scale, shared = (tensor[:, first : first + SLICE] for tensor in (x, weight, B))
+        if scale.is_cpu and not scale.any():  # a GPU would have to stop to be asked
+            continue
         weighted = (own * scale[..., None]).to(x.dtype).reshape(*shared.shape[:3], -1)
         for row, group in itertools.product(range(batch), range(groups)):
             pair = weighted[row, :, group].T, shared[row, :, group].to(x.dtype)

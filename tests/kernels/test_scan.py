@@ -191,3 +191,4 @@ def test_bad_arguments(change, error, message):
 @pytest.mark.parametrize("sizes", [{}, {"length": 1}, {"length": 99, "channels": 300, "groups": 2, "n": 16}])
 def test_summaries_are_what_a_scan_does_to_the_state_and_its_gradient(backend, sizes):
     assert_summarises(make(**sizes), backend)
+    assert_summarises(make(**sizes), backend, rate=10)  # most of the row is forgotten

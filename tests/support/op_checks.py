@@ -71,12 +71,12 @@ def threads(count):
         torch.set_num_threads(before)
 
 
-def assert_summarises(tensors, backend):
-    """The scan's two summaries against the reference in float64. Decay is slow, and only the first row has resets."""
+def assert_summarises(tensors, backend, rate=0.01):
+    """The scan's two summaries against the reference in float64. Only the first row has resets."""
     u, delta, A, B, C, z, bias, reset = (
         tensors[name] for name in ("u", "delta", "A", "B", "C", "z", "delta_bias", "reset")
     )
-    A, reset, dy = A / 100, reset & (torch.arange(len(reset), device=u.device) == 0)[:, None], torch.randn_like(u)
+    A, reset, dy = A * rate, reset & (torch.arange(len(reset), device=u.device) == 0)[:, None], torch.randn_like(u)
     start = torch.randn(len(u), *A.shape, dtype=torch.float64, device=u.device, requires_grad=True)
     wide = (x if x is None else x.double() for x in (u, delta, A, B, C, None, z, bias))
     y, end = selective_scan(*wide, True, delta_ratio=0.5, initial_state=start, reset=reset, backend="reference")

@@ -10,6 +10,7 @@ from zoo import tiny
 
 from longzoo.models.base import IGNORE
 from longzoo.models.bptt import backward_windows
+from longzoo.models.layers import segments
 from longzoo.models.state import detach, map_tensors, tensors
 from longzoo.utils.ranks import Ranks
 
@@ -88,6 +89,7 @@ def received(model, peers, length):
 if __name__ == "__main__":
     runpy.run_path(ROOT / "examples/decay.py")
     torch.set_num_threads(1)
+    segments.SLICE = 16
     ranks = Ranks.detect()
     with ranks.connect(torch.device("cpu")):
         peers = ranks.peers(ranks.world_size, torch.device("cpu"))

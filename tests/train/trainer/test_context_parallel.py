@@ -79,7 +79,7 @@ def test_a_rank_killed_in_an_exchange_ends_the_job_and_the_run_resumes_exactly(c
         "import itertools, os, torch.distributed as dist\n"
         "calls, exchange = itertools.count(), dist.all_to_all_single\n"
         "def dying(*args, **kwargs):\n"
-        "    if next(calls) == 9 and dist.get_rank() == 1:\n"
+        "    if next(calls) == 5 and dist.get_rank() == 1:\n"
         "        os.kill(os.getpid(), 9)\n"
         "    return exchange(*args, **kwargs)\n"
         "dist.all_to_all_single = dying\n"

@@ -70,7 +70,7 @@ def context_parallel(setup: Setup) -> Figures:
     """Forward and backward of one row through four layers of width 256, on one CPU rank and on two."""
     rows = {}
     for mixer in setup.pick(("mamba", "mamba2"), smoke=("mamba",)):
-        sizes = (mixer, setup.pick(256, smoke=16), setup.length, setup.pick(5, smoke=1))
+        sizes = (mixer, setup.pick(256, smoke=16), setup.length, setup.pick(7, smoke=1))
         with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
             ranks = [
                 pool.submit(call_in_process, on_rank, rank, f"{folder}/meet", *sizes, env=KEEP_HEAP) for rank in (0, 1)
