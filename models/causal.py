@@ -10,6 +10,7 @@ from .base import IGNORE, LanguageModel, Output, apply_head, check_inputs, check
 from .errors import ModelError
 from .layers import Context, Linear, Stack
 from .layers.split import Split
+from .layers.stack import scaled
 from .state import fits, tensors
 
 BYTES: dict[str, Any] = dict(vocab_size=257, bos_token_id=None, eos_token_id=256, pad_token_id=None)
@@ -17,6 +18,8 @@ BYTES: dict[str, Any] = dict(vocab_size=257, bos_token_id=None, eos_token_id=256
 
 class CausalModel(LanguageModel):
     """A subclass chooses the stack and the initialisation. The state has an entry per layer."""
+
+    embedding_multiplier = logit_multiplier = 1.0
 
     def __init__(self, config: Any, backbone: Stack, *, tied: bool) -> None:
         super().__init__(config)
@@ -74,7 +77,12 @@ class CausalModel(LanguageModel):
         if hidden.shape[1] == 0:  # which a mixer need not provide for
             return hidden, self.zero_state(len(hidden), hidden.device) if state is None else state
         keep = self.fixed_state if context.split else self.caches_in_training or not self.training
-        return self.backbone(hidden, state, context, keep_state=keep)  # type: ignore[no-any-return]
+        hidden, state = self.backbone(scaled(hidden, self.embedding_multiplier), state, context, keep_state=keep)
+        return scaled(hidden, self.logit_multiplier), state
+
+    def step_context(self, dtype: torch.dtype) -> Context:
+        """What `read` gives the layers for one more token. A `read` without it gets no fast decoding."""
+        return Context()
 
     def get_input_embeddings(self) -> nn.Embedding:
         assert self.backbone.embeddings is not None

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from .base import LanguageModel
 from .causal import CausalModel
+from .decoding import Decoder
 from .errors import ModelError
 from .layers import Attention
 from .limits import MAX_BATCH, MAX_LENGTH, require_memory
@@ -265,14 +266,15 @@ def _decode(
     if len(prompts) > 1 and {len(tensor) for tensor in tensors(state)} == {1}:
         state = select(state, [0] * len(prompts))
     logits, state = prefill(model, prompts, slice_length, state)
+    decoder = Decoder(model, state, len(prompts), count - 1)
+    del state  # the decoder's copy takes its place
     for remaining in reversed(range(count)):
         uniform = torch.tensor([generator.random() for generator in generators], dtype=torch.float64)
         tokens = draw(ids_filter(logits), uniform)
         yield tokens.tolist()
         if remaining:
             with evaluating(model):  # not across the yield, where the caller may be training
-                output = model(tokens[:, None], state)
-            logits, state = output.logits[:, -1], output.state
+                logits = decoder(tokens)
 
 
 def _check_request(

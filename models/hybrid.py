@@ -14,10 +14,9 @@ from .base import named_weights
 from .causal import CausalModel, blank_embeddings
 from .config import build_config, convert, require_positive
 from .errors import ModelError
-from .layers import MLP, Attention, AttentionConfig, Block, Context, Mixer, RMSNorm, Stack, register_mixer
+from .layers import MLP, Attention, AttentionConfig, Block, Mixer, RMSNorm, Stack, register_mixer
 from .layers.norms import ZeroCenteredRMSNorm
 from .layers.rope import Rope
-from .layers.stack import scaled
 from .mamba import MambaConfig, MambaMixer, init_mamba_weight
 from .mamba2 import Mamba2Config, Mamba2Mixer, init_mamba2_weight
 from .mamba3 import Mamba3Config, Mamba3Mixer, init_mamba3_weight
@@ -76,15 +75,12 @@ class Hybrid(CausalModel):
         blocks = [_block(c, name) for name in self._names]
         stack = Stack(blocks, _norm(c), blank_embeddings(c.vocab_size, c.d_model), True)
         super().__init__(config, stack, tied=c.tie_embeddings)
+        self.embedding_multiplier, self.logit_multiplier = c.embedding_multiplier, c.logit_multiplier
 
     @classmethod
     def lay_out(cls, config: Any) -> HybridConfig:
         """A subclass may have a config of its own."""
         return config  # type: ignore[no-any-return]
-
-    def read(self, hidden: Tensor, state: Any, context: Context, last_only: bool) -> tuple[Tensor, Any]:
-        hidden, state = super().read(scaled(hidden, self.layout.embedding_multiplier), state, context, last_only)
-        return scaled(hidden, self.layout.logit_multiplier), state
 
     def init_weight(self, name: str, weight: Tensor) -> None:
         """A block's weights are what its constructors leave, so one is built aside and dealt out."""

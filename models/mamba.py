@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..kernels.linear import linear
 from ..kernels.scan import selective_scan
-from ..kernels.step import Layer, mamba_step
+from ..kernels.step import Program
 from .causal import BYTES, CausalModel, blank_embeddings
 from .config import require_positive
 from .errors import ModelError
@@ -124,6 +124,16 @@ class MambaMixer(Mixer):
         )
         return self.out_proj(y), SSMState(conv, ssm)
 
+    def record_step(self, p: Program, x: Tensor, state: SSMState, context: Context) -> tuple[Tensor, SSMState]:
+        c, ssm = self.config, p.own(state[1])
+        x, z = self.in_proj.record_step(p, x).chunk(2, -1)
+        x, conv = self.conv1d.record_step(p, x, state[0])
+        low_rank, B, C = self.x_proj.record_step(p, x).split([c.rank, c.d_state, c.d_state], -1)
+        step = p.mul(p.apply("softplus", self.dt_proj.record_step(p, low_rank)), c.delta_ratio)
+        decay = p.apply("decay", step[..., None], self.A_log)
+        y = p.recur(*(one_head[:, None] for one_head in (ssm, decay, p.mul(x, step), B, C)))[:, 0]
+        return self.out_proj.record_step(p, p.apply("gate", p.add(y, p.mul(x, self.D)), z)), SSMState(conv, ssm)
+
     def log_decay(self, x: Tensor, state: SSMState, context: Context) -> Tensor:
         """Of each channel's slowest entry."""
         x = self.conv1d(self.in_proj(x).chunk(2, dim=-1)[0], state.conv, context)[0]
@@ -189,7 +199,7 @@ class Mamba(MambaFormat, CausalModel):
         c, norm = config, RMSNorm if config.rms_norm else LayerNorm
         blocks = [Block(norm(c.d_model, c.norm_epsilon), MambaMixer(c)) for _ in range(c.n_layer)]
         embeddings = blank_embeddings(c.padded_vocab_size, c.d_model)
-        stack = _DecodingStack(blocks, norm(c.d_model, c.norm_epsilon), embeddings, c.residual_in_fp32)
+        stack = Stack(blocks, norm(c.d_model, c.norm_epsilon), embeddings, c.residual_in_fp32)
         super().__init__(config, stack, tied=c.tie_embeddings)
 
     def init_weight(self, name: str, weight: Tensor) -> None:
@@ -197,40 +207,3 @@ class Mamba(MambaFormat, CausalModel):
 
     def decays(self, name: str) -> bool:
         return not name.endswith((".A_log", ".D"))
-
-
-class _DecodingStack(Stack):
-    """Decodes a token on a CPU in one native call, unless that would pass over something that was asked for."""
-
-    _PARTS: ClassVar = dict(
-        norm=RMSNorm, in_proj=Linear, conv1d=CausalConv1d, x_proj=Linear, dt_proj=Linear, out_proj=Linear
-    )
-
-    def forward(self, hidden: Tensor, state: Any, context: Context, keep_state: bool = True) -> tuple[Tensor, Any]:
-        decoding = hidden.shape[1] == 1 and state is not None and context.reset is None and context.mask is None
-        eager = hidden.is_cpu and not (torch.is_grad_enabled() or torch.compiler.is_compiling() or context.split)
-        return (decoding and eager and self._step(hidden, state)) or super().forward(hidden, state, context, keep_state)
-
-    def _step(self, hidden: Tensor, state: Any) -> tuple[Tensor, Any] | None:
-        layers = []
-        for block, own in zip(self.layers, state, strict=True):
-            # The dictionaries behind the attributes, which would cost more than a small model's arithmetic.
-            parts: Any = block._modules
-            if not is_plain(block, Block) or "mlp" in parts or not is_plain(mixer := parts["mixer"], MambaMixer):
-                return None
-            parts = parts | mixer._modules
-            if not all(is_plain(parts[name], kind) for name, kind in self._PARTS.items()):
-                return None
-            norm, in_proj, conv, x_proj, dt_proj, out_proj = (parts[name]._parameters for name in self._PARTS)
-            layers.append(
-                Layer(
-                    *(norm["weight"], in_proj["weight"], in_proj["bias"], conv["weight"], conv["bias"]),
-                    *(x_proj["weight"], dt_proj["weight"], dt_proj["bias"], mixer.A_log, mixer.D),
-                    *(out_proj["weight"], out_proj["bias"], *own),
-                )
-            )
-        result = mamba_step(hidden[:, 0], layers, parts["norm"].eps, mixer.config.delta_ratio)
-        if result is None or self.norm_f is None:
-            return None
-        stream, conv_states, ssm_states = result
-        return self.norm_f(stream[:, None]), tuple(map(SSMState, conv_states, ssm_states))

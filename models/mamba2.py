@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..kernels.runtime import bounded_rates, compute_dtype
 from ..kernels.ssd import ssd
+from ..kernels.step import Program
 from .causal import BYTES, CausalModel, blank_embeddings
 from .config import build_config, require_multiple, require_positive
 from .errors import ModelError
@@ -130,6 +131,18 @@ class Mamba2Mixer(Mixer):
 
         y, ssm = split_ssd(context.split, run, state.ssm, x, *self._steps(delta), B, C) if context.split else run(ssm)
         return self.out_proj(self.norm(y.flatten(2), z)), SSMState(conv, ssm)
+
+    def record_step(self, p: Program, x: Tensor, state: SSMState, context: Context) -> tuple[Tensor, SSMState]:
+        c, ssm = self.config, p.own(state[1])
+        z, xBC, delta = self.in_proj.record_step(p, x).split([c.inner_size, c.conv_size, c.num_heads], -1)
+        xBC, conv = self.conv1d.record_step(p, xBC, state[0])
+        x = xBC[:, : c.inner_size].unflatten(-1, (c.num_heads, -1))
+        B, C = xBC[:, c.inner_size :].unflatten(-1, (2, c.n_groups, -1)).unbind(1)
+        step, (low, high) = p.apply("softplus", p.add(delta, self.dt_bias)), c.time_step_limit
+        step = p.mul(p.apply("min", p.apply("max", step, low), high), c.delta_ratio)
+        y = p.recur(ssm, p.apply("decay", step, self.A_log)[..., None, None], p.mul(x, step[..., None]), B, C)
+        y = p.add(y, p.mul(x, self.D[:, None])).flatten(1)
+        return self.out_proj.record_step(p, self.norm.record_step(p, y, z)), SSMState(conv, ssm)
 
     def log_decay(self, x: Tensor, state: SSMState, context: Context) -> Tensor:
         return self._steps(self.in_proj(x)[..., -self.config.num_heads :])[1]

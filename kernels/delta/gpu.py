@@ -34,7 +34,8 @@ def forward(
         errors, states, state = plan.sweep(v, initial_state)
         launch(
             kernels.read_out, plan.table.shape[:3].numel() * cdiv(v.shape[3], plan.chunk), v.device, plan.readers[0],
-            sequence(errors), plan.table, plan.squares, states, strided(o), scale, plan.length, **plan.constants,
+            sequence(errors), plan.table, plan.squares, states, strided(o), scale, plan.length,
+            **plan.constants | {"num_stages": 1},
         )  # fmt: skip
     return o, state, beta.new_empty(0), beta.new_empty(0)
 

@@ -1,5 +1,5 @@
-"""One token through a whole stack of Mamba layers in a single native call, for decoding on a CPU."""
+"""Decoding on a CPU: one token's ops are recorded once, and then run in a single native call for each token."""
 
-from .cpu import Layer, mamba_step
+from .cpu import Program, can_run
 
-__all__ = ["Layer", "mamba_step"]
+__all__ = ["Program", "can_run"]

@@ -1,106 +1,338 @@
-// One token through every layer of a Mamba. See models/mamba.py for the equations.
-#include "matmul.h"
+// The ops of one token, and the loop that runs a list of them. cpu.py gives each op's shapes.
+#include <sched.h>
+
+#include "native.h"
 
 namespace {
 
-struct Layer {
-    float *norm, *in_proj, *in_bias, *conv, *conv_bias, *x_proj, *dt_proj, *dt_bias, *A_log, *D, *out_proj, *out_bias;
-    float *conv_state, *ssm_state;
+constexpr Index KEYS = 256;  // cpu.py has the same
+
+// OP(name, Arguments) { ... } does the units from `first` to `end`, for the program's `token`th token.
+#define OP(name, Arguments) extern "C" void op_##name(const Arguments& x, Index first, Index end, Index token)
+#define EACH_VECTOR(c, n) for (Index c = 0, count = n; count > 0; c += LANES, count -= LANES)
+
+INLINE float element(const Row& row, Index at) { return row.type == F32 ? ((float*)row.data)[at] : row.load(at, 1)[0]; }
+
+// Calls run(Typed<type>), so that an inner loop is compiled for each type of weight.
+template <Index TYPE>
+struct Typed {
+    static constexpr Index SIZE = TYPE == F32 ? 4 : 2;
+    static INLINE Vec load(char* data, Index at, Index count = LANES) { return Row{data, TYPE}.load(at, count); }
+};
+template <class Run>
+INLINE void with_type(Index type, Run run) {
+    type == F32 ? run(Typed<F32>{}) : type == BF16 ? run(Typed<BF16>{}) : run(Typed<F16>{});
+}
+
+// Elementwise functions. A unit is a run of the last axis, along which an input may be constant.
+
+struct Map {
+    Tensor out, a, b;
+    Index out_moves, a_moves;  // elements per token
 };
 
-struct Step {
-    Tensor stream, conv, ssm;  // the new states are (layers, batch, inner, taps - 1 or n)
-    const Layer* layers;
-    Index rank;
-    double eps, ratio;
-};
-
-struct Decoder {
-    const Step& step;
-    const Index threads, batch, width, inner, n, taps, rank, selected;
-    Buffer<float> hidden, xz, x, selection, delta, y;  // each has a row per sequence
-
-    Decoder(const Step& step, Index threads)
-        : step(step), threads(threads), batch(step.stream.size[0]), width(step.stream.size[1]),
-          inner(step.ssm.size[2]), n(step.ssm.size[3]), taps(step.conv.size[3] + 1), rank(step.rank),
-          selected(rank + 2 * n), hidden(batch * width), xz(batch * 2 * inner), x(batch * inner),
-          selection(batch * selected), delta(batch * inner), y(batch * inner) {}
-
-    void project(float* out, Index outputs, Matrix in, Index inputs, float* weight, const float* bias) const {
-        multiply({in, {weight, 1, inputs}, {out, outputs, 1}, bias, batch, outputs, inputs, false}, threads);
-    }
-
-    // Calls each(row, channel, count, scratch) for every vector of channels.
-    template <class Each>
-    void for_vectors(Index scratch_size, Each each) const {
-        Index tasks = min(threads, task_count(batch * inner * scratch_size, threads));
-        Index tile = round_up(ceil_div(inner, tasks), LANES);
-        parallel_for(ceil_div(inner, tile), threads, [&](Index task) {
-            Buffer<Vec> scratch(scratch_size);
-            for (Index b = 0; b < batch; b++)
-                for (Index c = task * tile; c < min(inner, (task + 1) * tile); c += LANES)
-                    each(b, c, inner - c, scratch);
-        });
-    }
-
-    void normalise(const Layer& layer) {
-        for (Index b = 0; b < batch; b++) {
-            const float* row = step.stream.at(b);
-            Vec squares{};
-            for (Index c = 0; c < width; c += LANES) squares += load(row + c, width - c) * load(row + c, width - c);
-            float scale = 1 / __builtin_sqrt(sum(squares) / width + step.eps);
-            for (Index c = 0, count = width; c < width; c += LANES, count -= LANES)
-                store(hidden + b * width + c, load(row + c, count) * scale * load(layer.norm + c, count), count);
+template <class Function>
+INLINE void map(const Map& x, Index first, Index end, Index token, Function function) {
+    const Index n = x.out.size[2], middle = x.out.size[1];
+    for (Index unit = first, i = first / middle, j = first % middle; unit < end; unit++, i += ++j == middle, j *= j < middle) {
+        const Row out = x.out.row(i, j), a = x.a.row(i, j), b = x.b.row(i, j);
+        EACH_VECTOR(c, n) {
+            Vec left = x.a.stride[2] ? a.load(token * x.a_moves + c, count) : splat(element(a, token * x.a_moves));
+            Vec right = x.b.stride[2] ? b.load(c, count) : splat(element(b, 0));
+            out.store(token * x.out_moves + c, function(left, right), count);
         }
     }
+}
 
-    void convolve(const Layer& layer, float* state) {
-        for_vectors(2 * taps, [&](Index b, Index c, Index count, Vec* window) {
-            Vec *weight = window + taps, p = layer.conv_bias ? load(layer.conv_bias + c, count) : Vec{};
-            Index at = b * inner + c;
-            load_transposed(weight, layer.conv + c * taps, count, taps);
-            load_transposed(window, layer.conv_state + at * (taps - 1), count, taps - 1);
-            window[taps - 1] = load(xz + b * 2 * inner + c, count);
-            for (Index k = 0; k < taps; k++) p += weight[k] * window[k];
-            store(x + at, silu(p), count);
-            store_transposed(state + at * (taps - 1), window + 1, count, taps - 1);
-        });
+template <class Function>
+INLINE Vec by_lane(Vec a, Function function) {
+    for (Index i = 0; i < LANES; i++) a[i] = function(a[i]);
+    return a;
+}
+
+#define MAP(name, value) \
+    OP(name, Map) { map(x, first, end, token, [](Vec a, Vec b) { return value; }); }
+#define LANEWISE(name, value) MAP(name, by_lane(a, [](float v) { return value; }))
+
+MAP(copy, a)
+MAP(add, a + b)
+MAP(sub, a - b)
+MAP(mul, a * b)
+MAP(max, ::max(b, a))
+MAP(min, ::min(b, a))
+MAP(scale, a * (1 + b))
+MAP(gate, a * silu(b))
+MAP(decay, exp(-a * ::min(splat(1e30f), exp(b))))  // over a step of a, at the rate e^b
+MAP(exp, exp(a))
+MAP(silu, silu(a))
+MAP(sigmoid, sigmoid(a))
+MAP(softplus, softplus(a))
+MAP(tanh, tanh(a))
+MAP(heavy_tail, a >= 0 ? 1 + a : 1 / (1 - a))
+LANEWISE(gelu, 0.5f * v * __builtin_erfcf(v * -0.70710678f))
+LANEWISE(cos, __builtin_cosf(v))
+LANEWISE(sin, __builtin_sinf(v))
+LANEWISE(within_half_turn, v - 6.283185307179586 * __builtin_rint(v / 6.283185307179586))
+
+// A unit is 16 outputs. All that counts is to read the weights from memory once and in order, which the processor
+// then fetches ahead faster by itself than when it is told to.
+
+struct Linear {
+    Tensor out, in, weight, bias;
+};
+
+// Each dot product has CHAINS running sums, so that a lone one does not wait for its own additions.
+template <class Type, Index ROWS, Index OUTPUTS, Index CHAINS>
+INLINE void multiply_tile(const Linear& x, Index row, Index output) {
+    const Index k = x.weight.size[1], down = x.in.stride[0], across = x.weight.stride[0];
+    const float* in = x.in.at(row);
+    char* weights = x.weight.row(output).data;
+    Vec totals[CHAINS][OUTPUTS][ROWS] = {};
+    auto add = [&](Index chain, Index c, Index count) __attribute__((always_inline)) {
+        UNROLL for (Index j = 0; j < OUTPUTS; j++) {
+            Vec weight = Type::load(weights, j * across + c, count);
+            UNROLL for (Index i = 0; i < ROWS; i++) totals[chain][j][i] += weight * load(in + i * down + c, count);
+        }
+    };
+    Index c = 0;
+    for (; c + CHAINS * LANES <= k; c += CHAINS * LANES)
+        UNROLL for (Index chain = 0; chain < CHAINS; chain++) add(chain, c + chain * LANES, LANES);
+    for (; c < k; c += LANES) add(0, c, k - c);
+    UNROLL for (Index j = 0; j < OUTPUTS; j++) UNROLL for (Index i = 0; i < ROWS; i++) {
+        UNROLL for (Index chain = 1; chain < CHAINS; chain++) totals[0][j][i] += totals[chain][j][i];
+        *x.out.at(row + i, output + j) = sum(totals[0][j][i]) + (x.bias ? element(x.bias.row(), output + j) : 0);
     }
+}
 
-    void scan(const Layer& layer, float* state) {
-        for_vectors(2 * n, [&](Index b, Index c, Index count, Vec* h) {
-            const float *B = selection + b * selected + rank, *C = B + n;
-            Index at = b * inner + c;
-            Vec *A_log = h + n, u = load(x + at, count), size = float(step.ratio) * softplus(load(delta + at, count));
-            Vec out = load(layer.D + c, count) * u;
-            load_transposed(A_log, layer.A_log + c * n, count, n);
-            load_transposed(h, layer.ssm_state + at * n, count, n);
-            for (Index j = 0; j < n; j++) {
-                h[j] = exp(-size * exp(A_log[j])) * h[j] + size * u * B[j];
-                out += h[j] * C[j];
+OP(linear, Linear) {
+    with_type(x.weight.type, [&](auto type) {
+        using Type = decltype(type);
+        constexpr Index ROWS = REGISTERS / 8;
+        const Index rows = x.in.size[0], last = min(16 * end, x.out.size[1]);
+        for (Index output = 16 * first; output < last; output += 4) {
+            Index row = 0;
+            for (; row + ROWS <= rows && output + 4 <= last; row += ROWS) multiply_tile<Type, ROWS, 4, 1>(x, row, output);
+            for (Index j = output; j < min(output + 4, last); j++)
+                for (Index i = row; i < rows; i++) multiply_tile<Type, 1, 1, 4>(x, i, j);
+        }
+    });
+}
+
+struct Norm {
+    Tensor out, in;
+    double eps;
+    Index centred;
+};
+
+OP(norm, Norm) {
+    for (Index unit = first, n = x.in.size[2], middle = x.in.size[1]; unit < end; unit++) {
+        float *out = x.out.at(unit / middle, unit % middle), *in = x.in.at(unit / middle, unit % middle);
+        Vec total{}, squares{};
+        if (x.centred) EACH_VECTOR(c, n) total += load(in + c, count);
+        const float mean = sum(total) / n;
+        EACH_VECTOR(c, n) {
+            Vec off = lane_numbers() < int(count) ? load(in + c, count) - mean : Vec{};
+            squares += off * off;
+        }
+        const float scale = 1 / __builtin_sqrt(sum(squares) / n + x.eps);
+        EACH_VECTOR(c, n) store(out + c, (load(in + c, count) - mean) * scale, count);
+    }
+}
+
+struct Convolve {
+    Tensor out, state, in, taps;
+};
+
+OP(convolve, Convolve) {
+    const Index channels = x.taps.size[0], past = x.taps.size[1] - 1;
+    for (Index unit = first, b = first / channels, c = first % channels; unit < end; unit++, b += ++c == channels, c *= c < channels) {
+        const Row taps = x.taps.row(c);
+        float *state = x.state.at(b, c), newer = *x.in.at(b, c), total = newer * element(taps, past);
+        for (Index k = past - 1; k >= 0; k--) {
+            float older = state[k];
+            total += older * element(taps, k), state[k] = newer, newer = older;
+        }
+        *x.out.at(b, c) = total;
+    }
+}
+
+struct Recur {
+    Tensor out, state, decay, in, B, C;
+};
+
+OP(recur, Recur) {
+    const Index heads = x.state.size[1], p = x.state.size[2], n = x.state.size[3];
+    for (Index head = first / p; head * p < end; head++) {
+        const Index b = head / heads, h = head % heads, group = h * x.B.size[1] / heads;
+        const float *B = x.B.at(b, group), *C = x.C.at(b, group);
+        for (Index i = max(0, first - head * p); i < min(p, end - head * p); i++) {
+            float *state = x.state.at(b, h, i), *decay = x.decay.at(b, h, i), in = *x.in.at(b, h, i);
+            Vec total{};
+            EACH_VECTOR(c, n) {
+                Vec kept = x.decay.stride[3] ? load(decay + c, count) : splat(*decay);
+                Vec next = kept * load(state + c, count) + in * load(B + c, count);
+                store(state + c, next, count), total += next * load(C + c, count);
             }
-            store_transposed(state + at * n, h, count, n);
-            store(y + at, out * silu(load(xz + (2 * b + 1) * inner + c, count)), count);
-        });
+            *x.out.at(b, h, i) = sum(total);
+        }
     }
+}
 
-    void run(const Layer& layer, float* conv_state, float* ssm_state) {
-        normalise(layer);
-        project(xz, 2 * inner, {hidden, width, 1}, width, layer.in_proj, layer.in_bias);
-        convolve(layer, conv_state);
-        project(selection, selected, {x, inner, 1}, inner, layer.x_proj, nullptr);
-        project(delta, inner, {selection, selected, 1}, rank, layer.dt_proj, layer.dt_bias);
-        scan(layer, ssm_state);
-        project(hidden, width, {y, inner, 1}, inner, layer.out_proj, layer.out_bias);
-        float* stream = step.stream.at();
-        for (Index i = 0, count = batch * width; count > 0; i += LANES, count -= LANES)
-            store(stream + i, load(stream + i, count) + load(hidden + i, count), count);
+struct DeltaRule {
+    Tensor out, error, state, decay, beta, q, k, v;
+};
+
+OP(delta_rule, DeltaRule) {
+    const Index heads = x.state.size[1], K = x.state.size[2], V = x.state.size[3];
+    for (Index unit = first; unit < end; unit++) {
+        const Index b = unit / heads, h = unit % heads, group = h * x.q.size[1] / heads;
+        const float *q = x.q.at(b, group), *k = x.k.at(b, group), decay = *x.decay.at(b, h), beta = *x.beta.at(b, h);
+        float *out = x.out.at(b, h), *error = x.error.at(b, h), *state = x.state.at(b, h);
+        EACH_VECTOR(c, V) store(error + c, load(x.v.at(b, h) + c, count), count), store(out + c, Vec{}, count);
+        for (Index i = 0; i < K; i++) EACH_VECTOR(c, V) {
+            store(error + c, load(error + c, count) - decay * k[i] * load(state + i * V + c, count), count);
+        }
+        for (Index i = 0; i < K; i++) EACH_VECTOR(c, V) {
+            Vec next = decay * load(state + i * V + c, count) + beta * k[i] * load(error + c, count);
+            store(state + i * V + c, next, count), store(out + c, load(out + c, count) + q[i] * next, count);
+        }
     }
+}
+
+struct Rotate {
+    Tensor out, in, cos, sin;
+    Index adjacent;
+};
+
+OP(rotate, Rotate) {
+    const Index heads = x.in.size[1], pairs = x.cos.size[2];
+    for (Index unit = first; unit < end; unit++) {
+        const Index b = unit / heads, h = unit % heads;
+        float *out = x.out.at(b, h), *in = x.in.at(b, h), *cos = x.cos.at(b, h), *sin = x.sin.at(b, h);
+        for (Index i = 0; i < pairs; i++) {
+            const Index u = x.adjacent ? 2 * i : i, v = u + (x.adjacent ? 1 : pairs);
+            out[u] = in[u] * cos[i] - in[v] * sin[i], out[v] = in[u] * sin[i] + in[v] * cos[i];
+        }
+        for (Index c = 2 * pairs; c < x.in.size[2]; c++) out[c] = in[c];
+    }
+}
+
+// A unit is KEYS keys of one KV head. Each of its queries gets a part: weighted values, the top score and the weights' sum.
+
+struct Attend {
+    Tensor parts, q, keys, values, visible, positions, slopes;
+    double scale;
+    Index reach, length;
+};
+
+template <class Type>
+void attend_part(const Attend& x, Index b, Index h, Index shared, float* part, Index start, Index keys, Index own) {
+    const Index d = x.keys.size[3], key_step = x.keys.stride[2], value_step = x.values.stride[2];
+    char *key = x.keys.row(b, shared, start).data, *value = x.values.row(b, shared, start).data;
+    const float* q = x.q.at(b, h);
+    alignas(64) float scores[KEYS];
+    Vec top = splat(-INF), total{};
+    EACH_VECTOR(j, keys) {
+        Vec dots[LANES] = {};
+        for (Index c = 0; c < d; c += LANES) UNROLL for (Index i = 0; i < LANES; i++) {
+            const Index at = (j + min(i, count - 1)) * key_step + c;
+            dots[i] += load(q + c, d - c) * Type::load(key, at, d - c);
+        }
+        Vec score = lane_numbers() < int(count) ? sums(dots) * float(x.scale) : splat(-INF);
+        if (x.visible || x.slopes) for (Index i = 0, slot = start + j; i < min(count, LANES); i++, slot++) {
+            if (x.slopes) score[i] -= *x.slopes.at(h) * (*x.positions.at<Index>(b, own) - *x.positions.at<Index>(b, slot));
+            if (!x.visible.flag(b, slot, true)) score[i] = -INF;
+        }
+        store(scores + j, score), top = ::max(top, score);
+    }
+    const float best = part[d] = largest(top);
+    EACH_VECTOR(j, keys) {
+        Vec weight = best == -INF ? Vec{} : exp(load(scores + j) - best);
+        store(scores + j, weight), total += weight;
+    }
+    part[d + 1] = sum(total);
+    for (Index c = 0; c < d; c += 4 * LANES) {
+        Vec mixed[4] = {};
+        for (Index j = 0; j < keys; j++) UNROLL for (Index i = 0; i < 4; i++)
+            if (Index at = c + i * LANES; at < d) mixed[i] += scores[j] * Type::load(value, j * value_step + at, d - at);
+        UNROLL for (Index i = 0; i < 4; i++)
+            if (Index at = c + i * LANES; at < d) store(part + at, mixed[i], d - at);
+    }
+}
+
+OP(attend, Attend) {
+    const Index kv_heads = x.keys.size[1], group = x.q.size[1] / kv_heads, parts = x.parts.size[2];
+    const Index own = x.keys.size[2] - x.length + token, earliest = max(0, own + 1 - x.reach);
+    with_type(x.keys.type, [&](auto type) {
+        for (Index unit = first; unit < end; unit++) {
+            const Index part = unit % parts, shared = unit / parts % kv_heads, b = unit / parts / kv_heads;
+            const Index start = earliest + part * KEYS, keys = min(KEYS, own + 1 - start);
+            for (Index h = shared * group; h < (shared + 1) * group; h++)
+                attend_part<decltype(type)>(x, b, h, shared, x.parts.at(b, h, part), start, keys, own);
+        }
+    });
+}
+
+struct Merge {
+    Tensor out, parts;
+};
+
+OP(merge, Merge) {
+    const Index heads = x.out.size[1], d = x.out.size[2], parts = x.parts.size[2];
+    for (Index unit = first; unit < end; unit++) {
+        float *out = x.out.at(unit / heads, unit % heads), *all = x.parts.at(unit / heads, unit % heads);
+        float best = -INF, total = 0;
+        for (float* part = all; part < all + parts * (d + 2); part += d + 2) best = part[d] > best ? part[d] : best;
+        EACH_VECTOR(c, d) store(out + c, Vec{}, count);
+        for (float* part = all; part < all + parts * (d + 2); part += d + 2) {
+            const Vec share = exp(splat(part[d] - best));
+            total += share[0] * part[d + 1];
+            EACH_VECTOR(c, d) store(out + c, load(out + c, count) + share * load(part + c, count), count);
+        }
+        EACH_VECTOR(c, d) store(out + c, load(out + c, count) / total, count);
+    }
+}
+
+// The op's arguments follow, in `size` bytes.
+struct Instruction {
+    void (*op)(const void* arguments, Index first, Index end, Index token);
+    Index units, tasks, size;
+
+    const Instruction* next() const { return (const Instruction*)((const char*)(this + 1) + size); }
+};
+
+INLINE void relax(Index spins) {
+#ifdef __SSE__
+    if (spins < 4096) return __builtin_ia32_pause();
+#endif
+    sched_yield();
+}
+
+struct Program {
+    const Instruction* first;
+    Index size, token;
 };
 
 }  // namespace
 
-ENTRY(mamba_step, Step) {
-    Decoder decoder(args, threads);
-    for (Index i = 0; i < args.ssm.size[0]; i++) decoder.run(args.layers[i], args.conv.at(i), args.ssm.at(i));
+// The threads wake once for the whole list. Each takes what is left of an op and waits only for tasks that are under
+// way, so one that the system has put aside holds up nobody.
+ENTRY(run, Program) {
+    const Instruction* end = (const Instruction*)((const char*)args.first + args.size);
+    Index most = 1;
+    for (auto at = args.first; at < end; at = at->next()) most = max(most, at->tasks);
+    alignas(64) Index taken = 0;  // tasks are numbered through the whole list
+    alignas(64) Index finished = 0;
+    parallel_for(min(most, threads), threads, [&](Index) {
+        Index before = 0;
+        for (auto at = args.first; at < end; before += at->tasks, at = at->next()) {
+            for (Index spins = 0; __atomic_load_n(&finished, __ATOMIC_ACQUIRE) < before; spins++) relax(spins);
+            for (Index seen = __atomic_load_n(&taken, __ATOMIC_RELAXED); seen < before + at->tasks;) {
+                if (!__atomic_compare_exchange_n(&taken, &seen, seen + 1, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) continue;
+                const Index task = seen++ - before;
+                at->op(at + 1, at->units * task / at->tasks, at->units * (task + 1) / at->tasks, args.token);
+                __atomic_fetch_add(&finished, 1, __ATOMIC_RELEASE);
+            }
+        }
+    });
 }

@@ -1,13 +1,18 @@
 """Softmax attention with grouped heads, ALiBi, windows, packed documents and padding, over PyTorch's SDPA."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
+from ...kernels.runtime.registration import untraced
 from .cache import PADDING, Timeline
+from .documents import batches_of
 
 MAX_BLOCK, MIN_BLOCK = 256, 16  # queries that share one bias
+MIN_RUN = 32  # queries that share a window's keys
 BIAS_BUDGET = 1 << 24  # numbers in one bias, beyond which blocks shrink
 FEW_KEYS = 32  # on so few, the CPU kernel's backward is many times slower in 16 bits than in float32
 
@@ -57,6 +62,16 @@ def attend(
         window = None
     if timeline is None and window is None and slopes is None and (not causal or queries in (1, keys)):
         return _sdpa(q, k, v, None, scale, causal=causal and queries > 1)
+    if causal and queries > MAX_BLOCK:
+        each = partial(attend, window=window, slopes=slopes, scale=scale)
+        if timeline is None and window is not None and (1 if slopes is None else q.shape[1]) * window**2 <= BIAS_BUDGET:
+            return _attend_windows(q, k, v, window, slopes, scale)
+        if timeline is not None and 2 * queries >= keys and untraced(q) and not q.is_meta:
+            assert timeline.documents is not None
+            if batches := batches_of(timeline.documents):
+                if queries == keys:
+                    return batches.apply(each, q, k, v)
+                return batches.apply(each, pad(q, (0, 0, keys - queries, 0)), k, v)[:, :, -queries:]
 
     reach = keys if window is None else window
     if window is not None and timeline is not None and timeline.documents is not None:
@@ -80,6 +95,28 @@ def attend(
         for part, start in zip(q.split(block, 2), range(keys - queries, keys, block), strict=True)
     ]
     return torch.cat([output.transpose(1, 2) for output in outputs], 1).transpose(1, 2)  # as merge_heads wants it
+
+
+def _attend_windows(q: Tensor, k: Tensor, v: Tensor, window: int, slopes: Tensor | None, scale: float | None) -> Tensor:
+    """Each run of queries becomes a row, with a copy of the keys that it sees, so one bias serves them all."""
+    batch, keys = len(q), k.shape[2]
+    late = min(q.shape[2], keys - window)  # the queries whose window is full
+    run = min(late, max(MIN_RUN, window // 2))
+    count = -(-late // run)
+
+    def runs(x: Tensor, before: int) -> Tensor:
+        x = pad(x[:, :, -late - before :].transpose(1, 2), (0, 0, 0, 0, 0, count * run - late))
+        places = run * torch.arange(count, device=x.device)[:, None] + torch.arange(before + run, device=x.device)
+        x = x.index_select(1, places.flatten()) if before else x
+        return x.reshape(batch * count, -1, *x.shape[2:]).transpose(1, 2)
+
+    bias = _bias(slice(window, window + run), slice(0, window + run), None, True, window, slopes, q.device)
+    y = _sdpa(runs(q, 0), runs(k, window), runs(v, window), bias, scale).transpose(1, 2)
+    y = y.reshape(batch, -1, *y.shape[2:])[:, :late]
+    if late < q.shape[2]:
+        early = attend(q[:, :, :-late], k[:, :, :window], v[:, :, :window], slopes=slopes, scale=scale)
+        y = torch.cat((early.transpose(1, 2), y), 1)
+    return y.transpose(1, 2)
 
 
 def _bias(

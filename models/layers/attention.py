@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ...kernels.step import Program
 from ..config import require_positive
 from ..errors import ModelError
 from .attend import alibi_slopes, attend, merge_heads, split_heads
@@ -110,6 +111,42 @@ class Attention(Mixer):
             for halo, place in zip(halos, (split.start, split.cuts[-1]), strict=True)
         )
         return self._attend(q, k, v, entering, context)[0], final
+
+    def record_step(self, p: Program, x: Tensor, state: Any, context: Context) -> tuple[Tensor, KVCache | WindowCache]:
+        """The caches get room for all of the program's tokens at once."""
+        c, (q, k, v, gate) = self.config, self._record_projections(p, x)
+        room = state.keys.new_zeros(()).expand(p.rows, c.kv_heads, p.length, c.head_dim)
+        keys, values = (append(past, room, 2) if past.shape[2] else room.clone() for past in state[:2])
+        timeline, turn, slopes = context.once(c, lambda: self._place(room.transpose(1, 2), state, context))
+        if c.window is None:
+            state = KVCache(keys, values, timeline)
+        else:  # whose state keeps its keys as they were before the rotation
+            filled = (state.filled + p.length).clamp(max=c.window - 1)
+            state = WindowCache(keys[:, :, p.length :], values[:, :, p.length :], filled)
+            p.put(keys, k)
+            keys = turn.apply(keys).contiguous() if turn else keys
+        if turn:
+            cos, sin = (p.take(table[:, 0, -p.length :])[:, None] for table in context.once((c, "pairs"), turn.by_pair))
+            q, k = p.rotate(q, cos, sin, turn.adjacent), p.rotate(k, cos, sin, turn.adjacent)
+        p.put(keys, k)
+        p.put(values, v)
+        visible = None if timeline.documents is None else timeline.documents == timeline.open_document
+        y = p.attend(q, keys, values, c.scale or c.head_dim**-0.5, c.window, visible, timeline.positions, slopes)
+        return self.o_proj.record_step(p, (y if gate is None else p.mul(y, p.apply("sigmoid", gate))).flatten(1)), state
+
+    def _record_projections(self, p: Program, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Each is (batch, heads, head_dim)."""
+        c, parts = self.config, list[Tensor]()
+        for name, split in self._splits.items():
+            parts += getattr(self, name).record_step(p, x).split(split, -1)
+        q, (k, v) = parts[0].view(p.rows, c.heads, -1), (part.view(p.rows, c.kv_heads, -1) for part in parts[1:])
+        q, gate = q.chunk(2, -1) if c.gate == "q_proj" else (q, None)
+        if c.qk_norm is not None:
+            q, k = (
+                norm.record_step(p, p.apply("copy", part).flatten(1) if c.qk_norm == "layer" else part).view(part.shape)
+                for norm, part in ((self.q_norm, q), (self.k_norm, k))
+            )
+        return q, k, v, gate if self.g_proj is None else self.g_proj.record_step(p, x).view(q.shape)
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """q, k and v are (batch, heads, length, head_dim); the gate is (batch, length, ...)."""

@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from ...kernels.conv import causal_conv1d
+from ...kernels.step import Program
 from .mixer import Context
 
 
@@ -20,3 +21,7 @@ class CausalConv1d(nn.Conv1d):
             state, final = (tokens.mT for tokens in context.split.halo(x, past))
         y, state = causal_conv1d(x, taps, self.bias, activation="silu", initial_state=state, reset=reset, mask=mask)
         return y, state if final is None else final
+
+    def record_step(self, p: Program, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        y = p.convolve(state := p.own(state), x, self.weight.squeeze(1))
+        return p.apply("silu", y if self.bias is None else p.add(y, self.bias)), state

@@ -4,6 +4,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as everywhere
 
 from ...kernels.linear import linear
+from ...kernels.step import Program
 
 
 class Linear(nn.Linear):
@@ -11,6 +12,9 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
+
+    def record_step(self, p: Program, x: Tensor) -> Tensor:
+        return p.linear(x, self.weight, self.bias)
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module] = Linear) -> bool:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
 from ...kernels.norm import add_rms_norm, rms_norm
+from ...kernels.step import Program
 
 
 class RMSNorm(nn.Module):
@@ -19,6 +20,9 @@ class RMSNorm(nn.Module):
         if residual is None:
             return rms_norm(x, self.weight, eps=self.eps)
         return add_rms_norm(x, residual, self.weight, eps=self.eps)
+
+    def record_step(self, p: Program, x: Tensor) -> Tensor:
+        return p.mul(p.norm(x, self.eps), self.weight)
 
 
 class ZeroCenteredRMSNorm(nn.Module):
@@ -33,6 +37,9 @@ class ZeroCenteredRMSNorm(nn.Module):
         scale = 1 + self.weight.to(torch.promote_types(self.weight.dtype, torch.float32))
         return rms_norm(x, scale, eps=self.eps) if residual is None else add_rms_norm(x, residual, scale, eps=self.eps)
 
+    def record_step(self, p: Program, x: Tensor) -> Tensor:
+        return p.apply("scale", p.norm(x, self.eps), self.weight)
+
 
 class LayerNorm(nn.LayerNorm):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
@@ -41,6 +48,9 @@ class LayerNorm(nn.LayerNorm):
         total = x + residual
         weight, bias = self.weight.to(total.dtype), self.bias.to(total.dtype)
         return layer_norm(total, self.normalized_shape, weight, bias, self.eps).to(x.dtype), total
+
+    def record_step(self, p: Program, x: Tensor) -> Tensor:
+        return p.add(p.mul(p.norm(x, self.eps, centred=True), self.weight), self.bias)
 
 
 class GatedRMSNorm(nn.Module):
@@ -53,3 +63,7 @@ class GatedRMSNorm(nn.Module):
 
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
         return rms_norm(x, self.weight, eps=self.eps, gate=gate, groups=self.groups)
+
+    def record_step(self, p: Program, x: Tensor, gate: Tensor) -> Tensor:
+        grouped = p.apply("gate", x, gate).view(p.rows, self.groups, -1)
+        return p.mul(p.norm(grouped, self.eps).flatten(1), self.weight)

@@ -38,6 +38,11 @@ class Rotation(NamedTuple):
             partner = x.roll(x.shape[-1] // 2, -1)
         return torch.addcmul(x * cos, partner, sin).to(x.dtype)
 
+    def by_pair(self) -> tuple[Tensor, Tensor]:
+        """The cosine and sine of each pair's angle."""
+        second = slice(1, None, 2) if self.adjacent else slice(self.cos.shape[-1] // 2, None)
+        return self.cos[..., second].contiguous(), self.sin[..., second].contiguous()
+
 
 @dataclass(frozen=True)
 class RopeScaling:

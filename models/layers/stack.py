@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...kernels.step import Program
 from .mixer import Context, Mixer, matrix_flops, mixer_of
 
 
@@ -30,6 +31,16 @@ class Block(nn.Module):
             hidden, residual = self.mlp_norm(scaled(hidden, self.multiplier), residual)
             hidden = self.mlp(hidden)
         return scaled(hidden, self.multiplier), residual, state
+
+    def record_step(self: Any, p: Program, hidden: Tensor, residual: Tensor, state: Any, context: Context) -> Any:
+        """The stream changes in place."""
+        x = self.norm.record_step(p, p.add(residual, hidden, out=residual))
+        y, state = self.mixer.record_step(p, x, state, context)
+        if self.mlp_norm is not None and self.mlp is not None:
+            p.add(residual, p.mul(y, self.multiplier), out=residual)
+            y = self.mlp.record_step(p, self.mlp_norm.record_step(p, residual))
+        p.mul(y, self.multiplier, out=hidden)
+        return state
 
 
 def scaled(x: Tensor, factor: float) -> Tensor:

@@ -59,6 +59,8 @@ class RambaContext(Context):
 class PiecewiseMamba2(Mamba2Mixer):
     """Under memory reset the pieces become rows, and the state is this block's entry of a `PieceState`."""
 
+    record_step = Mamba2Mixer.record_step
+
     def forward(self, x: Tensor, state: Any, context: Any) -> tuple[Tensor, Any]:
         if context.pieces is None:
             return super().forward(x, state, context)
@@ -100,12 +102,7 @@ class PiecewiseModel(CausalModel):
         and `noise_seeds` (batch,) to fix each row's Gumbel noise.
         """
         c = self.config
-        offloads = (c.offloading_to_cpu or c.offload_dir is not None) and not self.training
-        shared = {
-            "dtype": hidden.dtype,
-            "offload": Offload(c.offload_dir) if offloads else None,
-            "noise_seeds": noise_seeds,
-        }
+        shared = {"dtype": hidden.dtype, "offload": self._offload(), "noise_seeds": noise_seeds}
         size = c.segment_size if segment_size is None else segment_size
         if isinstance(state, PieceState) or (state is None and self.training and size > 0):
             return self._read_pieces(hidden, state, context, size, shared)
@@ -123,6 +120,13 @@ class PiecewiseModel(CausalModel):
             part, state = super().read(part, state, own, last_only)  # type: ignore[arg-type]
             outputs = [part[:, -1:]] if last_only else [*outputs, part]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1), state
+
+    def step_context(self, dtype: torch.dtype) -> Context:
+        return RambaContext(dtype=dtype, offload=self._offload())
+
+    def _offload(self) -> Offload | None:
+        asked = self.config.offloading_to_cpu or self.config.offload_dir is not None
+        return Offload(self.config.offload_dir) if asked and not self.training else None
 
     def _read_pieces(
         self, hidden: Tensor, state: PieceState | None, context: Context, size: int, shared: dict[str, Any]

@@ -68,7 +68,8 @@ class _Attend(torch.autograd.Function):
             queries = _flat(q, compute_dtype(q, *stores))
             best = queries.new_full(queries.shape[:2], torch.finfo(queries.dtype).min)
             for _, index, _, _, _, _, scores in _score(queries, tiles, stores):
-                best.index_reduce_(0, index, scores.amax(-1).view(len(index), -1), "amax")
+                tops = scores.amax(-1).view(len(index), -1)
+                best.scatter_reduce_(0, index[:, None].expand_as(tops), tops, "amax")
             total, out = torch.zeros_like(best), torch.zeros_like(queries)
             for _, index, _, _, _, values, scores in _score(queries, tiles, stores):
                 shares = scores.sub_(best.index_select(0, index).view(len(scores), -1, 1)).exp_()

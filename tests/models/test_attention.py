@@ -49,6 +49,7 @@ def filled(flags, value, q):
 def small_blocks(monkeypatch):
     monkeypatch.setattr(attention, "MAX_BLOCK", 8)
     monkeypatch.setattr(attention, "MIN_BLOCK", 8)
+    monkeypatch.setattr(attention, "MIN_RUN", 3)
 
 
 @pytest.mark.parametrize("causal", [True, False])
@@ -83,6 +84,22 @@ def test_the_layer_in_pieces_follows_the_definition(small_blocks):
         heads = by_definition(q, k, v, filled(reset, False, q), real, True, reach, slopes)
         expected = layer.o_proj(heads.transpose(1, 2).flatten(2) * layer.g_proj(x).sigmoid())
         torch.testing.assert_close(torch.cat(pieces, 1) * real[..., None], expected)
+
+
+@pytest.mark.parametrize(("window", "share"), [(None, 1 / 100), (64, 0), (64, 1 / 100)])
+def test_work_follows_the_documents_and_the_window_not_the_row(monkeypatch, window, share):
+    torch.manual_seed(0)
+    pairs, sdpa, x = [], attention._sdpa, torch.randn(2, 1, 8192, 4)
+
+    def counted(q, k, *rest, **named):
+        pairs.append(q[..., 0].numel() * k.shape[2])
+        return sdpa(q, k, *rest, **named)
+
+    monkeypatch.setattr(attention, "_sdpa", counted)
+    timeline = extend_timeline(None, x[:, 0], reset=torch.rand(2, 8192) < share if share else None)
+    attend(x, x, x, timeline, window=window)
+    seen = (timeline.positions.clamp(max=window or 8192) + 1).sum()
+    assert seen < sum(pairs) < 2 * 2 ** (2 / 3) * seen  # a square for each triangle, filled up to its batch's length
 
 
 def test_backward_keeps_no_bias():

@@ -5,11 +5,10 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from op_checks import assert_near, threads
+from op_checks import assert_near
 from safetensors.torch import load_file
 
 from longzoo import load_model
-from longzoo.kernels.step import cpu as step
 from longzoo.models.errors import ModelError
 from longzoo.models.layers import Context
 from longzoo.models.loading import plan_model
@@ -48,14 +47,6 @@ def write_state_spaces(folder, config, weights):
 @pytest.fixture(params=["cpu", "reference"])
 def backend(request, monkeypatch):
     monkeypatch.setenv("LONGZOO_BACKEND", request.param)
-
-
-@pytest.fixture
-def fused_steps(monkeypatch):
-    """Grows by one each time the fused decoding kernel runs."""
-    calls, call = [], step.LIBRARY.call
-    monkeypatch.setattr(step.LIBRARY, "call", lambda *arguments: calls.append(call(*arguments)))
-    return calls
 
 
 @pytest.mark.parametrize(("ratio", "key"), [(1, "logits"), (0.5, "logits_delta_ratio_0.5")])
@@ -247,31 +238,6 @@ def test_padding_changes_neither_logits_nor_state(backend):
         assert_near(padded.logits[row, mask[row]], alone.logits[0])
         assert_same_state(padded.state, alone.state, slice(row, row + 1))
     assert model(ids, targets=ids, mask=mask.long()).count == 9
-
-
-@pytest.mark.parametrize(("batch", "width", "count"), [(1, 21, 1), (7, 150, 3), (11, 21, 2)])
-@pytest.mark.parametrize("changes", [{}, UNUSUAL])
-def test_fused_decoding_equals_the_layers(fused_steps, batch, width, count, changes):
-    model, ids = make(d_model=width, delta_ratio=0.7, **changes), tokens(batch, 9)
-    state = model(ids).state
-    expected = model(ids[:, :1], state)
-    with torch.inference_mode(), threads(count):
-        output = model(ids[:, :1], state)
-    assert len(fused_steps) == 1
-    assert_near(output.logits, expected.logits)
-    assert_same_state(output.state, expected.state)
-
-
-@torch.no_grad()
-def test_fused_decoding_gives_way_to_hooks_and_other_types(fused_steps):
-    model, ids = make(), tokens()
-    state = model(ids).state
-    strided = [[tensor.mT.contiguous().mT for tensor in layer] for layer in state]
-    plain = model(ids[:, :1], strided).logits
-    with model.blocks()[1].mixer.out_proj.register_forward_hook(lambda module, inputs, output: -output):
-        assert not torch.allclose(model(ids[:, :1], state).logits, plain)
-    assert_near(model.bfloat16()(ids[:, :1], state).logits, plain, tolerance=0.05)
-    assert not fused_steps
 
 
 @pytest.mark.parametrize("autocast", [False, True])

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from ...models.base import IGNORE, LanguageModel
+from ...models.decoding import Decoder
+from . import llama_cpp
 from .case import Case, Entrant, Setup, Work, on_default_matmul, training_step
 
-DECODED = 16  # tokens per timed call
+DECODED = 64  # tokens per timed call
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,7 @@ def prefill_case(
         tokens=setup.length,
         flops=setup.length * (model.flops_per_token(setup.length) / 3 - head) + head,
         ours=ours,
-        rivals=[*on_default_matmul(ours, setup), *map(rival, settings), *others(ids)],
+        rivals=[*on_default_matmul(ours, setup), *map(rival, settings), *llama_cpp.entrants(model, ids), *others(ids)],
     )
 
 
@@ -124,10 +126,6 @@ def decoding_case(
     model.to(setup.device, setup.dtype).eval()
     prompt = setup.ids(model.vocab_size, 1, setup.length)
     tokens = setup.ids(model.vocab_size, DECODED, 1, 1).unbind()
-
-    def our_step(ids: Tensor, state: Any) -> tuple[Tensor, Any]:
-        output = model(ids, state, last_only=True)
-        return output.logits, output.state
 
     def rival(setting: Transformers) -> Entrant:
         def work(twin: Any) -> Work:
@@ -148,14 +146,48 @@ def decoding_case(
     weight_bytes = (
         sum(w.nbytes for w in model.parameters()) - vocabulary_sized + _head_size(model) * setup.dtype.itemsize
     )
-    ours = Entrant("longzoo", lambda: _decoding(our_step, prompt, tokens, torch.no_grad))
+    ours = Entrant("longzoo", lambda: _our_decoding(model, prompt, tokens))
+    narrow = [
+        Entrant(
+            "longzoo, bfloat16 weights",
+            lambda: _our_decoding(copy.deepcopy(model).bfloat16(), prompt, tokens),
+            same_result=False,
+            is_ours=True,
+        )
+    ] * (setup.dtype == torch.float32)
+
+    def reading() -> Callable[[], list[Tensor]]:
+        """A shared machine's bandwidth changes by the minute, so it takes its turns too."""
+        buffer = torch.ones(weight_bytes // 4, dtype=torch.float32, device=setup.device)
+        return lambda: [buffer.sum() for _ in tokens]
+
+    yardstick = Entrant("reading as many bytes", reading, same_result=False, is_ours=True)
     return Case(
         shape=f"{shape}, batch 1, {DECODED} tokens after a prompt of {setup.length:,}",
         tokens=DECODED,
         bytes_read=DECODED * weight_bytes,
         ours=ours,
-        rivals=[*on_default_matmul(ours, setup), *map(rival, settings), *others(prompt, tokens)],
+        rivals=[
+            yardstick,
+            *narrow,
+            *map(rival, settings),
+            *llama_cpp.entrants(model, prompt, tokens),
+            *others(prompt, tokens),
+        ],
     )
+
+
+@torch.no_grad()
+def _our_decoding(model: LanguageModel, prompt: Tensor, tokens: Sequence[Tensor]) -> Work:
+    """As `generate` does it. Setting the decoder up is part of the time."""
+    state = model(prompt, last_only=True).state
+
+    @torch.no_grad()
+    def run() -> list[Tensor]:
+        decoder = Decoder(model, state, len(prompt), len(tokens))
+        return [decoder(token[:, 0])[:, None].clone() for token in tokens]
+
+    return Work(run, arrange=lambda results: torch.cat(list(results), dim=1))
 
 
 def _decoding(

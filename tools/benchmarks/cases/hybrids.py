@@ -12,7 +12,7 @@ from torch.nn.functional import normalize
 from ....kernels.delta import gated_delta_rule
 from ....models.loading import load_model
 from .. import Case, Entrant, Setup, benchmark, forward_backward
-from ..causal import Transformers, training_case
+from ..causal import Transformers, decoding_case, training_case
 
 
 @benchmark("kernels", lengths=(2048,), sweep=(1024, 4096, 16384, 65536))
@@ -54,6 +54,18 @@ def qwen_train(setup: Setup) -> Case:
         Transformers("transformers + torch.compile", compiled=True, max_length=4096),
     ]
     return training_case(load_model("qwen3.5-tiny", **sizes), setup, f"width {width}, 4 layers", rivals)
+
+
+@benchmark("train", lengths=(256,), sweep=(16, 1024, 4096), slow=True)
+def qwen_decode(setup: Setup) -> Case:
+    """Qwen3.5 decoding."""
+    sizes: dict[str, Any] = dict(
+        hidden_size=1024, intermediate_size=3584, num_hidden_layers=24, vocab_size=248_320, num_attention_heads=8,
+        num_key_value_heads=2, head_dim=256, linear_key_head_dim=128, linear_value_head_dim=128,
+        linear_num_key_heads=16, linear_num_value_heads=16,
+    )  # fmt: skip
+    model = load_model("qwen3.5-tiny", **setup.pick(sizes, smoke={}))
+    return decoding_case(model, setup, "the shape of Qwen3.5-0.8B", [Transformers()])
 
 
 @benchmark("train", lengths=(2048,), sweep=(1024, 4096, 16384, 65536))
