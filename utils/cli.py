@@ -40,7 +40,7 @@ def script(main: Main) -> Main:
     def guarded(*args: Any, **kwargs: Any) -> None:
         keep_freed_memory()
         try:
-            with writing_as(_name_of(main)):
+            with writing_as(_name_of(main)), _sharing_cores():
                 main(*args, **kwargs)
         except BrokenPipeError:  # `| head` has seen enough
             raise SystemExit(141) from None
@@ -59,6 +59,14 @@ def script(main: Main) -> Main:
             raise SystemExit(130) from None
 
     return typing.cast(Main, guarded)
+
+
+def _sharing_cores() -> contextlib.AbstractContextManager[None]:
+    if "torch" not in sys.modules:  # this command has no use for it
+        return contextlib.nullcontext()
+    from .threads import sharing_cores
+
+    return sharing_cores()
 
 
 def _name_of(main: Callable[..., None]) -> str:

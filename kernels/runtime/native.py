@@ -44,7 +44,7 @@ class Library:
     def load(self) -> ctypes.CDLL:
         if self._loaded is None:
             library = _load(self.source)
-            library.share_pool(_torch_pool())
+            library.share_pool(torch_pool())
             self._loaded = library
         return self._loaded
 
@@ -169,7 +169,7 @@ def _compile(source: Path, target: Path) -> None:
         raise BuildError(f"{compiler[0]} could not build them ({detail}); {_REMEDY}")
 
 
-def _torch_pool() -> ctypes.c_void_p:
+def torch_pool() -> ctypes.c_void_p:
     """The entry to the OpenMP runtime that torch loaded, or null. A second pool would spin against torch's."""
     try:
         return ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p)

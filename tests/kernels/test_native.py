@@ -105,7 +105,7 @@ def test_threads_of_its_own_where_torch_has_no_openmp():
             check_all(length=70, channels=300)
     finally:
         for library in libraries:
-            library.share_pool(native._torch_pool())
+            library.share_pool(native.torch_pool())
 
 
 def test_default_type_and_device_are_ignored():

@@ -162,18 +162,13 @@ def decoding_case(
         return lambda: [buffer.sum() for _ in tokens]
 
     yardstick = Entrant("reading as many bytes", reading, same_result=False, is_ours=True)
+    engines = [*map(rival, settings), *llama_cpp.entrants(model, prompt, tokens), *others(prompt, tokens)]
     return Case(
         shape=f"{shape}, batch 1, {DECODED} tokens after a prompt of {setup.length:,}",
         tokens=DECODED,
         bytes_read=DECODED * weight_bytes,
         ours=ours,
-        rivals=[
-            yardstick,
-            *narrow,
-            *map(rival, settings),
-            *llama_cpp.entrants(model, prompt, tokens),
-            *others(prompt, tokens),
-        ],
+        rivals=[yardstick, *narrow, *engines],
     )
 
 

@@ -11,6 +11,8 @@ from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeVar
 
+from loky import cpu_count
+
 from ..errors import UserError
 from .records import Encoder
 
@@ -23,9 +25,7 @@ def run_in_order(
     items: Iterable[Result | Callable[[Encoder], Result]], encoder: Encoder, num_proc: int | None
 ) -> Generator[Result, None, None]:
     """Each job's result. An item that is a result already passes through. Only a few are in flight at a time."""
-    count = num_proc or min(
-        16, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
+    count = num_proc or min(16, cpu_count())
     if multiprocessing.current_process().daemon:  # may not have children
         count = 1
     remaining, spent = iter(items), 0.0
