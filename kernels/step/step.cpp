@@ -11,7 +11,7 @@ constexpr Index KEYS = 256;  // cpu.py has the same
 #define OP(name, Arguments) extern "C" void op_##name(const Arguments& x, Index first, Index end, Index token)
 #define EACH_VECTOR(c, n) for (Index c = 0, count = n; count > 0; c += LANES, count -= LANES)
 
-INLINE float element(const Row& row, Index at) { return row.type == F32 ? ((float*)row.data)[at] : row.load(at, 1)[0]; }
+INLINE float element(const Row& x, Index at) { return x.type == F32 ? ((float*)x.data)[at] : x.load(at, 1)[0]; }
 
 // Calls run(Typed<type>), so that an inner loop is compiled for each type of weight.
 template <Index TYPE>
@@ -34,12 +34,13 @@ struct Map {
 template <class Function>
 INLINE void map(const Map& x, Index first, Index end, Index token, Function function) {
     const Index n = x.out.size[2], middle = x.out.size[1];
-    for (Index unit = first, i = first / middle, j = first % middle; unit < end; unit++, i += ++j == middle, j *= j < middle) {
+    for (Index left = end - first, i = first / middle, j = first % middle; left > 0; left--, j++) {
+        if (j == middle) i++, j = 0;
         const Row out = x.out.row(i, j), a = x.a.row(i, j), b = x.b.row(i, j);
         EACH_VECTOR(c, n) {
-            Vec left = x.a.stride[2] ? a.load(token * x.a_moves + c, count) : splat(element(a, token * x.a_moves));
-            Vec right = x.b.stride[2] ? b.load(c, count) : splat(element(b, 0));
-            out.store(token * x.out_moves + c, function(left, right), count);
+            Vec one = x.a.stride[2] ? a.load(token * x.a_moves + c, count) : splat(element(a, token * x.a_moves));
+            Vec other = x.b.stride[2] ? b.load(c, count) : splat(element(b, 0));
+            out.store(token * x.out_moves + c, function(one, other), count);
         }
     }
 }
@@ -111,7 +112,8 @@ OP(linear, Linear) {
         const Index rows = x.in.size[0], last = min(16 * end, x.out.size[1]);
         for (Index output = 16 * first; output < last; output += 4) {
             Index row = 0;
-            for (; row + ROWS <= rows && output + 4 <= last; row += ROWS) multiply_tile<Type, ROWS, 4, 1>(x, row, output);
+            for (; row + ROWS <= rows && output + 4 <= last; row += ROWS)
+                multiply_tile<Type, ROWS, 4, 1>(x, row, output);
             for (Index j = output; j < min(output + 4, last); j++)
                 for (Index i = row; i < rows; i++) multiply_tile<Type, 1, 1, 4>(x, i, j);
         }
@@ -145,7 +147,8 @@ struct Convolve {
 
 OP(convolve, Convolve) {
     const Index channels = x.taps.size[0], past = x.taps.size[1] - 1;
-    for (Index unit = first, b = first / channels, c = first % channels; unit < end; unit++, b += ++c == channels, c *= c < channels) {
+    for (Index left = end - first, b = first / channels, c = first % channels; left > 0; left--, c++) {
+        if (c == channels) b++, c = 0;
         const Row taps = x.taps.row(c);
         float *state = x.state.at(b, c), newer = *x.in.at(b, c), total = newer * element(taps, past);
         for (Index k = past - 1; k >= 0; k--) {
@@ -217,7 +220,7 @@ OP(rotate, Rotate) {
     }
 }
 
-// A unit is KEYS keys of one KV head. Each of its queries gets a part: weighted values, the top score and the weights' sum.
+// A unit is KEYS keys of one KV head. Each query gets a part: the weighted values, the top score and the weights' sum.
 
 struct Attend {
     Tensor parts, q, keys, values, visible, positions, slopes;
@@ -240,7 +243,8 @@ void attend_part(const Attend& x, Index b, Index h, Index shared, float* part, I
         }
         Vec score = lane_numbers() < int(count) ? sums(dots) * float(x.scale) : splat(-INF);
         if (x.visible || x.slopes) for (Index i = 0, slot = start + j; i < min(count, LANES); i++, slot++) {
-            if (x.slopes) score[i] -= *x.slopes.at(h) * (*x.positions.at<Index>(b, own) - *x.positions.at<Index>(b, slot));
+            const Index distance = *x.positions.at<Index>(b, own) - *x.positions.at<Index>(b, slot);
+            if (x.slopes) score[i] -= *x.slopes.at(h) * distance;
             if (!x.visible.flag(b, slot, true)) score[i] = -INF;
         }
         store(scores + j, score), top = ::max(top, score);
@@ -254,7 +258,8 @@ void attend_part(const Attend& x, Index b, Index h, Index shared, float* part, I
     for (Index c = 0; c < d; c += 4 * LANES) {
         Vec mixed[4] = {};
         for (Index j = 0; j < keys; j++) UNROLL for (Index i = 0; i < 4; i++)
-            if (Index at = c + i * LANES; at < d) mixed[i] += scores[j] * Type::load(value, j * value_step + at, d - at);
+            if (Index at = c + i * LANES; at < d)
+                mixed[i] += scores[j] * Type::load(value, j * value_step + at, d - at);
         UNROLL for (Index i = 0; i < 4; i++)
             if (Index at = c + i * LANES; at < d) store(part + at, mixed[i], d - at);
     }
@@ -328,7 +333,8 @@ ENTRY(run, Program) {
         for (auto at = args.first; at < end; before += at->tasks, at = at->next()) {
             for (Index spins = 0; __atomic_load_n(&finished, __ATOMIC_ACQUIRE) < before; spins++) relax(spins);
             for (Index seen = __atomic_load_n(&taken, __ATOMIC_RELAXED); seen < before + at->tasks;) {
-                if (!__atomic_compare_exchange_n(&taken, &seen, seen + 1, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED)) continue;
+                if (!__atomic_compare_exchange_n(&taken, &seen, seen + 1, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+                    continue;
                 const Index task = seen++ - before;
                 at->op(at + 1, at->units * task / at->tasks, at->units * (task + 1) / at->tasks, args.token);
                 __atomic_fetch_add(&finished, 1, __ATOMIC_RELEASE);
