@@ -43,7 +43,7 @@ class Program:
     def __init__(self, rows: int, length: int) -> None:
         self.rows, self.length, self.done = rows, length, 0
         self._stages: list[bytearray | Callable[[], object]] = []
-        self._operands: list[tuple[Argument, ...]] = []  # which must outlive their addresses
+        self._operands: list[Tensor] = []  # which must outlive their addresses
         self._buffers: dict[tuple[int, ...], Tensor] = {}
         self._taken = 0
 
@@ -172,7 +172,7 @@ class Program:
         if not self._stages or not isinstance(stage := self._stages[-1], bytearray):
             self._stages.append(stage := bytearray())
         stage += pack(ctypes.cast(entry, ctypes.c_void_p).value, units, tasks, len(packed)) + packed
-        self._operands.append(operands)
+        self._operands += [x.detach() for x in operands if isinstance(x, Tensor)]  # a parameter may get other memory
 
 
 def _cube(x: Tensor) -> Tensor:

@@ -199,3 +199,13 @@ def test_generate_takes_the_fast_path_unless_the_reference_is_asked_for(native_c
     fast = generate(model, prompts, 20, temperature=0)
     monkeypatch.setenv("LONGZOO_BACKEND", "reference")
     assert generate(model, prompts, 20, temperature=0) == fast and len(native_calls) == 19
+
+
+def test_converting_the_model_between_tokens_frees_nothing_that_the_program_reads():
+    model, ids = tiny("mamba2").eval(), torch.randint(256, (1, 2))
+    expected, decoder = model(ids).logits[:, 1], Decoder(model, model.zero_state(1), 1, 2)
+    decoder(ids[:, 0])
+    model.double().float()
+    litter = [torch.full_like(weight, torch.nan) for weight in model.parameters() for _ in range(8)]
+    torch.testing.assert_close(decoder(ids[:, 1]), expected, rtol=1e-4, atol=1e-4)
+    del litter
