@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-import psutil
+import psutil  # type: ignore[import-untyped]
 import torch
 from loky import cpu_count  # which knows of affinity and of a container's quota
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ....models.base import LanguageModel
 from ....models.loading import load_model
 from .. import Case, Entrant, Setup, benchmark, relative_error
-from ..causal import decoding_case, prefill_case, training_case
+from ..causal import DECODED, decoding_case, prefill_case, training_case
 
 SWEEP = (1024, 4096, 16384, 65536)
 LONGEST_DENSE = 16384  # on a CPU
@@ -66,9 +66,10 @@ def _watched_ramba(setup: Setup) -> tuple[LanguageModel, list[Tensor]]:
     width, mamba, sparse = _sizes(setup)
     layers = {"num_lower_layers": 2, "num_upper_layers": 2, "num_mamba_per_gca": 1, "retrieval_dim": width}
     sizes: dict[str, Any] = mamba | sparse | layers
-    model = load_model("ramba-370m", **sizes)
+    model: Any = load_model("ramba-370m", **sizes)
     inputs: list[Tensor] = []
-    model.register_forward_pre_hook(lambda _, args: inputs.append(args[0]) if len(inputs) < 64 else None)
+    embeddings = model.get_input_embeddings()  # a hook on the whole model would turn fast decoding off
+    embeddings.register_forward_pre_hook(lambda _, args: inputs.append(args[0]) if len(inputs) <= DECODED else None)
     return model, inputs
 
 
