@@ -16,7 +16,6 @@ INLINE float element(const Row& x, Index at) { return x.type == F32 ? ((float*)x
 // Calls run(Typed<type>), so that an inner loop is compiled for each type of weight.
 template <Index TYPE>
 struct Typed {
-    static constexpr Index SIZE = TYPE == F32 ? 4 : 2;
     static INLINE Vec load(char* data, Index at, Index count = LANES) { return Row{data, TYPE}.load(at, count); }
 };
 template <class Run>
@@ -320,8 +319,8 @@ struct Program {
 
 }  // namespace
 
-// The threads wake once for the whole list. Each takes what is left of an op and waits only for tasks that are under
-// way, so one that the system has put aside holds up nobody.
+// The threads wake once for the whole list. Each takes what is left of an op, and between ops waits only for tasks that
+// are under way.
 ENTRY(run, Program) {
     const Instruction* end = (const Instruction*)((const char*)args.first + args.size);
     Index most = 1;

@@ -123,8 +123,9 @@ class Attention(Mixer):
         else:  # whose state keeps its keys as they were before the rotation
             filled = (state.filled + p.length).clamp(max=c.window - 1)
             state = WindowCache(keys[:, :, p.length :], values[:, :, p.length :], filled)
-            p.put(keys, k)
-            keys = turn.apply(keys).contiguous() if turn else keys
+            if turn:
+                p.put(keys, k)
+                keys = turn.apply(keys).contiguous()
         if turn:
             cos, sin = (p.take(table[:, 0, -p.length :])[:, None] for table in context.once((c, "pairs"), turn.by_pair))
             q, k = p.rotate(q, cos, sin, turn.adjacent), p.rotate(k, cos, sin, turn.adjacent)

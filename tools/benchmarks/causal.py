@@ -137,7 +137,7 @@ def decoding_case(
                 output = (twin if cache is None else forward)(ids, use_cache=True, logits_to_keep=1, **{keyword: cache})
                 return output[0], output[1]
 
-            return _decoding(step, prompt, tokens, torch.inference_mode)
+            return _their_decoding(step, prompt, tokens)
 
         return setting.entrant(model, work)
 
@@ -185,20 +185,20 @@ def _our_decoding(model: LanguageModel, prompt: Tensor, tokens: Sequence[Tensor]
     return Work(run, arrange=lambda results: torch.cat(list(results), dim=1))
 
 
-def _decoding(
-    step: Callable[[Tensor, Any], tuple[Tensor, Any]], prompt: Tensor, tokens: Sequence[Tensor], mode: Callable[[], Any]
+def _their_decoding(
+    step: Callable[[Tensor, Any], tuple[Tensor, Any]], prompt: Tensor, tokens: Sequence[Tensor]
 ) -> Work:
-    with mode():
+    with torch.inference_mode():
         _, after_prompt = step(prompt, None)
     fresh: list[Any] = []
 
     def before() -> None:
-        with mode():
+        with torch.inference_mode():
             fresh[:] = [copy.deepcopy(after_prompt)]  # caches may grow in place
 
     def run() -> list[Tensor]:
         state, results = fresh.pop(), []
-        with mode():
+        with torch.inference_mode():
             for token in tokens:
                 logits, state = step(token, state)
                 results.append(logits)
