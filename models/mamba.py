@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.linear import linear
+from ..kernels.mamba import can_fuse, mamba_block
 from ..kernels.scan import selective_scan
 from ..kernels.step import Program
 from .causal import BYTES, CausalModel, blank_embeddings
@@ -123,6 +124,21 @@ class MambaMixer(Mixer):
             mask=context.mask,
         )
         return self.out_proj(y), SSMState(conv, ssm)
+
+    def _with_norm(self, norm: Any, x: Tensor, residual: Tensor, state: SSMState, context: Context) -> Any:
+        """As `Block` would get it from `norm` and `forward`, in one op. None if that cannot be done."""
+        if context.split or not (is_plain(self, MambaMixer) and is_plain(norm, RMSNorm)):
+            return None
+        wide, conv, narrow, step, out = self.in_proj, self.conv1d, self.x_proj, self.dt_proj, self.out_proj
+        if not (is_plain(conv, CausalConv1d) and all(map(is_plain, (wide, narrow, step, out)))):
+            return None
+        weights = norm.weight, wide.weight, conv.weight, conv.bias, narrow.weight, step.weight, step.bias
+        tensors = *weights, self.A_log, self.D, out.weight, *((None, None) if context.fresh else state)
+        if not (wide.bias is narrow.bias is out.bias is None and can_fuse(x, residual, tensors)):
+            return None
+        flags = context.reset, context.mask
+        y, residual, *after = mamba_block(x, residual, tensors, *flags, norm.eps, self.config.delta_ratio)
+        return y, residual, SSMState(*after)
 
     def record_step(self, p: Program, x: Tensor, state: SSMState, context: Context) -> tuple[Tensor, SSMState]:
         c, ssm = self.config, p.own(state[1])

@@ -96,6 +96,7 @@ void forward_task(const Forward& args, const Tiling& plan, Index task) {
                 Vec bias = args.bias ? load(args.bias.at(c), count) : Vec{};
                 for (Index j = start, stop = min(start + CHUNK, walk.entries); j < stop; j++) {
                     Index t = walk.tokens[j];
+                    x.prefetch((t + CHUNK) * x_stride + c), y.prefetch((t + CHUNK) * y_stride + c);
                     window[width - 1] = t == ZERO ? Vec{} : x.load(t * x_stride + c, count);
                     Vec p = bias;
                     EACH_TAP(0) p += weight[k] * window[k];

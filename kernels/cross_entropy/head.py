@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..linear.op import matmul_into
 from ..runtime import define
+from ..runtime.autocast import without_autocast
 from ..runtime.backend import implementation
 from ..runtime.memory import empty
 from ..runtime.registration import needs_grad, refuse_second_order, untraced
@@ -47,7 +48,8 @@ class _Summed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
         backend, hidden, weight, bias, target, token_weights, options, dtype, wanted = arguments
-        losses, *gradients = SWEEP(backend, hidden, weight, bias, target, token_weights, dtype, wanted, *options)
+        run = _sweep if untraced(hidden, weight, bias, target, token_weights) else SWEEP
+        losses, *gradients = run(backend, hidden, weight, bias, target, token_weights, dtype, wanted, *options)
         ctx.save_for_backward(losses, *gradients)
         ctx.mark_non_differentiable(losses)
         return (losses if token_weights is None else losses * token_weights.float()).sum(), losses
@@ -113,23 +115,24 @@ def _sweep(
     results = losses, dhidden, dweight, dbias = _allocate(backend, hidden, weight, bias, target, dlosses, dtype, wanted)
     dlosses = torch.ones_like(losses) if dlosses is None else dlosses.float().contiguous()
     hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    dbias.zero_()
+    if wanted[2]:
+        dbias.zero_()
     size = min(len(hidden), block_rows(len(hidden), len(weight), hidden.device))
     buffer = empty((size, len(weight)), dtype, hidden.device)
-    with torch.autocast(hidden.device.type, enabled=False):
+    with without_autocast(hidden.device):
         for start in range(0, len(hidden), size):
             block = slice(start, start + size)
-            logits = buffer[: len(hidden) - start]
+            rows, labels, logits = hidden[block], target[block], buffer[: len(hidden) - start]
             if bias is not None:
                 logits.copy_(bias)
-            matmul_into(logits, hidden[block], weight.T, accumulate=bias is not None)
-            losses[block], lse = kernels.forward(logits, target[block], options)
+            matmul_into(logits, rows, weight.T, accumulate=bias is not None)
+            losses[block], lse = kernels.forward(logits, labels, options)
             if any(wanted):
-                kernels.backward(dlosses[block], logits, target[block], lse, options, logits)
+                kernels.backward(dlosses[block], logits, labels, lse, options, logits)
             if wanted[0]:
                 matmul_into(dhidden[block], logits, weight)
             if wanted[1]:
-                matmul_into(dweight, logits.T, hidden[block], accumulate=start > 0)
+                matmul_into(dweight, logits.T, rows, accumulate=start > 0)
             if wanted[2]:
                 dbias += logits.sum(0, dtype=torch.float32)
     return results

@@ -54,11 +54,12 @@ def native_matmul(*tensors: Tensor | None) -> bool:
             return False
     if torch.is_autocast_enabled("cpu") or not (torch.compiler.is_compiling() or untraced(*tensors)):
         return False
-    return _preferred()
+    return own_matmul()
 
 
 @constant_when_compiled
-def _preferred() -> bool:
+def own_matmul() -> bool:
+    """Whether the native matmul is the one to use on this processor."""
     choice = os.environ.get("LONGZOO_MATMUL")
     if not choice:
         wanted = _mkl_is_slow() and os.environ.get("LONGZOO_BACKEND") != "reference"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.memory import empty, empty_like
-from ..runtime.native import Library, floats, rows
+from ..runtime.native import Library, floats, matrix
 
 LIBRARY = Library(Path(__file__).with_name("norm.cpp"))
 
@@ -16,7 +16,8 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     y = empty(x.shape, x.dtype)
     total = x.new_empty(0) if residual is None else empty(x.shape, torch.promote_types(x.dtype, residual.dtype))
-    LIBRARY.call("norm_forward", rows(x), floats(weight), rows(gate), float(eps), groups, rows(residual), y, total)
+    inputs = matrix(x), floats(weight), matrix(gate), float(eps), groups
+    LIBRARY.call("norm_forward", *inputs, matrix(residual), matrix(y), None if residual is None else matrix(total))
     return y, total
 
 
@@ -24,8 +25,14 @@ def backward(
     dy: Tensor, dtotal: Tensor, x: Tensor, weight: Tensor, residual: None, gate: Tensor | None, eps: float, groups: int
 ) -> tuple[Tensor | None, ...]:
     dx, dweight, dgate = empty_like(x), empty(weight.shape), empty_like(gate)
-    upstream = rows(dy), rows(dtotal) if dtotal.numel() else None
+    inputs = matrix(x), floats(weight), matrix(gate), float(eps), groups
     LIBRARY.call(
-        "norm_backward", rows(x), floats(weight), rows(gate), float(eps), groups, *upstream, dx, dweight, dgate
+        "norm_backward",
+        *inputs,
+        matrix(dy),
+        matrix(dtotal) if dtotal.numel() else None,
+        matrix(dx),
+        dweight,
+        matrix(dgate),
     )
     return dx, dweight, None, dgate

@@ -23,6 +23,7 @@ from ..runtime.gpu import (
     silu_and_slope,
     strided,
 )
+from ..runtime.native import matrix
 
 WIDEST = 8192
 SHARED_BLOCK = 4096  # of a group that is wider
@@ -33,11 +34,11 @@ WARPS_WANTED = 32  # per multiprocessor, in backward
 def forward(
     x: Tensor, weight: Tensor, residual: Tensor | None, gate: Tensor | None, eps: float, groups: int, save: bool
 ) -> tuple[Tensor, Tensor]:
-    y, tiling = x.new_empty(x.shape), _tiling(x, groups)
+    y, tiling, count = x.new_empty(x.shape), _tiling(x, groups), x.shape[:-1].numel()
     total = None if residual is None else x.new_empty(x.shape, dtype=torch.promote_types(x.dtype, residual.dtype))
     launch(
-        _forward, cdiv(len(x), tiling["ROWS"]) * groups * tiling["BLOCKS"], x.device,
-        strided(x), strided(residual), strided(gate), weight.contiguous(), y, total, len(x), eps, **tiling,
+        _forward, cdiv(count, tiling["ROWS"]) * groups * tiling["BLOCKS"], x.device,
+        _rows(x), _rows(residual), _rows(gate), weight.contiguous(), y, total, count, eps, **tiling,
     )  # fmt: skip
     return y, x.new_empty(0) if total is None else total
 
@@ -45,21 +46,25 @@ def forward(
 def backward(
     dy: Tensor, dtotal: Tensor, x: Tensor, weight: Tensor, residual: None, gate: Tensor | None, eps: float, groups: int
 ) -> tuple[Tensor | None, ...]:
-    tiling = _tiling(x, groups)
+    tiling, count = _tiling(x, groups), x.shape[:-1].numel()
     across = groups * tiling["BLOCKS"]
     stripes = cdiv(WARPS_WANTED * multiprocessors(x.device), tiling["num_warps"] * across)
-    stripes = min(stripes, cdiv(len(x), tiling["ROWS"]))
+    stripes = min(stripes, cdiv(count, tiling["ROWS"]))
     dx, dgate = x.new_empty(x.shape), None if gate is None else gate.new_empty(x.shape)
-    partial = x.new_empty((stripes, x.shape[1]), dtype=torch.float32)
+    partial = x.new_empty((stripes, x.shape[-1]), dtype=torch.float32)
     launch(
-        _backward, stripes * across, x.device, strided(dy), strided(dtotal) if dtotal.numel() else None,
-        strided(x), strided(gate), weight.contiguous(), dx, dgate, partial, len(x), stripes, eps, **tiling,
+        _backward, stripes * across, x.device, _rows(dy), _rows(dtotal) if dtotal.numel() else None,
+        _rows(x), _rows(gate), weight.contiguous(), dx, dgate, partial, count, stripes, eps, **tiling,
     )  # fmt: skip
     return dx, partial.sum(0), None, dgate
 
 
+def _rows(tensor: Tensor | None) -> tuple[Any, ...] | None:
+    return strided(matrix(tensor))
+
+
 def _tiling(x: Tensor, groups: int) -> dict[str, Any]:
-    size = x.shape[1] // groups
+    size = x.shape[-1] // groups
     block = block_for(size, 16) if size <= WIDEST else SHARED_BLOCK
     rows = max(1, SMALLEST_TILE // block)
     warps = min(max(rows * block // 256, 1), 16)

@@ -1,6 +1,6 @@
 """RMSNorm's public functions.
 
-`cpu.py` and `gpu.py` follow `runtime.Kernel`, with x, residual and gate (rows, width) and no axis empty:
+`cpu.py` and `gpu.py` follow `runtime.Kernel`, with x, residual and gate (..., width) and no axis empty:
 
     forward(x, weight, residual, gate, eps, groups, save)
         -> y (x's type), total (x + residual in their promoted type; shape (0,) and x's type with no residual)
@@ -67,9 +67,8 @@ def _norm(
     backend = choose_backend("norm", backend, x, weight, residual, gate)
     if backend == "reference" or x.numel() == 0:
         return reference.rms_norm(x, weight, residual, gate, eps, groups)
-    rows, residual, gate = (None if tensor is None else tensor.reshape(-1, width) for tensor in (x, residual, gate))
-    y, total = KERNEL(backend, rows, weight, residual, gate, float(eps), int(groups))
-    return y.view(x.shape), x if residual is None else total.view(x.shape)
+    y, total = KERNEL(backend, x, weight, residual, gate, float(eps), int(groups))
+    return y, x if residual is None else total
 
 
 class _Norm(Kernel):

@@ -7,4 +7,5 @@ import torch
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
+    active = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    return torch.autocast(device.type, enabled=False) if active else nullcontext()

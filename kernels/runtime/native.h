@@ -19,6 +19,7 @@ struct Row {
         Halves bits = load_halves((const uint16_t*)data + at, count);
         return type == BF16 ? from_bfloat16(bits) : from_float16(bits);
     }
+    INLINE void prefetch(Index at) const { __builtin_prefetch(data + at * (type == F32 ? 4 : 2)); }
     INLINE void store(Index at, Vec value, Index count = LANES) const {
         if (__builtin_expect(type == F32, 1)) return ::store((float*)data + at, value, count);
         store_halves((uint16_t*)data + at, type == BF16 ? to_bfloat16(value) : to_float16(value), count);

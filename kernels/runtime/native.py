@@ -35,15 +35,18 @@ class BuildError(RuntimeError):
 
 
 class Library:
-    """One C++ file, whose entry points are declared with `ENTRY` and take one struct of arguments."""
+    """One C++ file, whose entry points are declared with `ENTRY` and take one struct of arguments.
 
-    def __init__(self, source: Path) -> None:
-        self.source = source
+    `included` are the files that it includes, apart from this folder's headers.
+    """
+
+    def __init__(self, source: Path, *included: Path) -> None:
+        self.source, self._included = source, included
         self._loaded: ctypes.CDLL | None = None
 
     def load(self) -> ctypes.CDLL:
         if self._loaded is None:
-            library = _load(self.source)
+            library = _load(self.source, *self._included)
             library.share_pool(torch_pool())
             self._loaded = library
         return self._loaded
@@ -61,21 +64,19 @@ class Library:
 
 def pack(*arguments: Argument) -> bytes:
     """A C struct: a tensor or None becomes a `Tensor`, an int or bool an `Index` and a float a `double`."""
-    return b"".join(map(_pack, arguments))
-
-
-def _pack(value: Argument) -> bytes:
-    if value is None:
-        return _ABSENT
-    if isinstance(value, float):
-        return _REAL.pack(value)
-    if isinstance(value, int):
-        return _INTEGER.pack(value)
-    pointer, strides = value.data_ptr(), value.stride()
-    if not pointer and value.numel():
-        raise ValueError(f"a tensor of shape {tuple(value.shape)} has no memory; is it a shard that was not gathered?")
-    layout, ones = _TENSORS[len(strides)]
-    return layout(pointer, _DTYPES[value.dtype], *value.shape, *ones, *strides)
+    fields = []
+    for value in arguments:
+        if value is None:
+            fields.append(_ABSENT)
+        elif not isinstance(value, Tensor):
+            fields.append((_REAL if isinstance(value, float) else _INTEGER).pack(value))
+        elif (pointer := value.data_ptr()) or not value.numel():
+            layout, ones = _TENSORS[len(strides := value.stride())]
+            fields.append(layout(pointer, _DTYPES[value.dtype], *value.shape, *ones, *strides))
+        else:
+            shape = tuple(value.shape)
+            raise ValueError(f"a tensor of shape {shape} has no memory; is it a shard that was not gathered?")
+    return b"".join(fields)
 
 
 def rows(tensor: Tensor | None) -> Tensor | None:
@@ -83,6 +84,11 @@ def rows(tensor: Tensor | None) -> Tensor | None:
     if tensor is None or tensor.stride(-1) == 1 or tensor.shape[-1] == 1:
         return tensor
     return tensor.contiguous()
+
+
+def matrix(tensor: Tensor | None) -> Tensor | None:
+    """`rows`, with all the leading axes as one."""
+    return None if tensor is None else rows(tensor.reshape(-1, tensor.shape[-1]))
 
 
 def floats(tensor: Tensor | None) -> Tensor | None:
@@ -109,8 +115,8 @@ def processor() -> str:
     return " ".join([platform.system(), platform.machine(), *details])
 
 
-def _load(source: Path) -> ctypes.CDLL:
-    texts = [path.read_text("utf-8") for path in (source, *sorted(_HEADERS.glob("*.h")))]
+def _load(source: Path, *included: Path) -> ctypes.CDLL:
+    texts = [path.read_text("utf-8") for path in (source, *included, *sorted(_HEADERS.glob("*.h")))]
     key = repr((texts, _flags(), os.environ.get("CXX"), processor(), platform.libc_ver()))
     name = f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:20]}.so"
     try:

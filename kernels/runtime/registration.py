@@ -9,7 +9,7 @@ from torch import Tensor
 from .backend import implementation
 
 _LIBRARY = torch.library.Library("longzoo", "DEF")
-PLAIN = (Tensor, torch.nn.Parameter)
+_PLAIN = {Tensor, torch.nn.Parameter, type(None)}
 
 
 def define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
@@ -32,11 +32,11 @@ def eager(
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
     function: Any = type(f"longzoo_{name}", (torch.autograd.Function,), methods)
-    return cast(Callable[..., Any], function.apply)
+    return cast(Callable[..., Any], super(torch.autograd.Function, function).apply)  # past what only functorch needs
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+    return torch.is_grad_enabled() and True in [tensor is not None and tensor.requires_grad for tensor in tensors]
 
 
 def untraced(*tensors: Tensor | None) -> bool:
@@ -46,7 +46,7 @@ def untraced(*tensors: Tensor | None) -> bool:
         and not torch._C._len_torch_dispatch_stack()
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._is_tracing()
-        and all(tensor is None or type(tensor) in PLAIN for tensor in tensors)
+        and _PLAIN.issuperset(map(type, tensors))
     )
 
 
@@ -61,7 +61,7 @@ class Kernel:
     `fake(backend, *inputs, *constants, *options, save)` allocates what forward returns.
 
     Arguments come with any strides, zero included, and each in its own type. Results are new and contiguous.
-    A gradient is None where its input is, and may be float32: it is cast to its input's type here.
+    A gradient is None where its input is, and may be float32: it is cast to its input's type afterwards.
     """
 
     def __init__(
@@ -141,8 +141,11 @@ class Kernel:
             torch.zeros(shape, dtype=dtype, device=device) if gradient is None else gradient
             for gradient, (shape, dtype, device) in zip(upstream, ctx.outputs, strict=False)
         ]
-        run = self._backward if untraced(*filled, *stored) else self.backward_op
-        results = run(ctx.backend, *filled, *tensors, *ctx.options, *saved)
+        arguments = (*filled, *tensors, *ctx.options, *saved)
+        if untraced(*filled, *stored):  # autograd casts each to its input's type
+            results = implementation(self.op, ctx.backend).backward(*arguments)
+        else:
+            results = self.backward_op(ctx.backend, *arguments)
         gradients = [None if tensor is None else result for result, tensor in zip(results, tensors, strict=False)]
         others = self.tensors - self.inputs + len(ctx.options) + 1
         return None, *self.spread(gradients, ctx.given), *[None] * others

@@ -297,6 +297,8 @@ struct Reverse : Walk {
         const float* kept = checkpoint(args.checkpoints, c);
         Vec h[BLOCK], carried[BLOCK], dA[BLOCK] = {};
         UNROLL for (Index i = 0; i < BLOCK; i++) h[i] = j + i < n ? load(kept + (j + i) * count, count) : Vec{};
+        const float* next = kept + (c + LANES < end ? n * LANES : (first - c) * n - args.checkpoints.stride[1]);
+        UNROLL for (Index i = 0; i < BLOCK; i++) __builtin_prefetch(next + (j + i) * LANES);
         advance(A, h, j, [&](Index t, Index i, Vec decay, Vec before, Vec after) __attribute__((always_inline)) {
             decays[t][i] = decay, befores[t][i] = before;
             dC[t * BLOCK + i] += dy[t] * after;
@@ -337,8 +339,6 @@ struct Reverse : Walk {
             }
         }
         clear(dwritten, CHUNK), clear(dstep, CHUNK);
-        for (Index i = 0; start && i < n * count; i += 16)
-            __builtin_prefetch(checkpoint(args.checkpoints, c) - args.checkpoints.stride[1] + i, 0, 2);
         for (Index j = 0; j < padded; j += BLOCK) run_block(v, c, count, j);
 
         Vec D = args.D ? load(args.D.at(c), count) : Vec{}, sum_D{}, sum_bias{};

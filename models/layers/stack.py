@@ -25,8 +25,12 @@ class Block(nn.Module):
         self.norm, self.mixer, self.mlp_norm, self.mlp, self.multiplier = norm, mixer, mlp_norm, mlp, multiplier
 
     def forward(self, hidden: Tensor, residual: Tensor, state: Any, context: Context) -> tuple[Tensor, Tensor, Any]:
-        hidden, residual = self.norm(hidden, residual)
-        hidden, state = self.mixer(hidden, state, context)
+        fused = getattr(type(mixer := self.mixer), "_with_norm", None)
+        if fused and (result := fused(mixer, self.norm, hidden, residual, state, context)):
+            hidden, residual, state = result
+        else:
+            hidden, residual = self.norm(hidden, residual)
+            hidden, state = mixer(hidden, state, context)
         if self.mlp_norm is not None and self.mlp is not None:
             hidden, residual = self.mlp_norm(scaled(hidden, self.multiplier), residual)
             hidden = self.mlp(hidden)

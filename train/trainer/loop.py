@@ -46,6 +46,7 @@ class Loop:
         )
         if self._sharing > 1:
             self.engine.module.peers = self.ranks.peers(self._sharing, recipe.device)
+        self._modules = [vars(module) for module in self.engine.module.modules()]
         self.carry = CarryStore(recipe.new_carry, self.micro_batches)
         self.progress = Progress(**checkpoint.progress) if checkpoint else Progress()
         self.flops_per_token = recipe.plan.flops_per_token(self.settings.seq_length)
@@ -137,8 +138,9 @@ class Loop:
             )
 
     def _evaluate(self, step: int) -> None:
-        with self._inference():
-            metrics = self.recipe.evaluate(step, self.engine.module)
+        with torch.no_grad():
+            metrics = self.recipe.evaluate(step, self.engine.module.eval())
+        self.engine.module.train()
         if metrics:
             self.recipe.tracker.log(step, metrics)
             self.recipe.say(f"step {step}: {summarise(metrics)}")
@@ -171,10 +173,13 @@ class Loop:
 
     @contextmanager
     def _inference(self) -> Iterator[None]:
-        self.engine.module.eval()
+        """`eval` and `train` themselves would take a tenth of a small model's update."""
+        for fields in self._modules:
+            fields["training"] = False
         with torch.no_grad():
             yield
-        self.engine.module.train()
+        for fields in self._modules:
+            fields["training"] = True
 
 
 def summarise(metrics: Mapping[str, Any]) -> str:

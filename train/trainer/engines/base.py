@@ -50,6 +50,7 @@ class Engine:
         self.settings, self.ranks, self.device = settings, ranks, device
         self._remaining, self._stored = 0, plan.model.stored_name
         self._build(plan, weights, make_optimizer, saved)
+        self._parameters = list(self.module.parameters())
 
     def begin(self, passes: int) -> None:
         """Announce the update's number of backward passes, so that only the last exchanges gradients."""
@@ -119,13 +120,11 @@ class Engine:
         loss.backward()
 
     def _step(self) -> float:
-        parameters = [parameter for parameter in self.module.parameters() if parameter.grad is not None]
-        total = nn.utils.get_total_norm([parameter.grad for parameter in parameters if parameter.grad is not None])
-        total = self._whole(total)
+        total = self._whole(nn.utils.get_total_norm([x.grad for x in self._parameters if x.grad is not None]))
         norm = float(total)
         if math.isfinite(norm):
             if 0 < self.settings.grad_clip < norm + 1e-6:
-                nn.utils.clip_grads_with_norm_(parameters, self.settings.grad_clip, total)
+                nn.utils.clip_grads_with_norm_(self._parameters, self.settings.grad_clip, total)
             self.optimizer.step()
         self.optimizer.zero_grad()
         return norm
