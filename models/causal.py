@@ -11,6 +11,7 @@ from .errors import ModelError
 from .layers import Context, Linear, Stack
 from .layers.split import Split
 from .layers.stack import scaled
+from .layers.steps import Steps, has_steps
 from .state import fits, tensors
 
 BYTES: dict[str, Any] = dict(vocab_size=257, bos_token_id=None, eos_token_id=256, pad_token_id=None)
@@ -84,6 +85,12 @@ class CausalModel(LanguageModel):
         """What `read` gives the layers for one more token. A `read` without it gets no fast decoding."""
         return Context()
 
+    def _steps(self, state: Any, length: int) -> "_Steps | None":
+        """For `Decoder`."""
+        reader = next(kind for kind in type(self).__mro__ if "read" in vars(kind))
+        stock = "step_context" in vars(reader) and "read" not in vars(self) and has_steps(self.backbone)
+        return _Steps(self, state, length) if stock else None
+
     def get_input_embeddings(self) -> nn.Embedding:
         assert self.backbone.embeddings is not None
         return self.backbone.embeddings
@@ -119,6 +126,19 @@ class CausalModel(LanguageModel):
 
     def flops_per_token(self, length: int) -> float:
         return self.backbone.flops_per_token(length) + 6.0 * self.width * self.vocab_size
+
+
+class _Steps(Steps):
+    """From ids to logits."""
+
+    def __init__(self, model: CausalModel, state: Any, length: int) -> None:
+        super().__init__(model.backbone, state, length, model.lm_head, model.logit_multiplier, model.step_context)
+        self.model = model
+
+    def __call__(self, x: Tensor) -> Tensor:
+        model = self.model
+        embedded = embed(model.get_input_embeddings(), model.vocab_size, model.width, x[:, None], None)
+        return super().__call__(scaled(embedded[:, 0], model.embedding_multiplier))
 
 
 def take_transformers_names(

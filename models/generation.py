@@ -21,6 +21,9 @@ from .state import select, tensors
 Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]] | Tensor
 Prompts: TypeAlias = Sequence[Tokens] | NDArray[np.integer[Any]] | Tensor
 
+READ_AHEAD = 16  # the most tokens that a GPU draws before the host waits for them
+_NOT_FINITE = "the model's logits are not finite: its weights have diverged or its precision is too low"
+
 
 class Options(TypedDict, total=False):
     """The keyword arguments of `stream`."""
@@ -110,6 +113,7 @@ def beam_search(
     require_room(model, width, len(prompt))
     banned = LogitFilter(model, banned_ids=banned_ids).banned
     logits, state = prefill(model, [prompt])
+    decoder = Decoder(model, select(state, [0] * width), max_new_tokens - 1)
     beams: list[tuple[float, list[int], int]] = [(0.0, [], 0)]  # log-probability, ids, row of the state before
     ended: list[tuple[float, list[int]]] = []
     for length in range(1, max_new_tokens + 1):
@@ -127,10 +131,11 @@ def beam_search(
         beams, ended = beams[:width], sorted(ended, reverse=True)[:width]
         if not beams or (len(ended) == width and beams[0][0] / length <= ended[-1][0]):
             break
+        spares = beams[:1] * (width - len(beams))
+        last, rows = torch.tensor([(ids[-1], row) for _, ids, row in beams + spares], device=logits.device).T
+        decoder.reorder(rows)
         with evaluating(model):
-            last = torch.tensor([ids[-1:] for _, ids, _ in beams], device=logits.device)
-            output = model(last, select(state, [row for _, _, row in beams]))
-        logits, state = output.logits[:, -1], output.state
+            logits = decoder(last)[: len(beams)]
     return ended[0][1] if ended else []
 
 
@@ -211,12 +216,18 @@ class LogitFilter:
         self.banned = torch.tensor(banned, dtype=torch.int64, device=next(model.parameters()).device)
 
     def __call__(self, logits: Tensor) -> Tensor:
+        probabilities, finite = self.unchecked(logits)
+        if not finite.all():
+            raise ModelError(_NOT_FINITE)
+        return probabilities
+
+    def unchecked(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """With whether each row's are of any use, which it does not wait for the device to find out."""
         logits = logits.float().index_fill(-1, self.banned, -math.inf)
         best, best_id = logits.max(-1, keepdim=True)
-        if not best.isfinite().all():
-            raise ModelError("the model's logits are not finite: its weights have diverged or its precision is too low")
+        finite = best[..., 0].isfinite()
         if self.temperature < torch.finfo(torch.float32).tiny:
-            return torch.zeros_like(logits).scatter_(-1, best_id, 1.0)
+            return torch.zeros_like(logits).scatter_(-1, best_id, 1.0), finite
         logits = (logits - best) / self.temperature
         if self.top_k is not None and self.top_k < logits.shape[-1]:
             kept, kept_ids = logits.topk(self.top_k)
@@ -226,7 +237,7 @@ class LogitFilter:
             ordered, order = probabilities.sort(descending=True)
             ordered = ordered.masked_fill(ordered.cumsum(-1) - ordered >= self.top_p, 0.0)
             probabilities = probabilities.scatter(-1, order, ordered / ordered.sum(-1, keepdim=True))
-        return probabilities
+        return probabilities, finite
 
 
 def draw(probabilities: Tensor, uniform: Tensor) -> Tensor:
@@ -266,15 +277,24 @@ def _decode(
     if len(prompts) > 1 and {len(tensor) for tensor in tensors(state)} == {1}:
         state = select(state, [0] * len(prompts))
     logits, state = prefill(model, prompts, slice_length, state)
-    decoder = Decoder(model, state, len(prompts), count - 1)
+    decoder = Decoder(model, state, count - 1)
     del state  # the decoder's copy takes its place
-    for remaining in reversed(range(count)):
-        uniform = torch.tensor([generator.random() for generator in generators], dtype=torch.float64)
-        tokens = draw(ids_filter(logits), uniform)
-        yield tokens.tolist()
-        if remaining:
-            with evaluating(model):  # not across the yield, where the caller may be training
-                logits = decoder(tokens)
+    done, tokens = 0, None
+    while done < count:
+        ahead = min(count - done, 1 if logits.is_cpu else min(done + 1, READ_AHEAD))
+        uniforms = torch.from_numpy(np.stack([generator.random(ahead) for generator in generators], 1))
+        columns = []
+        with evaluating(model):  # not across the yield, where the caller may be training
+            for uniform in uniforms.to(logits.device, non_blocking=True):
+                logits = logits if tokens is None else decoder(tokens)
+                probabilities, finite = ids_filter.unchecked(logits)
+                tokens = draw(probabilities, uniform) * finite
+                columns.append(tokens.where(finite, -1))
+        for column in torch.stack(columns).tolist():
+            if -1 in column:
+                raise ModelError(_NOT_FINITE)
+            yield column
+        done += ahead
 
 
 def _check_request(

@@ -19,6 +19,7 @@ from .config import require_positive
 from .errors import ModelError
 from .formats.megabyte import MegabyteFormat
 from .layers import MLP, Attention, AttentionConfig, Block, Context, LayerNorm, Linear, Stack
+from .layers.steps import Steps, has_steps
 from .state import select
 
 
@@ -279,6 +280,14 @@ class Megabyte(MegabyteFormat):
             outputs.append(rows[:, :new] if filler else rows)
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1), state
 
+    def _steps(self, state: MegabyteState, length: int) -> "_Steps | None":
+        """For `Decoder`, if the rows stand at one place in their patches."""
+        counts = state.slots.flatten().tolist()
+        in_step = all(counts) and len({count % self.config.P for count in counts}) == 1
+        fits = self.max_length is None or max(counts) + length - 1 <= self.max_length
+        stock = has_steps(self.global_stack) and has_steps(self.local_stack)
+        return _Steps(self, state, counts[0] % self.config.P, length) if in_step and fits and stock else None
+
     def zero_state(self, batch: int, device: torch.device | str | None = None) -> MegabyteState:
         c, device = self.config, torch.device(device or next(self.parameters()).device)
         recent, patch, hidden = (
@@ -314,3 +323,45 @@ class Megabyte(MegabyteFormat):
             + self.local_stack.flops_per_token(c.P)
             + 6 * joints
         )
+
+
+class _Steps:
+    """From ids to logits, a slot at a time. The local stack's program for one patch serves them all."""
+
+    def __init__(self, model: Megabyte, state: MegabyteState, offset: int, length: int) -> None:
+        P = model.config.P
+        self.model, self.offset, self.slots = model, offset, state.slots
+        self.recent, self.patch = list(state.recent.unbind(1)), state.patch
+        self.padding = model.get_input_embeddings()(state.slots.new_full((1,), model.config.pad_id))
+        self.global_steps = Steps(model.global_stack, state.global_stack, -(-length // P))
+        self.local_steps = Steps(model.local_stack, state.local_stack, P - offset, model.head)
+        self.whole_patches = False
+
+    def __call__(self, ids: Tensor) -> Tensor:
+        m, c = self.model, self.model.config
+        inputs = embed(m.get_input_embeddings(), m.vocab_size, m.width, ids[:, None], None)[:, 0]
+        self.recent = [*self.recent, inputs][-c.P :]
+        if self.offset == 0:
+            self._open_patch()
+        context = m.global_to_local(self.patch[:, self.offset, None].to(inputs.dtype))[:, 0]
+        if c.variant == "alibi":
+            own = m.embedding_to_local(inputs[:, None])[:, 0]
+        else:
+            own = (inputs if self.offset else self.padding)[:, c.D_G :]
+        self.offset, self.slots = (self.offset + 1) % c.P, self.slots + 1
+        return self.local_steps(context + own)
+
+    def reorder(self, rows: Tensor) -> None:
+        self.recent, self.patch = [x[rows] for x in self.recent], self.patch[rows]
+        self.global_steps.reorder(rows)
+        self.local_steps.reorder(rows)
+
+    def _open_patch(self) -> None:
+        m, c = self.model, self.model.config
+        read = torch.stack(self.recent, 1)[..., : c.D_G]
+        if c.variant == "paper":
+            read = read + m.position_embedding(self.slots + torch.arange(c.P, device=read.device))
+        self.patch = self.global_steps(read.flatten(1)).view(-1, c.P, c.D_G)
+        if not (self.whole_patches and self.local_steps.rewind()):
+            zero = m.local_stack.zero_state(len(read), read.device)
+            self.local_steps, self.whole_patches = Steps(m.local_stack, zero, c.P, m.head), True

@@ -20,7 +20,7 @@ def detach(state: State) -> State:
 
 def select(state: State, rows: Sequence[int] | slice | Tensor) -> State:
     """Reorder, repeat or drop rows: `select(state, [0, 0, 2])`."""
-    index = rows if isinstance(rows, slice) else torch.as_tensor(rows, device="cpu")
+    index = rows if isinstance(rows, slice) else torch.as_tensor(rows, device=getattr(rows, "device", "cpu"))
     if isinstance(index, Tensor) and index.dim() != 1:
         raise ModelError(f"rows must be a list of row numbers, not {rows!r}")
     return map_tensors(lambda tensor: tensor[index], state)

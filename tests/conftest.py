@@ -12,10 +12,18 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
-import torch  # noqa: E402 (it reads the settings above)
+# Most tests name no device and expect a CPU. With "real" or "simulated", only those that are meant for a GPU run.
+GPU = os.environ.get("LONGZOO_TEST_GPU")
+if GPU != "real":
+    os.environ |= {"CUDA_VISIBLE_DEVICES": "", "TRITON_INTERPRET": "1"}
+if GPU == "simulated":
+    import simulated_cuda  # noqa: F401
 
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+def pytest_ignore_collect(collection_path):
+    folder = collection_path.parent.name
+    unsuited = folder not in ("gpu", "on_gpu") if GPU else folder == "on_gpu"
+    return (collection_path.is_file() and unsuited) or None
 
 
 @pytest.fixture(scope="session", autouse=True)

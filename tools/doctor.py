@@ -41,14 +41,16 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError(f"--ops: there is no op {unknown[0]!r}; choose from {', '.join(selfcheck.OPS)}")
     device = _device(settings.device)
     _describe(device)
-    obstacles = {(backend, op): unavailable(op, backend, device) for backend in BACKENDS for op in settings.ops}
+    on_triton = device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
+    ops = [op for op in dict.fromkeys(settings.ops) if on_triton or op not in selfcheck.GPU_ONLY]
+    obstacles = {(backend, op): unavailable(op, backend, device) for backend in BACKENDS for op in ops}
     _list_backends(obstacles, device)
 
     fast = "triton" if device.type == "cuda" else "cpu"
-    off = [op for op in settings.ops if obstacles[fast, op]]
+    off = [op for op in ops if obstacles[fast, op] and (fast == "triton" or op not in selfcheck.GPU_ONLY)]
     print(f"\n{'op':<26}{'backend':<11}{'type':<10}largest error over largest value")
     results = []
-    for op in dict.fromkeys(settings.ops):
+    for op in ops:
         backends = [backend for backend in ("cpu", "triton") if not obstacles[backend, op]] + ["reference"] * (
             op in off
         )

@@ -16,6 +16,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
+from loky import cpu_count
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -72,7 +73,7 @@ class Ranks:
             machine = os.cpu_count() or 1
             allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
             bound_to_own_cores = "RANK" not in os.environ and allowed * self.local_size <= machine
-            threads = allowed if bound_to_own_cores else max(1, allowed // self.local_size)
+            threads = allowed if bound_to_own_cores else max(1, cpu_count() // self.local_size)
         if threads:
             torch.set_num_threads(threads)
         if (kind or ("cuda" if torch.cuda.is_available() else "cpu")) == "cpu":
@@ -142,6 +143,8 @@ class Ranks:
             with self._meeting():
                 dist.init_process_group(backend, rank=self.rank, world_size=self.world_size)
         try:
+            if device.type == "cuda":
+                self._require_own_gpu(device)
             yield
         except RuntimeError as error:
             if not re.search(_LOST, str(error)):
@@ -152,6 +155,12 @@ class Ranks:
             ) from error
         finally:
             dist.destroy_process_group()
+
+    def _require_own_gpu(self, device: torch.device) -> None:
+        """NCCL does too. A rank that sees one GPU cannot tell by itself whether it was given that one alone."""
+        gpus = self.gather((socket.gethostname(), str(torch.cuda.get_device_properties(device).uuid)))
+        if len(set(gpus)) < len(gpus):
+            raise UserError(f"{len(gpus)} ranks have {len(set(gpus))} GPUs between them; start one per GPU")
 
     def peers(self, size: int, device: torch.device) -> Peers:
         """The `size` adjacent ranks that share this rank's rows. All ranks must call this."""

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import check_floats, check_rank, choose_backend, define
+from ..runtime.autocast import is_autocasting, matmul_dtype
 from ..runtime.backend import implementation
 from ..runtime.checks import check_placement
 from ..runtime.memory import empty
@@ -157,10 +158,9 @@ def _labels(target: Tensor, rows: Tensor, classes: int, ignore_index: int) -> Te
 
 def _matmul_dtype(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> torch.dtype:
     """The type in which `F.linear` would multiply."""
-    device = hidden.device.type
     dtypes = [tensor.dtype for tensor in (hidden, weight, bias) if tensor is not None]
-    if device != "meta" and torch.is_autocast_enabled(device) and torch.float64 not in dtypes:
-        return torch.get_autocast_dtype(device)
+    if is_autocasting(hidden.device) and torch.float64 not in dtypes:
+        return matmul_dtype(hidden)
     if len(set(dtypes)) > 1:
         raise TypeError(f"outside autocast hidden, weight and bias must have one type, not {dtypes}")
     return hidden.dtype

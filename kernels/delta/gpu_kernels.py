@@ -161,14 +161,20 @@ def within_chunk(
     reaching = tl.cumsum(pairs, 0, reverse=True)  # [i, j]: from step j to i or later
     tl.store(at(dtiming, (batch, head, 1)) + t, tl.sum(tl.where(i[None, :] < i[:, None], reaching * beta, 0.0), 1))
     dtype: tl.constexpr = k[0].dtype.element_ty
-    by_query, by_key = (by_query * beta).to(dtype), (by_key * beta + tl.trans(by_key * beta)).to(dtype)
+    by_query, by_key = (by_query * beta).to(dtype), (by_key * beta).to(dtype)
     for base in range(0, K, BLOCK):
         n = base + tl.arange(0, BLOCK)
         inside, zeros = real[:, None] & (n < K)[None, :], tl.zeros((Q, BLOCK), tl.float32)
         keys = chunk_rows(k, batch, chunk, real, head // SHARING, n, K)
         tl.store(at(dq, (batch, t, head))[:, None] + n[None, :], dot(by_query, keys, zeros), inside)
-        dkeys = dot(tl.trans(by_query), chunk_rows(q, batch, chunk, real, head // SHARING, n, K), zeros)
-        tl.store(at(dk, (batch, t, head))[:, None] + n[None, :], dot(by_key, keys, dkeys), inside)
+        # Turned by way of memory, since Triton may miscompile the transpose of a product for Hopper.
+        queries, rows = chunk_rows(q, batch, chunk, real, head // SHARING, n, K), at(dk, (batch, t, head))
+        turned = dot(tl.trans(keys), by_key, dot(tl.trans(queries), by_query, tl.zeros((BLOCK, Q), tl.float32)))
+        tl.store(rows[None, :] + n[:, None], turned, real[None, :] & (n < K)[:, None])
+        tl.debug_barrier()
+        dkeys = dot(by_key, keys, tl.load(rows[:, None] + n[None, :], inside, 0.0))
+        tl.debug_barrier()
+        tl.store(rows[:, None] + n[None, :], dkeys, inside)
 
 
 @jit(do_not_specialize=["length"])

@@ -9,7 +9,21 @@ from typing import Any
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.gpu import LOG2E, at, block_for, cdiv, dot, jit, launch, only_if, peel, sequence, strided
+from ..runtime.gpu import (
+    LOG2E,
+    at,
+    block_for,
+    cdiv,
+    dot,
+    jit,
+    launch,
+    only_if,
+    peel,
+    products,
+    sequence,
+    strided,
+    vectors,
+)
 from . import gpu_readers
 from .gpu_readers import add_up, find_readers, piece_of
 
@@ -25,7 +39,7 @@ def forward(
     q: Tensor, k: Tensor, v: Tensor, weights: Tensor, indices: Tensor, softmax1: bool, scale: float, save: bool
 ) -> tuple[Tensor, Tensor]:
     out = q.new_empty(q.shape)
-    _by_token(_forward, (out,), q, k, v, weights, indices, softmax1, scale)
+    by_token(_forward, (out, weights), q, k, v, indices, scale, SOFTMAX1=softmax1)
     return out, weights.new_empty(0)
 
 
@@ -33,19 +47,25 @@ def backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, weights: Tensor, indices: Tensor, softmax1: bool, scale: float,
     saved: Tensor,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    batch, chunks, size, groups, d = k.shape
-    dq, upstream, sizes = q.new_empty(q.shape), strided(dout), _sizes(q, k, indices)
-    lse, dweights = (weights.new_empty(*weights.shape, sizes["SHARING"]) for _ in range(2))
-    _by_token(_backward_queries, (upstream, dq, lse, dweights), q, k, v, weights, indices, softmax1, scale)
+    dq = q.new_empty(q.shape)
+    lse, dweights = (weights.new_empty(*weights.shape, q.shape[2] // k.shape[3]) for _ in range(2))
+    by_token(_backward_queries, (strided(dout), dq, lse, dweights, weights), q, k, v, indices, scale, SOFTMAX1=softmax1)
+    return dq, *backward_keys(dout, q, k, v, weights, indices, scale, lse, dweights), dweights.sum(-1)
 
+
+def backward_keys(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, weights: Tensor, indices: Tensor, scale: float, lse: Tensor,
+    dweights: Tensor,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    (batch, chunks, size, groups, d), sizes = k.shape, _sizes(q, k, indices)
     readers = find_readers(indices, chunks)
     dk, dv = (weights.new_empty(len(readers.owners), size, d) for _ in range(2))
     launch(
-        _backward_keys, len(readers.owners) * cdiv(size, sizes["KEYS"]), q.device, upstream, *map(strided, (q, k, v)),
+        _backward_keys, len(readers.owners) * cdiv(size, sizes["KEYS"]), q.device, *map(strided, (dout, q, k, v)),
         weights, lse, dweights, tuple(readers), dk, dv, q.shape[1], chunks, batch * chunks * groups, scale,
         **sizes, ROWS=_rows_in_tile(q), PIECE=gpu_readers.PIECE, num_warps=4, num_stages=2,
     )  # fmt: skip
-    return dq, add_up(readers, dk, k), add_up(readers, dv, v), dweights.sum(-1)
+    return add_up(readers, dk, k), add_up(readers, dv, v)
 
 
 def _rows_in_tile(q: Tensor) -> int:
@@ -60,31 +80,25 @@ def _sizes(q: Tensor, k: Tensor, indices: Tensor) -> dict[str, Any]:
     }  # fmt: skip
 
 
-def _by_token(
-    kernel: Any, arguments: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor, weights: Tensor, indices: Tensor,
-    softmax1: bool, scale: float,
+def by_token(
+    kernel: Any, arguments: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor, indices: Tensor, scale: float,
+    **constants: Any,
 ) -> None:  # fmt: skip
     sizes, warps = _sizes(q, k, indices), 2 if q.element_size() == 2 and q.shape[3] <= 64 else 4
     launch(
         kernel, indices.numel() // indices.shape[3] * cdiv(sizes["SHARING"], HEADS_PER_PROGRAM), q.device,
-        *arguments, strided(q), sequence(k), sequence(v), weights, indices, q.shape[1], k.shape[1], scale,
-        **sizes, HEADS=HEADS_PER_PROGRAM, SOFTMAX1=softmax1, num_warps=warps, num_stages=3,
+        *arguments, strided(q), sequence(k), sequence(v), indices, q.shape[1], k.shape[1], scale,
+        **sizes, **constants, HEADS=HEADS_PER_PROGRAM, num_warps=warps, num_stages=3,
     )  # fmt: skip
 
 
 @jit
-def _token(length: tl.tensor, GROUPS: tl.constexpr, SHARING: tl.constexpr, HEADS: tl.constexpr) -> tl.tuple:
+def locate_token(length: tl.tensor, GROUPS: tl.constexpr, SHARING: tl.constexpr, HEADS: tl.constexpr) -> tl.tuple:
     """This program's number among all (batch, token, group), those three, and its heads within the group."""
     number, block = peel(tl.program_id(0), (SHARING + HEADS - 1) // HEADS)
     rest, group = peel(number, GROUPS)
     batch, t = peel(rest, length)
     return number.to(tl.int64), batch, t, group, block.to(tl.int32) * HEADS + tl.arange(0, HEADS)
-
-
-@jit
-def _vectors(rows: tl.tensor, present: tl.tensor, D: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tensor:
-    d = tl.arange(0, BLOCK_D)[None, :]
-    return tl.load(rows[:, None] + d, present[:, None] & (d < D), 0.0)
 
 
 @jit
@@ -96,26 +110,21 @@ def _choice(weights: tl.tensor, indices: tl.tensor, slot: tl.tensor, chunks: tl.
 
 
 @jit
-def _stored(
+def stored(
     store: tl.tuple, place: tl.tuple, base: tl.tensor, queries: tl.tensor,
     SIZE: tl.constexpr, D: tl.constexpr, KEYS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """KEYS keys or values in the type of the queries. `place` is batch, chunk, group, and whether the chunk exists."""
     j = base + tl.arange(0, KEYS)
     rows = at(store, (place[0], place[1], 0, place[2])) + j.to(tl.int64) * store[4] * store[1]
-    return _vectors(rows, only_if(place[3], j < SIZE), D, queries.shape[1]).to(queries.dtype)
+    return vectors(rows, only_if(place[3], j < SIZE), D, queries.shape[1]).to(queries.dtype)
 
 
 @jit
-def _products(rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
-    return dot(rows, tl.trans(columns), tl.zeros((rows.shape[0], columns.shape[0]), tl.float32))
-
-
-@jit
-def _scores(queries: tl.tensor, keys: tl.tensor, base: tl.tensor, scale: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
+def scores_of(queries: tl.tensor, keys: tl.tensor, base: tl.tensor, scale: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """In units of log 2."""
     real = (base + tl.arange(0, keys.shape[0]) < SIZE)[None, :]
-    return tl.where(real, _products(queries, keys) * (scale * LOG2E), float("-inf"))
+    return tl.where(real, products(queries, keys) * (scale * LOG2E), float("-inf"))
 
 
 @jit
@@ -130,7 +139,7 @@ def _normaliser(
     top = tl.full((queries.shape[0], 1), 0.0 if SOFTMAX1 else -3e38, tl.float32)
     total = tl.full((queries.shape[0], 1), 1.0 if SOFTMAX1 else 0.0, tl.float32)
     for base in range(0, SIZE, KEYS):
-        scores = _scores(queries, _stored(k, place, base, queries, SIZE, D, KEYS), base, scale, SIZE)
+        scores = scores_of(queries, stored(k, place, base, queries, SIZE, D, KEYS), base, scale, SIZE)
         higher = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
         total = total * tl.exp2(top - higher) + tl.sum(tl.exp2(scores - higher), 1, keep_dims=True)
         top = higher
@@ -139,38 +148,38 @@ def _normaliser(
 
 @jit(do_not_specialize=["length", "chunks"])
 def _forward(
-    out: tl.tensor, q: tl.tuple, k: tl.tuple, v: tl.tuple, weights: tl.tensor, indices: tl.tensor,
+    out: tl.tensor, weights: tl.tensor, q: tl.tuple, k: tl.tuple, v: tl.tuple, indices: tl.tensor,
     length: tl.tensor, chunks: tl.tensor, scale: tl.tensor,
     GROUPS: tl.constexpr, SHARING: tl.constexpr, SLOTS: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr,
     BLOCK_D: tl.constexpr, KEYS: tl.constexpr, HEADS: tl.constexpr, SOFTMAX1: tl.constexpr,
 ) -> None:  # fmt: skip
-    number, batch, t, group, head = _token(length, GROUPS, SHARING, HEADS)
-    queries = _vectors(at(q, (batch, t, group * SHARING + head)), head < SHARING, D, BLOCK_D)
+    number, batch, t, group, head = locate_token(length, GROUPS, SHARING, HEADS)
+    queries = vectors(at(q, (batch, t, group * SHARING + head)), head < SHARING, D, BLOCK_D)
     mixed = tl.zeros((HEADS, BLOCK_D), tl.float32)
     for slot in range(SLOTS):
         chunk, exists, weight = _choice(weights, indices, number * SLOTS + slot, chunks)
         place = (batch, chunk, group, exists)
         top, inverse = _normaliser(queries, k, place, scale, SIZE, D, KEYS, SOFTMAX1)
         for base in range(0, SIZE, KEYS):
-            scores = _scores(queries, _stored(k, place, base, queries, SIZE, D, KEYS), base, scale, SIZE)
+            scores = scores_of(queries, stored(k, place, base, queries, SIZE, D, KEYS), base, scale, SIZE)
             shares = tl.exp2(scores - top) * (inverse * weight)
-            mixed = dot(shares.to(queries.dtype), _stored(v, place, base, queries, SIZE, D, KEYS), mixed)
+            mixed = dot(shares.to(queries.dtype), stored(v, place, base, queries, SIZE, D, KEYS), mixed)
     d = tl.arange(0, BLOCK_D)[None, :]
     tl.store(out + (number * SHARING + head)[:, None] * D + d, mixed, (head < SHARING)[:, None] & (d < D))
 
 
 @jit(do_not_specialize=["length", "chunks"])
 def _backward_queries(
-    dout: tl.tuple, dq: tl.tensor, lse: tl.tensor, dweights: tl.tensor,
-    q: tl.tuple, k: tl.tuple, v: tl.tuple, weights: tl.tensor, indices: tl.tensor,
+    dout: tl.tuple, dq: tl.tensor, lse: tl.tensor, dweights: tl.tensor, weights: tl.tensor,
+    q: tl.tuple, k: tl.tuple, v: tl.tuple, indices: tl.tensor,
     length: tl.tensor, chunks: tl.tensor, scale: tl.tensor,
     GROUPS: tl.constexpr, SHARING: tl.constexpr, SLOTS: tl.constexpr, SIZE: tl.constexpr, D: tl.constexpr,
     BLOCK_D: tl.constexpr, KEYS: tl.constexpr, HEADS: tl.constexpr, SOFTMAX1: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also leaves each slot's log2-sum-exp and weight gradient, per head: (batch, length, groups, K, SHARING)."""
-    number, batch, t, group, head = _token(length, GROUPS, SHARING, HEADS)
-    queries = _vectors(at(q, (batch, t, group * SHARING + head)), head < SHARING, D, BLOCK_D)
-    upstream = _vectors(at(dout, (batch, t, group * SHARING + head)), head < SHARING, D, BLOCK_D)
+    number, batch, t, group, head = locate_token(length, GROUPS, SHARING, HEADS)
+    queries = vectors(at(q, (batch, t, group * SHARING + head)), head < SHARING, D, BLOCK_D)
+    upstream = vectors(at(dout, (batch, t, group * SHARING + head)), head < SHARING, D, BLOCK_D)
     dqueries, live = tl.zeros((HEADS, BLOCK_D), tl.float32), (head < SHARING)[:, None]
     for slot in range(SLOTS):
         chunk, exists, weight = _choice(weights, indices, number * SLOTS + slot, chunks)
@@ -178,13 +187,13 @@ def _backward_queries(
         top, inverse = _normaliser(queries, k, place, scale, SIZE, D, KEYS, SOFTMAX1)
         dweight = tl.zeros((HEADS, 1), tl.float32)
         for base in range(0, SIZE, KEYS):
-            scores = _scores(queries, _stored(k, place, base, queries, SIZE, D, KEYS), base, scale, SIZE)
-            dshares = _products(upstream, _stored(v, place, base, queries, SIZE, D, KEYS))
+            scores = scores_of(queries, stored(k, place, base, queries, SIZE, D, KEYS), base, scale, SIZE)
+            dshares = products(upstream, stored(v, place, base, queries, SIZE, D, KEYS))
             dweight += tl.sum(tl.exp2(scores - top) * dshares, 1, keep_dims=True) * inverse
         for base in range(0, SIZE, KEYS):
-            keys = _stored(k, place, base, queries, SIZE, D, KEYS)
-            dshares = _products(upstream, _stored(v, place, base, queries, SIZE, D, KEYS))
-            shares = tl.exp2(_scores(queries, keys, base, scale, SIZE) - top) * (inverse * weight)
+            keys = stored(k, place, base, queries, SIZE, D, KEYS)
+            dshares = products(upstream, stored(v, place, base, queries, SIZE, D, KEYS))
+            shares = tl.exp2(scores_of(queries, keys, base, scale, SIZE) - top) * (inverse * weight)
             dqueries = dot((shares * (dshares - dweight)).to(queries.dtype), keys, dqueries)
         kept = (number * SLOTS + slot) * SHARING + head[:, None]
         tl.store(lse + kept, top - tl.log2(inverse), live)
@@ -209,21 +218,21 @@ def _backward_keys(
         batch, chunk = peel(rest, chunks)
         j = block * KEYS + tl.arange(0, KEYS)
         dtype: tl.constexpr = q[0].dtype.element_ty
-        keys = _vectors(at(k, (batch, chunk, j, group)), j < SIZE, D, BLOCK_D).to(dtype)
-        values = _vectors(at(v, (batch, chunk, j, group)), j < SIZE, D, BLOCK_D).to(dtype)
+        keys = vectors(at(k, (batch, chunk, j, group)), j < SIZE, D, BLOCK_D).to(dtype)
+        values = vectors(at(v, (batch, chunk, j, group)), j < SIZE, D, BLOCK_D).to(dtype)
         dkeys, dvalues = tl.zeros((KEYS, BLOCK_D), tl.float32), tl.zeros((KEYS, BLOCK_D), tl.float32)
         for base in range(0, count * SHARING, ROWS):
             row = base + tl.arange(0, ROWS)
             live, head = row < count * SHARING, row % SHARING
             slot = tl.load(readers[0] + first + row // SHARING, live, 0)
             t = slot // (GROUPS * SLOTS) - batch * length
-            queries = _vectors(at(q, (batch, t, group * SHARING + head)), live, D, BLOCK_D)
-            upstream = _vectors(at(dout, (batch, t, group * SHARING + head)), live, D, BLOCK_D)
+            queries = vectors(at(q, (batch, t, group * SHARING + head)), live, D, BLOCK_D)
+            upstream = vectors(at(dout, (batch, t, group * SHARING + head)), live, D, BLOCK_D)
             scores = (
-                _products(keys, queries) * (scale * LOG2E) - tl.load(lse + slot * SHARING + head, live, 0.0)[None, :]
+                products(keys, queries) * (scale * LOG2E) - tl.load(lse + slot * SHARING + head, live, 0.0)[None, :]
             )
             shares = tl.exp2(scores) * tl.load(weights + slot, live, 0.0)[None, :]
-            dshares = _products(values, upstream) - tl.load(dweights + slot * SHARING + head, live, 0.0)[None, :]
+            dshares = products(values, upstream) - tl.load(dweights + slot * SHARING + head, live, 0.0)[None, :]
             dvalues = dot(shares.to(dtype), upstream, dvalues)
             dkeys += scale * dot((shares * dshares).to(dtype), queries, tl.zeros_like(dkeys))
         d = tl.arange(0, BLOCK_D)[None, :]

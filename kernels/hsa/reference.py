@@ -55,7 +55,7 @@ def chosen_scores(query: Tensor, landmarks: Tensor, indices: Tensor, scale: floa
     landmarks = _widen_for_gradient(landmarks, wide)
 
     def score(query: Tensor, indices: Tensor) -> Tensor:
-        return torch.einsum("blgr,blgkr->blgk", query.to(wide), _gather(landmarks, indices).to(wide)) * scale
+        return torch.einsum("blgr,blgkr->blgk", query.to(wide), gather(landmarks, indices).to(wide)) * scale
 
     return _in_blocks(score, indices.shape[-1] * query.shape[2] * query.shape[3], query, indices)
 
@@ -68,7 +68,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, weights: Tensor, indices: Tensor, so
     k, v = (_widen_for_gradient(store, weights.dtype) for store in (k, v))
 
     def block(q: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-        keys, values = (_gather(store.transpose(2, 3), indices).to(weights.dtype) for store in (k, v))
+        keys, values = (gather(store.transpose(2, 3), indices).to(weights.dtype) for store in (k, v))
         by_group = q.unflatten(2, (groups, q.shape[2] // groups)).to(weights.dtype)
         scores = torch.einsum("blghd,blgksd->blghks", by_group, keys) * scale
         shares = F.pad(scores, (0, 1)).softmax(-1)[..., :-1] if softmax1 else scores.softmax(-1)
@@ -88,7 +88,7 @@ def _widen_for_gradient(store: Tensor, dtype: torch.dtype) -> Tensor:
     return store.to(dtype) if needs_grad(store) else store
 
 
-def _gather(store: Tensor, indices: Tensor) -> Tensor:
+def gather(store: Tensor, indices: Tensor) -> Tensor:
     """(batch, chunks, groups, ...) at (batch, length, groups, k) -> (batch, length, groups, k, ...), 0 where unused."""
     batch, count, groups, *rest = store.shape
     if count == 0:  # one chunk of zeros, which keeps the store in the graph

@@ -54,10 +54,18 @@ def default_backend(device: torch.device | str, op: str = "norm") -> str:
     return _choose(op, None, torch.empty(0, device=device).device, False)
 
 
+def runs_on_triton(op: str, x: Tensor) -> bool:
+    """For a caller that has a better route than the reference."""
+    on_gpu = x.is_cuda or (x.is_cpu and os.environ.get("LONGZOO_BACKEND") == "triton")
+    return on_gpu and x.dtype != torch.float64 and choose_backend(op, None, x) == "triton"
+
+
 def unavailable(op: str, backend: str, device: torch.device) -> str | None:
     """Why `backend` cannot run `op` on `device`, with the remedy; None if it can. Builds and checks it if need be."""
     if backend == "reference":
         return None
+    if backend == "cpu" and op in selfcheck.GPU_ONLY:
+        return "a CPU does without it"
     if backend == "cpu":
         return _load_failure(op, backend) if device.type == "cpu" else f"it takes CPU tensors, not {device.type} ones"
     if device.type == "cuda":

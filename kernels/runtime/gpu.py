@@ -148,6 +148,17 @@ def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
 
 
 @jit
+def vectors(rows: tl.tensor, present: tl.tensor, D: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tensor:
+    d = tl.arange(0, BLOCK_D)[None, :]
+    return tl.load(rows[:, None] + d, present[:, None] & (d < D), 0.0)
+
+
+@jit
+def products(rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    return dot(rows, tl.trans(columns), tl.zeros((rows.shape[0], columns.shape[0]), tl.float32))
+
+
+@jit
 def _reciprocal(x: tl.tensor) -> tl.tensor:
     """For positive x. Division would spend four more instructions on scaling its arguments."""
     root = tl.rsqrt(x)

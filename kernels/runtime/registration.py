@@ -151,6 +151,13 @@ class Kernel:
         return None, *self.spread(gradients, ctx.given), *[None] * others
 
 
+class KeepsOutputs(Kernel):
+    """Its last constants are None in forward, and the outputs in backward."""
+
+    def kept(self, tensors: Sequence[Tensor | None], outputs: Sequence[Tensor]) -> Sequence[Tensor | None]:
+        return *tensors[: -len(outputs)], *outputs
+
+
 def refuse_second_order(op: str) -> None:
     """Call from a backward that autograd cannot see into."""
     if torch.is_grad_enabled():

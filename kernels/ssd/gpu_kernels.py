@@ -219,8 +219,9 @@ def within_chunks(
         inside, zeros = real[:, None] & (n < N)[None, :], tl.zeros((Q, BLOCK_N), tl.float32)
         keys, queries = chunk_rows(B, batch, chunk, real, group, n, N), chunk_rows(C, batch, chunk, real, group, n, N)
         tl.store(at(dC, (run, batch, t, group))[:, None] + n[None, :], dot(dsimilarity.to(dtype), keys, zeros), inside)
-        dkeys = dot(tl.trans(dsimilarity.to(dtype)), queries, zeros)
-        tl.store(at(dB, (run, batch, t, group))[:, None] + n[None, :], dkeys, inside)
+        # Transposed, since Triton may miscompile the transpose of a product for Hopper.
+        dkeys = dot(tl.trans(queries), dsimilarity.to(dtype), tl.zeros((BLOCK_N, Q), tl.float32))
+        tl.store(at(dB, (run, batch, t, group))[None, :] + n[:, None], dkeys, real[None, :] & (n < N)[:, None])
 
 
 @jit(do_not_specialize=["length", "team"])

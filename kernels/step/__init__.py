@@ -1,5 +1,5 @@
-"""Decoding on a CPU: one token's ops are recorded once, and then run in a single native call for each token."""
+"""Decoding: one token's ops are recorded once, and then run in one native call or CUDA graph for each token."""
 
-from .cpu import Program, can_run
+from .op import Program, can_run
 
 __all__ = ["Program", "can_run"]

@@ -1,11 +1,11 @@
-// The ops of one token, and the loop that runs a list of them. cpu.py gives each op's shapes.
+// The ops of one token, and the loop that runs a list of them. reference.py says what each computes.
 #include <sched.h>
 
 #include "native.h"
 
 namespace {
 
-constexpr Index KEYS = 256;  // cpu.py has the same
+constexpr Index KEYS = 256;  // op.py has the same
 
 // OP(name, Arguments) { ... } does the units from `first` to `end`, for the program's `token`th token.
 #define OP(name, Arguments) extern "C" void op_##name(const Arguments& x, Index first, Index end, Index token)

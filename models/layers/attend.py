@@ -1,12 +1,16 @@
-"""Softmax attention with grouped heads, ALiBi, windows, packed documents and padding, over PyTorch's SDPA."""
+"""Softmax attention with grouped heads, ALiBi, windows, packed documents and padding, over SDPA or our kernel."""
 
 from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
+from ...kernels.attention import span_attention
+from ...kernels.runtime.autocast import is_autocasting, matmul_dtype
+from ...kernels.runtime.backend import runs_on_triton
 from ...kernels.runtime.registration import untraced
 from .cache import PADDING, Timeline
 from .documents import batches_of
@@ -14,6 +18,7 @@ from .documents import batches_of
 MAX_BLOCK, MIN_BLOCK = 256, 16  # queries that share one bias
 MIN_RUN = 32  # queries that share a window's keys
 BIAS_BUDGET = 1 << 24  # numbers in one bias, beyond which blocks shrink
+WIDEST_HEAD = 256  # that fits the GPU kernel's tiles
 FEW_KEYS = 32  # on so few, the CPU kernel's backward is many times slower in 16 bits than in float32
 
 
@@ -62,6 +67,8 @@ def attend(
         window = None
     if timeline is None and window is None and slopes is None and (not causal or queries in (1, keys)):
         return _sdpa(q, k, v, None, scale, causal=causal and queries > 1)
+    if q.shape[3] == v.shape[3] <= WIDEST_HEAD and runs_on_triton("attention", q):
+        return _attend_spans(q, k, v, timeline, causal, window, slopes, scale)
     if causal and queries > MAX_BLOCK:
         each = partial(attend, window=window, slopes=slopes, scale=scale)
         if timeline is None and window is not None and (1 if slopes is None else q.shape[1]) * window**2 <= BIAS_BUDGET:
@@ -95,6 +102,31 @@ def attend(
         for part, start in zip(q.split(block, 2), range(keys - queries, keys, block), strict=True)
     ]
     return torch.cat([output.transpose(1, 2) for output in outputs], 1).transpose(1, 2)  # as merge_heads wants it
+
+
+def _attend_spans(
+    q: Tensor, k: Tensor, v: Tensor, timeline: Timeline | None, causal: bool, window: int | None,
+    slopes: Tensor | None, scale: float | None,
+) -> Tensor:  # fmt: skip
+    """Documents and windows are both runs of keys, whose ends a binary search finds without the host's help."""
+    batch, queries, keys = len(q), q.shape[2], k.shape[2]
+    places = torch.arange(keys, device=q.device).repeat(batch, 1)
+    ranks, first, stop = places, torch.zeros_like(places[:, -queries:]), places[:, -queries:] + 1
+    stop = stop if causal else torch.full_like(stop, keys)
+    documents, limits = None if timeline is None else timeline.documents, []
+    if documents is not None:
+        ranks = (documents != PADDING).cumsum(1) - 1
+        limits.append((documents.cummax(1).values, 0))  # padding counts with the document before it
+    for order, reach in limits if window is None else [*limits, (ranks, window)]:
+        own = order[:, -queries:]
+        first = first.maximum(torch.searchsorted(order, own - reach))
+        stop = stop if causal else stop.minimum(torch.searchsorted(order, own + reach, right=True))
+    if documents is not None:
+        ranks = ranks.masked_fill(documents == PADDING, -1)
+    inputs = (x.transpose(1, 2) for x in (q.to(matmul_dtype(q)), k, v))
+    plain = documents is None and slopes is None
+    y = span_attention(*inputs, first, stop, ranks=None if plain else ranks, slopes=slopes, scale=scale)[0]  # type: ignore[call-arg]
+    return y.transpose(1, 2)
 
 
 def _attend_windows(q: Tensor, k: Tensor, v: Tensor, window: int, slopes: Tensor | None, scale: float | None) -> Tensor:
@@ -148,10 +180,13 @@ def _bias(
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float | None, causal: bool = False) -> Tensor:
     """One call of SDPA, in the form that its fused kernels accept."""
     device = q.device.type
-    if device != "meta" and torch.is_autocast_enabled(device):  # which would round the bias too
-        dtype = q.dtype if q.dtype == torch.float64 else torch.get_autocast_dtype(device)
+    if is_autocasting(q.device):  # which would round the bias too
+        dtype = matmul_dtype(q)
         with torch.autocast(device, enabled=False):
             return _sdpa(q.to(dtype), k.to(dtype), v.to(dtype), bias, scale, causal)
+    if device == "cuda" and q.shape[2] < k.shape[2] and torch.backends.cuda.cudnn_sdp_enabled():
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+            return _sdpa(q, k, v, bias, scale, causal)  # cuDNN would build a plan for each length of the cache
     if device == "cpu" and q.dtype.itemsize == 2 and k.shape[2] <= FEW_KEYS:
         return _sdpa(q.float(), k.float(), v.float(), bias, scale, causal).to(q.dtype)
     if bias is not None and (device != "cpu" or q.dtype == torch.float64):

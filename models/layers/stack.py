@@ -75,7 +75,10 @@ class Stack(nn.Module):
             hidden, residual, own, context = self.run_layer(layer, hidden, residual, own, context)
             if keep_state:
                 after.append(own)
-        return hidden + residual if self.norm_f is None else self.norm_f(hidden, residual)[0], tuple(after) or None
+        return self.finish(hidden, residual), tuple(after) or None
+
+    def finish(self, hidden: Tensor, residual: Tensor) -> Tensor:
+        return hidden + residual if self.norm_f is None else self.norm_f(hidden, residual)[0]
 
     def run_layer(self, layer: nn.Module, hidden: Tensor, residual: Tensor, state: Any, context: Any) -> Any:
         """A subclass may have layers that leave the stream alone and add to the context of those above."""

@@ -18,7 +18,7 @@ from .chunks import plan_chunks
 from .config import MambaNSAConfig
 from .selected import attend_selected
 
-BLOCK_ELEMENTS = 1 << 22  # compressed scores at once
+BLOCK_ELEMENTS = 1 << 22  # compressed scores at once, for a CPU's cache. A GPU takes 32 times as many
 
 
 class MambaNSA(PiecewiseModel, NSAFormat):
@@ -67,7 +67,8 @@ class NSA(Mixer):
 
         q = q.unflatten(2, (groups, -1)) * head_dim**-0.5  # (batch, length, groups, heads of a group, head size)
         gates = self.g_proj(x).sigmoid().view(*q.shape[:-1], 3)
-        queries = max(1, BLOCK_ELEMENTS // max(1, len(x) * store.keys.shape[1] * config.num_attention_heads))
+        budget = BLOCK_ELEMENTS * (32 if x.is_cuda else 1)
+        queries = max(1, budget // max(1, len(x) * store.keys.shape[1] * config.num_attention_heads))
         parts = list(zip(*(tensor.split(queries, 1) for tensor in (q, plan.positions, plan.first)), strict=True))
         recompute = len(parts) > 1 and torch.is_grad_enabled()  # so that memory does not grow with length × blocks
         compress = partial(checkpoint, self._compress, use_reentrant=False) if recompute else self._compress

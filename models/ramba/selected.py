@@ -1,7 +1,7 @@
 """NSA's selected branch: one softmax over a token's chosen blocks and its own block so far.
 
-Gathering the keys for each token would copy each block hundreds of times. Instead the tokens that chose a block are
-gathered into tiles, and each tile meets its block in one matmul.
+Gathering the keys for each token would copy each block hundreds of times. Instead, off a GPU, the tokens that chose a
+block are gathered into tiles, and each tile meets its block in one matmul.
 """
 
 from collections.abc import Iterator
@@ -11,8 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ...kernels.attention import span_attention
+from ...kernels.nsa import block_attention
 from ...kernels.runtime import compute_dtype
-from ...kernels.runtime.autocast import without_autocast
+from ...kernels.runtime.autocast import matmul_dtype, without_autocast
+from ...kernels.runtime.backend import runs_on_triton
 from .store import Fetched
 
 TILE = 32  # tokens
@@ -32,6 +35,8 @@ def attend_selected(
 
     `history`, `positions` and `ranks` are those of the call's `ChunkPlan`.
     """
+    if runs_on_triton("attention", q) and runs_on_triton("nsa", q):
+        return _by_kernels(q, fetched, chosen, history, ranks + size - 1 - positions % size, ranks + size)
     (batch, length, groups), device = q.shape[:3], q.device
     tile, spare = min(TILE, length), batch * length * groups
     # A tile of consecutive tokens finds their own blocks among the size − 1 tokens before it and its own.
@@ -44,6 +49,16 @@ def attend_selected(
     near = Tiles(own.view(-1, tile, groups).mT.flatten(0, 1), torch.arange(len(hidden), device=device), hidden)
     far = _tiles_by_block(chosen, fetched.keys.shape[1], tile)
     return _Attend.apply(q, (near, far), *recent.unbind(3), fetched.keys, fetched.values)  # type: ignore[no-any-return,no-untyped-call]
+
+
+def _by_kernels(q: Tensor, fetched: Fetched, chosen: Tensor, history: Tensor, first: Tensor, stop: Tensor) -> Tensor:
+    """Two softmaxes make one if each is weighed by its sum."""
+    queries = q.flatten(2, 3).to(matmul_dtype(q))
+    y, near = span_attention(queries, history[:, :, 0], history[:, :, 1], first, stop, scale=1.0)
+    if chosen.numel() and fetched.keys.numel():
+        distant, far = block_attention(queries, fetched.keys, fetched.values, chosen)
+        y = y.lerp(distant, (far - near).sigmoid()[..., None].to(y.dtype))
+    return y.view(q.shape)
 
 
 def _tiles_by_block(chosen: Tensor, count: int, tile: int) -> Tiles:

@@ -10,9 +10,8 @@ from zoo import CAUSAL, tiny
 
 from longzoo import generate, load_model
 from longzoo.kernels.step import cpu as step
-from longzoo.models import decoding
 from longzoo.models.decoding import Decoder
-from longzoo.models.layers import MLP, Mixer
+from longzoo.models.layers import MLP, Mixer, steps
 from longzoo.models.mamba import Mamba, MambaMixer
 from longzoo.models.state import tensors
 
@@ -34,7 +33,7 @@ OPTIONS = [
 
 @pytest.fixture(autouse=True)
 def short_stretches(monkeypatch):
-    monkeypatch.setattr(decoding, "STRETCH", 7)
+    monkeypatch.setitem(steps.STRETCH, "cpu", 7)
     with torch.no_grad():
         yield
 
@@ -60,7 +59,7 @@ def decode(model, rows=3, before=20, after=17, padded=False):
     mask[0, : before - 2], mask[-1, before - 1], reset[1 % rows, before - 3] = False, False, True
     flags = {"mask": mask, "reset": reset} if padded else {}
     state = model(ids[:, :before], **{name: x[:, :before] for name, x in flags.items()}).state
-    kept, decoder = [x.clone() for x in tensors(state)], Decoder(model, state, rows, after)
+    kept, decoder = [x.clone() for x in tensors(state)], Decoder(model, state, after)
     logits = torch.stack([decoder(column).clone() for column in ids[:, before:].T], 1)
     torch.testing.assert_close(list(tensors(state)), kept, rtol=0, atol=0)
     return logits, lambda model=model: model(ids, **flags).logits[:, before:]
@@ -89,6 +88,26 @@ def test_each_mixers_options(mixer, options, rows, padded, native_calls):
     assert len(native_calls) == 17
 
 
+@pytest.mark.parametrize("kind", ["megabyte", "megabyte-paper"])
+@pytest.mark.parametrize("before", [0, 2, 3, 4])
+def test_megabyte_decodes_natively_from_any_place_in_a_patch(kind, before, native_calls):
+    model, ids = shaken(tiny(kind)), torch.randint(256, (2, before + 36))
+    decoder = Decoder(model, model(ids[:, :before]).state, 36)
+    logits = torch.stack([decoder(column).clone() for column in ids[:, before:].T], 1)
+    torch.testing.assert_close(logits, model(ids).logits[:, before:], rtol=1e-4, atol=1e-4)
+    assert len(native_calls) == 36 + 9
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "mamba3", "qwen3.5", "ramba", "megabyte"])
+def test_reordered_rows_go_on_from_their_parents(kind):
+    model, ids = shaken(tiny(kind)), torch.randint(256, (1, 9)).expand(3, -1)
+    decoder = Decoder(model, model(ids).state, 16)
+    for parents, tokens in zip(torch.randint(3, (16, 3)), torch.randint(256, (16, 3)), strict=True):
+        decoder.reorder(parents)
+        ids, logits = torch.cat((ids[parents], tokens[:, None]), 1), decoder(tokens)
+    torch.testing.assert_close(logits, model(ids).logits[:, -1], rtol=1e-4, atol=1e-4)
+
+
 def test_layer_norms_multipliers_and_gelu(native_calls):
     multipliers = {"embedding_multiplier": 3, "residual_multiplier": 0.3, "logit_multiplier": 0.5}
     hybrid = tiny("hybrid", **multipliers)
@@ -106,7 +125,7 @@ def test_the_result_does_not_depend_on_the_threads(monkeypatch):
     state, results = model(ids).state, []
     for count in 1, 2, 5:
         with threads(count):
-            decoder = Decoder(model, state, 5, 12)
+            decoder = Decoder(model, state, 12)
             results.append(torch.stack([decoder(column).clone() for column in ids.T], 1))
     assert torch.equal(results[0], results[1]) and torch.equal(results[0], results[2])
     torch.testing.assert_close(results[0], model(ids, state).logits, rtol=1e-4, atol=1e-4)
@@ -116,7 +135,7 @@ def test_the_result_does_not_depend_on_the_threads(monkeypatch):
 @pytest.mark.parametrize("kind", ["mamba", "mamba2", "mamba3"])
 def test_16_bit_weights_are_summed_in_float32(kind, dtype):
     narrow, ids = shaken(tiny(kind)).to(dtype), torch.randint(256, (2, 9))
-    decoder = Decoder(narrow, narrow.zero_state(2), 2, 9)
+    decoder = Decoder(narrow, narrow.zero_state(2), 9)
     logits = torch.stack([decoder(column).clone() for column in ids.T], 1)
     torch.testing.assert_close(logits, copy.deepcopy(narrow).float()(ids).logits, rtol=1e-4, atol=1e-4)
 
@@ -203,7 +222,7 @@ def test_generate_takes_the_fast_path_unless_the_reference_is_asked_for(native_c
 
 def test_converting_the_model_between_tokens_frees_nothing_that_the_program_reads():
     model, ids = tiny("mamba2").eval(), torch.randint(256, (1, 2))
-    expected, decoder = model(ids).logits[:, 1], Decoder(model, model.zero_state(1), 1, 2)
+    expected, decoder = model(ids).logits[:, 1], Decoder(model, model.zero_state(1), 2)
     decoder(ids[:, 0])
     model.double().float()
     litter = [torch.full_like(weight, torch.nan) for weight in model.parameters() for _ in range(8)]

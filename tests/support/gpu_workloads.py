@@ -2,14 +2,18 @@
 
 import torch
 
+from longzoo.kernels.attention import gpu as attention_gpu
 from longzoo.kernels.conv import gpu as conv_gpu
 from longzoo.kernels.cross_entropy import gpu as cross_entropy_gpu
 from longzoo.kernels.cross_entropy.options import Options
 from longzoo.kernels.delta import gpu as delta_gpu
 from longzoo.kernels.hsa import gpu as hsa_gpu
 from longzoo.kernels.norm import gpu as norm_gpu
+from longzoo.kernels.nsa import gpu as nsa_gpu
 from longzoo.kernels.scan import gpu as scan_gpu
 from longzoo.kernels.ssd import gpu as ssd_gpu
+from longzoo.kernels.step import Program
+from longzoo.kernels.step.reference import FUNCTIONS
 
 WORKLOADS = {}
 
@@ -87,6 +91,49 @@ def run_select(dtype, length, chunks, train, batch=4):
     indices, scores = hsa_gpu.select(query, landmarks, bound, bound, bound[..., None] if train else None, 8, 1 / 32)
     if train:
         hsa_gpu.select_backward(scores, query, landmarks, indices, 1 / 32)
+
+
+def run_spans(dtype, heads, groups, d, alibi, batch=4, length=4096):
+    q, k = empty(batch, length, heads, d, dtype=dtype), empty(batch, length, groups, d, dtype=dtype)
+    bounds = empty(batch, length, dtype=torch.int32)
+    inputs = (q, k, k, bounds, bounds, bounds, empty(heads) if alibi else None)
+    results = attention_gpu.forward(*inputs, None, None, d**-0.5, True)
+    attention_gpu.backward(*results, *inputs, *results, d**-0.5)
+
+
+def run_blocks(dtype, heads, groups, d, batch=4, length=4096):
+    q, k = empty(batch, length, heads, d, dtype=dtype), empty(batch, length // 64, 64, groups, d, dtype=dtype)
+    inputs = (q, k, k, empty(batch, length, groups, 7, dtype=torch.int32))
+    results = nsa_gpu.forward(*inputs, None, None, 1.0, True)
+    nsa_gpu.backward(*results, *inputs, *results, 1.0)
+
+
+@workload
+def attention(dtype):
+    run_spans(dtype, 16, 16, 64, alibi=True)  # MEGABYTE
+    run_spans(dtype, 32, 8, 128, alibi=False)  # Llama
+    run_spans(torch.bfloat16, 16, 4, 256, alibi=False)  # Qwen3.5. In float32 it spills
+
+
+@workload
+def nsa(dtype):
+    run_blocks(dtype, 16, 1, 64)
+
+
+@workload
+def step(dtype):
+    p, cache = Program(1, 64, torch.device("meta"), "triton"), empty(1, 8, 4096, 128, dtype=dtype)
+    x = p.linear(p.norm(empty(1, 2560), 1e-5), empty(4096, 2560, dtype=dtype), empty(4096, dtype=dtype))
+    for name in FUNCTIONS:
+        x = p.apply(name, x, empty(4096, dtype=dtype))
+    heads = p.convolve(empty(1, 4096, 3), x, empty(4096, 4, dtype=dtype)).view(1, 32, 128)
+    gates, shared, state = heads[..., 0], heads[:, :8], empty(1, 32, 128, 128)
+    p.recur(state, gates[..., None, None], heads, shared, shared)
+    p.delta_rule(state, gates, gates, shared, shared, heads)
+    p.put(cache, p.rotate(shared, shared[..., :64], shared[..., :64], False))
+    positions = empty(1, 4096, dtype=torch.int64)
+    p.attend(heads, cache, cache, 0.1, None, positions > 0, positions, empty(32))
+    p.run()
 
 
 @workload

@@ -1,4 +1,4 @@
-"""Running Triton kernels in tests: on a GPU if there is one, otherwise in a stricter and quicker interpreter.
+"""Running Triton kernels in tests: on a GPU if one was asked for, otherwise in a stricter and quicker interpreter.
 
 The stock interpreter notices neither a stray address, nor two programs that write one cell, nor a wrapped int32.
 The patches here, which touch its private parts, make each of those an error.
@@ -21,7 +21,7 @@ tl = triton.language
 interpreter = pytest.importorskip("triton.runtime.interpreter")
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
-DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 DTYPES = list(TOLERANCE)
 interpreter_only = pytest.mark.skipif(not INTERPRETED, reason="it inspects the interpreter")
 
@@ -34,7 +34,7 @@ def on_triton(function, **options):
     """`function` on the Triton backend, taking and returning CPU tensors."""
 
     def moved(tensor):
-        if INTERPRETED or 0 in tensor.stride():
+        if DEVICE.type == "cpu" or 0 in tensor.stride():
             return tensor.to(DEVICE)
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=DEVICE).copy_(tensor)
 
@@ -71,7 +71,9 @@ class Watch:
         (programs,) = executor.grid
         assert 0 < programs < 2**31
         self.launches.append((executor.fn.__name__, programs))
-        self.extents, self.writes = [_extent(tensor) for tensor in _tensors((*arguments, *keywords.values()))], []
+        tensors = list(_tensors((*arguments, *keywords.values())))
+        assert self.dry or {tensor.device for tensor in tensors} == {DEVICE}, "a tensor is on another device"
+        self.extents, self.writes = list(map(_extent, tensors)), []
         return arguments, keywords
 
     def access(self, pointers, mask):

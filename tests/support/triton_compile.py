@@ -54,6 +54,7 @@ def resources(kernel):
     return found | {
         "registers": int(registers),
         "spilled": int(stack),
+        "transposed_products": len(re.findall(r"tt\.trans .* : tensor<[^>]*#mma\d*> ->", kernel.asm["ttgir"])),
         "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
         "shuffles": ptx.count("shfl.sync"),
         "vector_loads": len(re.findall(r"ld\.global\S*\.v[24]|cp\.async\.c", ptx)),

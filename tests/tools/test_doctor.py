@@ -23,7 +23,8 @@ def run(capsys, *flags):
 
 def test_every_op_is_checked_in_every_type(capsys):
     status, report = run(capsys, "--strict")
-    assert status == 0 and f"All {3 * sum(len(selfcheck.cases(op)) for op in selfcheck.OPS)} checks passed" in report
+    cases = sum(len(selfcheck.cases(op)) for op in selfcheck.OPS if op not in selfcheck.GPU_ONLY)
+    assert status == 0 and f"All {3 * cases} checks passed" in report
     assert re.search(r"^cpu +on: native", report, re.M)
     assert re.search(r"^triton +off: it takes GPU tensors", report, re.M)
 

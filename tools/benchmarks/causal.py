@@ -179,7 +179,7 @@ def _our_decoding(model: LanguageModel, prompt: Tensor, tokens: Sequence[Tensor]
 
     @torch.no_grad()
     def run() -> list[Tensor]:
-        decoder = Decoder(model, state, len(prompt), len(tokens))
+        decoder = Decoder(model, state, len(tokens))
         return [decoder(token[:, 0])[:, None].clone() for token in tokens]
 
     return Work(run, arrange=lambda results: torch.cat(list(results), dim=1))

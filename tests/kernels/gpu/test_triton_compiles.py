@@ -22,6 +22,9 @@ WORKLOADS = {  # the file whose kernels each must compile, all of them
     "delta": "delta/gpu_kernels.py",
     "hsa": "hsa/gpu_attend.py",
     "select": "hsa/gpu_select.py",
+    "attention": "attention/gpu.py",
+    "nsa": "nsa/gpu.py",
+    "step": "step/gpu_kernels.py",
 }
 WARP_GROUP_MATMULS = {"sweep", "within_chunks", "across_chunks", "_backward_keys"}
 

@@ -1,0 +1,54 @@
+"""`gpu.py` follows `runtime.Kernel`. A CPU has no kernel here, since SDPA is fused there whatever the bias."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime import check_floats, choose_backend
+from ..runtime.checks import check_placement
+from ..runtime.registration import KeepsOutputs
+from . import reference
+
+
+def span_attention(
+    q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, *, ranks: Tensor | None = None,
+    slopes: Tensor | None = None, scale: float | None = None, backend: str | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Query i attends to the keys from first[i] to before stop[i]. Returns the result and its scores' log-sum-exp.
+
+    q: (batch, queries, heads, d). k, v: (batch, keys, groups, d), of q's type. No axis is empty.
+    first, stop: (batch, queries), from 0 to the number of keys. Neither may ever fall along a row.
+    ranks: (batch, keys), each key's position, or −1 if it is padding that no query sees.
+    slopes: (heads), by which a score falls per rank of distance. The queries have the last keys' ranks.
+    A query that sees nothing gives 0, with a log-sum-exp near −1e30.
+    """
+    (batch, queries, heads, d), (keys, groups) = q.shape, k.shape[1:3]
+    store = batch, keys, groups, d
+    check_floats(q.device, k=(k, store), v=(v, store), slopes=(slopes, (heads,)))
+    for name, tensor, length in (("first", first, queries), ("stop", stop, queries), ("ranks", ranks, keys)):
+        if tensor is not None:
+            check_placement(name, tensor, (batch, length), q.device)
+    if heads % groups or (slopes is not None and (ranks is None or queries > keys)):
+        raise ValueError("groups must divide heads, and slopes need a rank for each query")
+    first, stop = (x.clamp(0, keys).int().contiguous() for x in (first, stop))
+    ranks, slopes = None if ranks is None else ranks.int().contiguous(), None if slopes is None else slopes.detach()
+    scale = d**-0.5 if scale is None else float(scale)
+    if (backend := choose_backend("attention", backend, q, k, v)) == "reference":
+        return reference.span_attention(q, k, v, first, stop, ranks, slopes, scale)
+    out, lse = KERNEL(backend, q, k.to(q.dtype), v.to(q.dtype), first, stop, ranks, slopes, None, None, scale)
+    return out, lse
+
+
+def allocate(backend: str, q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
+
+
+KERNEL = KeepsOutputs(
+    "attention",
+    inputs="Tensor q, Tensor k, Tensor v",
+    constants="Tensor first, Tensor stop, Tensor? ranks, Tensor? slopes, Tensor? out, Tensor? lse",
+    options="float scale",
+    outputs=2,
+    fake=allocate,
+)

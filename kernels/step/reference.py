@@ -1,0 +1,111 @@
+"""A token's ops in plain PyTorch. `op.py` gives their shapes."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from .op import Op
+
+FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "copy": lambda a, b: a,
+    "add": torch.add,
+    "sub": torch.sub,
+    "mul": torch.mul,
+    "max": torch.maximum,
+    "min": torch.minimum,
+    "scale": lambda a, b: a * (1 + b),
+    "gate": lambda a, b: a * F.silu(b),
+    "decay": lambda a, b: (-a * b.exp().clamp(max=1e30)).exp(),  # over a step of a, at the rate e^b
+    "exp": lambda a, b: a.exp(),
+    "silu": lambda a, b: F.silu(a),
+    "sigmoid": lambda a, b: a.sigmoid(),
+    "softplus": lambda a, b: F.softplus(a),
+    "tanh": lambda a, b: a.tanh(),
+    "heavy_tail": lambda a, b: torch.where(a >= 0, 1 + a, 1 / (1 - a)),
+    "gelu": lambda a, b: F.gelu(a),
+    "cos": lambda a, b: a.cos(),
+    "sin": lambda a, b: a.sin(),
+    "within_half_turn": lambda a, b: a - math.tau * (a / math.tau).round(),
+}
+
+
+def build(ops: Sequence["Op"]) -> Callable[[int], None]:
+    def run(token: int) -> None:
+        for name, _, _, (out, *operands) in ops:
+            if name in FUNCTIONS:
+                a, b, out_moves, a_moves = operands
+                _moved(out, token * out_moves).copy_(FUNCTIONS[name](_moved(a, token * a_moves).float(), b.float()))
+            else:
+                out.copy_(_OPS[name](*operands, *[token] * (name == "attend")))
+
+    return run
+
+
+def _moved(x: Tensor, elements: int) -> Tensor:
+    return x.as_strided(x.shape, x.stride(), int(x.storage_offset()) + elements)
+
+
+def _by_head(shared: Tensor, heads: int) -> Tensor:
+    return shared.repeat_interleave(heads // shared.shape[1], 1)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, weight.float(), None if bias is None else bias.float())
+
+
+def norm(x: Tensor, eps: float, centred: bool) -> Tensor:
+    return (F.layer_norm if centred else F.rms_norm)(x, x.shape[-1:], eps=eps)  # type: ignore[operator,no-any-return]
+
+
+def convolve(state: Tensor, x: Tensor, taps: Tensor) -> Tensor:
+    window = torch.cat((state, x[..., None]), -1)
+    state.copy_(window[..., 1:])
+    return (window * taps).sum(-1)
+
+
+def recur(state: Tensor, decay: Tensor, x: Tensor, B: Tensor, C: Tensor) -> Tensor:
+    B, C = (_by_head(shared, x.shape[1])[:, :, None] for shared in (B, C))
+    return (state.copy_(decay * state + x[..., None] * B) * C).sum(-1)
+
+
+def delta_rule(_: Tensor, state: Tensor, decay: Tensor, beta: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    q, k = (_by_head(shared, v.shape[1])[..., None] for shared in (q, k))
+    error = v - (state.mul_(decay[..., None, None]) * k).sum(2)
+    return (state.add_(k * (beta[..., None] * error)[:, :, None]) * q).sum(2)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, adjacent: bool) -> Tensor:
+    turned, axis = 2 * cos.shape[2], -1 if adjacent else -2
+    u, v = x[..., :turned].unflatten(-1, (turned // 2, 2) if adjacent else (2, turned // 2)).unbind(axis)
+    return torch.cat((torch.stack((u * cos - v * sin, u * sin + v * cos), axis).flatten(2), x[..., turned:]), -1)
+
+
+def attend(
+    q: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, positions: Tensor, slopes: Tensor | None,
+    scale: float, reach: int, length: int, token: int,
+) -> Tensor:  # fmt: skip
+    """A part holds weighted values, the top score and the weights' sum. Here every part is the whole result."""
+    own = keys.shape[2] - length + token
+    seen = slice(max(0, own + 1 - reach), own + 1)
+    keys, values = (_by_head(x[:, :, seen].float(), q.shape[1]) for x in (keys, values))
+    scores = (keys * q[:, :, None]).sum(-1) * scale
+    if slopes is not None:
+        scores -= slopes[:, None] * (positions[:, None, own, None] - positions[:, None, seen])
+    if visible is not None:
+        scores = scores.masked_fill(~visible[:, None, seen], -math.inf)
+    return F.pad(scores.softmax(-1)[:, :, None] @ values, (0, 2), value=1.0)
+
+
+def merge(parts: Tensor) -> Tensor:
+    sums = (parts[..., -2, None].softmax(2) * parts).sum(2)
+    return sums[..., :-2] / sums[..., -1:]
+
+
+_OPS: dict[str, Callable[..., Tensor]] = {
+    op.__name__: op for op in (linear, norm, convolve, recur, delta_rule, rotate, attend, merge)
+}
