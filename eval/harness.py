@@ -12,12 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from longzoo.files import claim, finite, write_file, write_json
 from longzoo.models.base import LanguageModel
 from longzoo.utils.cli import parse, script
 from longzoo.utils.errors import UserError
 from longzoo.utils.extras import require
-from longzoo.utils.inference import open_model, require_extension
+from longzoo.utils.inference import Dtype, open_model, require_extension
 from longzoo.utils.text import printable
 from longzoo.utils.tokenizer import Tokenizer, check_fits
 
@@ -47,6 +49,8 @@ class Settings:
     """A JSON object for tasks that make their own data, such as RULER's {"max_seq_lengths": [4096]}."""
     device: str | None = None
     """By default a GPU if there is one."""
+    dtype: Dtype = "float32"
+    """Of the weights. Losses are summed in float32 or wider either way."""
     output_file: Path | None = None
     """Also write the scores to this .json file."""
 
@@ -149,7 +153,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     require_extension(settings, "output_file", ".json")
     claim(settings.output_file)
     metadata = _read_metadata(settings.metadata)
-    model, tokenizer = open_model(settings.model, settings.tokenizer, settings.device)
+    model, tokenizer = open_model(settings.model, settings.tokenizer, settings.device, getattr(torch, settings.dtype))
     scores = run_tasks(
         model,
         tokenizer,

@@ -34,7 +34,7 @@ from longzoo.utils.data import Corpus, DataSettings, load_corpora, load_corpus
 from longzoo.utils.data.loading import corpus_of, make_encoder, name_of
 from longzoo.utils.data.sources import Finder
 from longzoo.utils.errors import UserError
-from longzoo.utils.inference import choose_device, plan_trained, require_extension, text_tokenizer
+from longzoo.utils.inference import Dtype, choose_device, plan_trained, require_extension, text_tokenizer
 from longzoo.utils.plots import PlotFormat
 from longzoo.utils.ranks import Ranks
 from longzoo.utils.text import printable
@@ -85,6 +85,8 @@ class Settings(DataSettings):
     slice_length: int = 2048
     """Tokens of each row that the model reads at once."""
     device: Literal["cpu", "cuda"] | None = None
+    dtype: Dtype = "float32"
+    """Of the weights. Losses are summed in float32 or wider either way."""
     output_file: Path | None = None
     """A .csv or .tsv of perplexities. A .json with every figure, a plot and its numbers go beside it."""
     plot_format: PlotFormat = "png"
@@ -169,17 +171,17 @@ def fitting_data(settings: Settings, name: str, model: LanguageModel, tokenizer:
 
 def plan_entries(settings: Settings) -> Iterator[Entry]:
     """Every model and its data are checked before the first is scored."""
-    device = choose_device(settings.device)
+    device, dtype = choose_device(settings.device), getattr(torch, settings.dtype)
     for source in dict.fromkeys(settings.model):
-        plan, tokenizer = plan_trained(source, settings.tokenizer, device)
+        plan, tokenizer = plan_trained(source, settings.tokenizer, device, dtype)
         corpus, text = fitting_data(settings, source, plan.model, tokenizer)
         if settings.delta_ratio and hasattr(plan.model.config, "delta_ratio"):
             for ratio in dict.fromkeys(settings.delta_ratio):
-                swept = plan_trained(source, settings.tokenizer, device, delta_ratio=ratio)[0]
+                swept = plan_trained(source, settings.tokenizer, device, dtype, delta_ratio=ratio)[0]
                 name = f"{source} delta_ratio={ratio:g}"
-                yield Entry(name, swept.model, partial(swept.load, device=device), tokenizer, corpus, text)
+                yield Entry(name, swept.model, partial(swept.load, dtype, device), tokenizer, corpus, text)
         else:
-            yield Entry(source, plan.model, partial(plan.load, device=device), tokenizer, corpus, text)
+            yield Entry(source, plan.model, partial(plan.load, dtype, device), tokenizer, corpus, text)
 
 
 def choose_documents(settings: Settings, entries: Sequence[Entry], notes: list[str]) -> list[int]:
@@ -319,8 +321,8 @@ def perplexity(
     """
     if isinstance(text, os.PathLike):
         text, flags = None, {"data": text, **flags}
-    if unfit := flags.keys() & {"delta_ratio", "device", "output_file", "plot_format"}:
-        raise UserError(f"{min(unfit)} is for the command; load_model takes device and delta_ratio")
+    if unfit := flags.keys() & {"delta_ratio", "device", "dtype", "output_file", "plot_format"}:
+        raise UserError(f"{min(unfit)} is for the command; load_model takes device, dtype and delta_ratio")
     if (text is None) != bool(flags.get("data") or flags.get("valid_data")):
         raise UserError("give either text, or data= with files, folders or datasets")
     loaded = load_model(model) if isinstance(model, str | os.PathLike) else model

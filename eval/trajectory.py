@@ -26,7 +26,7 @@ from longzoo.models.loading import load_model, plan_model
 from longzoo.utils.cli import flag, parse, require_between, script
 from longzoo.utils.data.sources import short_names
 from longzoo.utils.errors import UserError
-from longzoo.utils.inference import choose_device
+from longzoo.utils.inference import Dtype, choose_device
 from longzoo.utils.metrics import last_line
 from longzoo.utils.plots import Line, Panel, PlotFormat, plot_panels, plots_in
 from longzoo.utils.ranks import Ranks
@@ -74,6 +74,8 @@ class Settings:
     """Rows at once. It is halved when a GPU runs out of memory."""
     device: str | None = None
     """Default: a GPU if there is one."""
+    dtype: Dtype = "float32"
+    """Of the weights. Losses are summed in float32 or wider either way."""
 
 
 @dataclass(frozen=True)
@@ -135,11 +137,12 @@ def choose_measures(s: Settings, first: Snapshot) -> list[Measure]:
 
 def score_snapshot(snapshot: Snapshot, measures: Sequence[Measure], s: Settings, folder: Path) -> Scores:
     """A result is written only once it is whole, and is used only for the same model and request."""
-    load = cache(lambda: load_model(snapshot.folder, device=choose_device(s.device)))
+    load = cache(lambda: load_model(snapshot.folder, dtype=getattr(torch, s.dtype), device=choose_device(s.device)))
     scores: Scores = {}
     for measure in measures:
         file = folder / snapshot.folder.name / f"eval_{measure.name}.json"
-        stamp = {"format": FORMAT_VERSION, "step": snapshot.step, "saved": snapshot.written, "request": measure.request}
+        stamp = {"format": FORMAT_VERSION, "step": snapshot.step, "saved": snapshot.written}
+        stamp["request"] = measure.request | ({} if s.dtype == "float32" else {"dtype": s.dtype})
         try:
             result = read_json(file)
         except (OSError, ModelError):

@@ -21,6 +21,7 @@ from .config import require_positive
 from .errors import ModelError
 from .formats.mamba import MambaFormat
 from .layers import Block, CausalConv1d, Context, LayerNorm, Linear, Mixer, RMSNorm, Stack
+from .layers.forget import forgetting
 from .layers.linear import is_plain
 from .layers.mixer import matrix_flops
 from .layers.segments import split_scan
@@ -104,25 +105,26 @@ class MambaMixer(Mixer):
         config = self.config
         conv, ssm = (None, None) if context.fresh else state
         x, z = self.in_proj(x).chunk(2, dim=-1)  # (batch, length, E) each
-        x, conv = self.conv1d(x, conv, context)
-        low_rank, B, C = self.x_proj(x).split([config.rank, config.d_state, config.d_state], dim=-1)
         plain = is_plain(self.dt_proj)  # then the scan adds the bias, in float32
         scan: Any = partial(split_scan, context.split) if context.split else selective_scan
-        y, ssm = scan(
-            x,
-            linear(low_rank, self.dt_proj.weight) if plain else self.dt_proj(low_rank),
-            -self.A_log.to(conv.dtype).exp(),
-            B,
-            C,
-            self.D,
-            z,
-            delta_bias=self.dt_proj.bias if plain else None,
-            delta_softplus=True,
-            delta_ratio=config.delta_ratio,
-            initial_state=ssm,
-            reset=context.reset,
-            mask=context.mask,
-        )
+        with forgetting(x, context, (self.conv1d, CausalConv1d)) as forget:
+            x, conv = forget(self.conv1d, x, conv, context)
+            low_rank, B, C = self.x_proj(x).split([config.rank, config.d_state, config.d_state], dim=-1)
+            y, ssm = scan(
+                x,
+                forget(linear, low_rank, self.dt_proj.weight) if plain else self.dt_proj(low_rank),
+                -self.A_log.to(conv.dtype).exp(),
+                B,
+                C,
+                self.D,
+                z,
+                delta_bias=self.dt_proj.bias if plain else None,
+                delta_softplus=True,
+                delta_ratio=config.delta_ratio,
+                initial_state=ssm,
+                reset=context.reset,
+                mask=context.mask,
+            )
         return self.out_proj(y), SSMState(conv, ssm)
 
     def _with_norm(self, norm: Any, x: Tensor, residual: Tensor, state: SSMState, context: Context) -> Any:

@@ -19,6 +19,7 @@ from .config import build_config, require_multiple, require_positive
 from .errors import ModelError
 from .formats.mamba2 import STATE_SPACES_DEFAULTS, Mamba2Format
 from .layers import Block, CausalConv1d, Context, Linear, Mixer, RMSNorm, Stack
+from .layers.forget import forgetting
 from .layers.mixer import matrix_flops
 from .layers.norms import GatedRMSNorm
 from .layers.segments import split_ssd
@@ -107,8 +108,13 @@ class Mamba2Mixer(Mixer):
         config = self.config
         conv, ssm = (None, None) if context.fresh else state
         z, xBC, delta = self.in_proj(x).split([config.inner_size, config.conv_size, config.num_heads], dim=-1)
-        xBC, conv = self.conv1d(xBC, conv, context)
-        groups, n = config.n_groups, config.state_size
+        with forgetting(x, context, (self.conv1d, CausalConv1d), (self.norm, GatedRMSNorm)) as forget:
+            xBC, conv = forget(self.conv1d, xBC, conv, context)
+            y, ssm = self._recur(xBC, delta, ssm, context)
+            return self.out_proj(forget(self.norm, y.flatten(2), z)), SSMState(conv, ssm)
+
+    def _recur(self, xBC: Tensor, delta: Tensor, ssm: Tensor | None, context: Context) -> tuple[Tensor, Tensor]:
+        config, groups, n = self.config, self.config.n_groups, self.config.state_size
         x, B, C = xBC.split([config.inner_size, groups * n, groups * n], dim=-1)
         x, B, C = x.unflatten(-1, (config.num_heads, -1)), B.unflatten(-1, (groups, n)), C.unflatten(-1, (groups, n))
 
@@ -116,7 +122,7 @@ class Mamba2Mixer(Mixer):
             return ssd(
                 x,
                 delta,
-                -self.A_log.to(conv.dtype).exp(),
+                -self.A_log.to(compute_dtype(x)).exp(),
                 B,
                 C,
                 self.D,
@@ -129,8 +135,9 @@ class Mamba2Mixer(Mixer):
                 mask=context.mask,
             )
 
-        y, ssm = split_ssd(context.split, run, state.ssm, x, *self._steps(delta), B, C) if context.split else run(ssm)
-        return self.out_proj(self.norm(y.flatten(2), z)), SSMState(conv, ssm)
+        if context.split and ssm is not None:
+            return split_ssd(context.split, run, ssm, x, *self._steps(delta), B, C)
+        return run(ssm)
 
     def record_step(self, p: Program, x: Tensor, state: SSMState, context: Context) -> tuple[Tensor, SSMState]:
         c, ssm = self.config, p.own(state[1])

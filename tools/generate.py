@@ -12,7 +12,6 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 import torch
@@ -26,7 +25,7 @@ from longzoo.train.papers.d3pm.pages import denoising_page
 from longzoo.utils.cli import flag, parse, require_at_least, require_between, script
 from longzoo.utils.data.text import as_document, read_text
 from longzoo.utils.errors import UserError
-from longzoo.utils.inference import banned_ids, open_model, require_extension
+from longzoo.utils.inference import Dtype, banned_ids, open_model, require_extension
 from longzoo.utils.text import printable
 from longzoo.utils.tokenizer import Tokenizer
 
@@ -75,7 +74,7 @@ class Settings:
     """Scale the step size of a Mamba."""
     device: str | None = None
     """Default: a GPU if there is one."""
-    dtype: Literal["float32", "bfloat16"] = "float32"
+    dtype: Dtype = "float32"
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from longzoo.utils.errors import UserError
 from longzoo.utils.tokenizer import choose_tokenizer
 
 SIZES = ("d_model", "n_layer", "d_state")
+PAPER_ROW, LONGEST_WINDOW = 65_536, 4096  # tokens
 _CARRIED = dict(initial_state="carried", eval_windows=64)
 
 
@@ -34,7 +35,7 @@ class Settings(lm.Settings):
     delta_ratio: float | None = None
     """Multiplies every step size, and is saved in the model's config."""
     window_from_rows: bool = False
-    """Unless --seq-length is given, a pre-tokenized dataset's row length is the window."""
+    """Unless --seq-length is given, an update reads a pre-tokenized dataset's row, in windows of at most 4,096."""
     log_loss: Path | None = None
     """A file that gets each update's loss, one per line."""
     debug: bool = False
@@ -93,10 +94,12 @@ class MambaInfinite(lm.LanguageModelling):
         defaults = super().fresh_defaults(s) if s.model else {"tokenizer": s.tokenizer or "bytes"}
         if s.preset == "demo" and s.device_kind == "cpu" and default_backend("cpu") == "reference":
             defaults |= {"max_steps": 100, "eval_tokens": 2**16}  # a short demo, as each step is slow
-        if s.window_from_rows and not s.dry_run:
+        if s.window_from_rows and s.dry_run and s.data == cls.presets["paper"]["data"]:
+            defaults |= _windows(PAPER_ROW, s)
+        elif s.window_from_rows and not s.dry_run:
             model = starting_model(replace(s, from_scratch=True, tokenizer=defaults["tokenizer"])).model
             corpus = load_corpora(s, choose_tokenizer(defaults["tokenizer"], model), vocab_size=model.vocab_size)[0]
-            defaults["seq_length"] = common_row_length(corpus) or s.seq_length
+            defaults |= _windows(common_row_length(corpus) or s.seq_length, s)
         return defaults
 
     def unused_settings(self) -> Collection[str]:
@@ -112,6 +115,12 @@ class MambaInfinite(lm.LanguageModelling):
 
     def log(self, step: int, metrics: Mapping[str, float]) -> None:
         super().log(step, {**metrics, "ppl": math.inf if metrics["loss"] > 709 else math.exp(metrics["loss"])})
+
+
+def _windows(row: int, s: Settings) -> dict[str, int]:
+    """Windows that fit a GPU, with the gradient of the whole row."""
+    count = 1 if s.bptt_windows > 1 else -(-row // LONGEST_WINDOW)
+    return {"seq_length": -(-row // count), "bptt_windows": count * s.bptt_windows}
 
 
 def starting_model(s: Settings) -> ModelPlan:

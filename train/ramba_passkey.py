@@ -28,7 +28,7 @@ class RambaPasskey(Recipe[Settings]):
             eval_every=500, eval_tokens=2**15, save_every=500, log_steps=0, num_workers=0,
         ),
         "paper": dict(
-            seq_length=16384, micro_batch_size=4, accumulation_steps=1, total_steps=192_000, learning_rate=5e-5,
+            seq_length=16384, micro_batch_size=2, accumulation_steps=2, total_steps=192_000, learning_rate=5e-5,
             min_lr_ratio=0.2, weight_decay=0.001, eval_batch_size=1, keep_checkpoints=1,
         ),
     }  # fmt: skip

@@ -1,6 +1,6 @@
 """What the scripts that use a trained model share."""
 
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -11,6 +11,8 @@ from .data import Corpus
 from .data.chat import Chat, choose_template
 from .errors import UserError
 from .tokenizer import CHAT_TEMPLATE, START_KEY, ByteTokenizer, Tokenizer, choose_tokenizer, own_tokenizer
+
+Dtype = Literal["float32", "bfloat16"]
 
 
 def plan_trained(

@@ -10,7 +10,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -43,6 +43,7 @@ class Ranks:
     local_rank: int = 0
     local_size: int = 1
     launched: bool = False
+    group: Any = None  # the default one, unless this came from `aside`
 
     @classmethod
     def detect(cls) -> Self:
@@ -162,6 +163,10 @@ class Ranks:
         if len(set(gpus)) < len(gpus):
             raise UserError(f"{len(gpus)} ranks have {len(set(gpus))} GPUs between them; start one per GPU")
 
+    def aside(self) -> Self:
+        """The same ranks for another thread, whose exchanges must not mix with this one's. All ranks must call this."""
+        return replace(self, group=dist.new_group(backend="gloo")) if self.world_size > 1 else self
+
     def peers(self, size: int, device: torch.device) -> Peers:
         """The `size` adjacent ranks that share this rank's rows. All ranks must call this."""
         # Naming the backend makes a new group even of all ranks, so that no exchange waits behind the gradients'.
@@ -174,14 +179,14 @@ class Ranks:
         """The sum over ranks, on the CPU."""
         total = values.detach().to("cpu", copy=True)
         if self.world_size > 1:
-            dist.all_reduce(total)
+            dist.all_reduce(total, group=self.group)
         return total
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, in rank order."""
         values: list[Any] = [value] * self.world_size
         if self.world_size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, self.group)
         return values
 
     def each(self, work: Callable[[], T]) -> list[T]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import torch
+
 from ...files import write_json
 from ...models.base import LanguageModel
 from ...models.generation import require_room
@@ -14,7 +16,7 @@ from ...models.limits import MAX_BATCH, MAX_LENGTH, require_memory
 from ...utils.cli import require_at_least, require_between
 from ...utils.data import DataSettings
 from ...utils.errors import UserError
-from ...utils.inference import open_model
+from ...utils.inference import Dtype, open_model
 from ...utils.plots import PlotFormat
 from ...utils.text import printable
 from ...utils.tokenizer import Tokenizer
@@ -41,6 +43,8 @@ class TrialSettings(DataSettings):
     """Tokens of a row that the model reads in one call."""
     device: str | None = None
     """Default: cuda if there is a GPU."""
+    dtype: Dtype = "float32"
+    """Of the weights. Losses are summed in float32 or wider either way."""
     delta_ratio: float | None = None
     """Mamba: scale the step size."""
     offloading_to_cpu: bool = False
@@ -68,7 +72,7 @@ class TrialSettings(DataSettings):
             overrides["offload_dir"] = str(self.offload_dir)
         if self.delta_ratio is not None:
             overrides["delta_ratio"] = self.delta_ratio
-        model, tokenizer = open_model(self.model, self.tokenizer, self.device, **overrides)
+        model, tokenizer = open_model(self.model, self.tokenizer, self.device, getattr(torch, self.dtype), **overrides)
         rows, length = min(self.batch_size or 1, self.trials), max(self.lengths)
         check_reads(model, length)
         require_room(model, rows, length, min(self.slice_length, length))
@@ -86,6 +90,7 @@ def batches(items: Iterable[T], length: int, batch_size: int | None) -> Iterator
 
 def write_results(file: Path, settings: TrialSettings, details: Mapping[str, Any], cells: Sequence[Any]) -> None:
     record = {"format_version": FORMAT_VERSION, "model": settings.model, "seed": settings.seed, **details}
+    record |= {"dtype": settings.dtype}
     record |= {"flash_inference": settings.flash_inference, "cells": [cell.to_json() for cell in cells]}
     write_json(file, record)
 

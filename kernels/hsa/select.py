@@ -128,10 +128,9 @@ class _Select(Kernel):
         indices, scores = implementation("hsa", backend).select(*arguments[:-1])
         return scores, indices
 
-    def _backward(self, backend: str, *arguments: Any) -> tuple[Tensor, ...]:
+    def _gradients(self, backend: str, *arguments: Any) -> Any:
         dscores, query, landmarks, *_, scale, indices = arguments
-        backward = implementation("hsa", backend).select_backward
-        return tuple(part.to(query.dtype) for part in backward(dscores.contiguous(), query, landmarks, indices, scale))
+        return implementation("hsa", backend).select_backward(dscores.contiguous(), query, landmarks, indices, scale)
 
 
 def _fake(backend: str, query: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:

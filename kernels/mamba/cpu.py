@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..linear.op import own_matmul
 from ..runtime import Kernel, check_flags
-from ..runtime.backend import constant_when_compiled, unavailable
+from ..runtime.backend import constant_when_compiled, named_backend, unavailable
 from ..runtime.checks import check_placement
 from ..runtime.memory import empty, empty_like
 from ..runtime.native import Library, floats
@@ -39,7 +39,7 @@ def can_fuse(x: Tensor, residual: Tensor, weights: Sequence[Any]) -> bool:
 @constant_when_compiled
 def _chosen(small: bool) -> bool:
     return (
-        os.environ.get("LONGZOO_BACKEND", "") in ("", "cpu")
+        named_backend() in (None, "cpu")
         and (own_matmul() or (small and not os.environ.get("LONGZOO_MATMUL")))
         and unavailable("mamba", "cpu", torch.device("cpu")) is None
     )

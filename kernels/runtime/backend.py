@@ -1,9 +1,10 @@
 """Which implementation of an op runs. An op is named after its folder, which holds `cpu.py` and `gpu.py`."""
 
+import contextlib
 import functools
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from types import ModuleType
 from typing import TypeVar
@@ -18,6 +19,7 @@ BACKENDS = ("cpu", "triton", "reference")
 _FILES = {"cpu": "cpu", "triton": "gpu"}
 _FAST = {"cpu": "cpu", "cuda": "triton"}  # by device type
 
+_assumed: list[str] = []
 _warned: set[str] = set()
 _verdicts: dict[tuple[str, torch.device], str | None] = {}
 
@@ -54,9 +56,19 @@ def default_backend(device: torch.device | str, op: str = "norm") -> str:
     return _choose(op, None, torch.empty(0, device=device).device, False)
 
 
+@contextlib.contextmanager
+def assuming(backend: str) -> Iterator[None]:
+    """For tensors without values: every op allocates what `backend` would, whatever their device."""
+    _assumed.append(backend)
+    try:
+        yield
+    finally:
+        _assumed.pop()
+
+
 def runs_on_triton(op: str, x: Tensor) -> bool:
     """For a caller that has a better route than the reference."""
-    on_gpu = x.is_cuda or (x.is_cpu and os.environ.get("LONGZOO_BACKEND") == "triton")
+    on_gpu = x.is_cuda or (x.is_cpu and named_backend() == "triton")
     return on_gpu and x.dtype != torch.float64 and choose_backend(op, None, x) == "triton"
 
 
@@ -76,8 +88,16 @@ def unavailable(op: str, backend: str, device: torch.device) -> str | None:
 
 
 @constant_when_compiled
+def named_backend() -> str | None:
+    """The one that holds for every call that names none."""
+    return _assumed[-1] if _assumed else os.environ.get("LONGZOO_BACKEND") or None
+
+
+@constant_when_compiled
 def _choose(op: str, backend: str | None, device: torch.device, float64: bool) -> str:
-    named = backend if backend is not None else os.environ.get("LONGZOO_BACKEND") or None
+    if _assumed:
+        return _assumed[-1]
+    named = backend if backend is not None else named_backend()
     if named is not None and named not in BACKENDS:
         source = "LONGZOO_BACKEND" if backend is None else "backend"
         raise BackendError(f"{source} is {named!r}; choose from {', '.join(BACKENDS)}")

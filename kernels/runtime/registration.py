@@ -111,8 +111,11 @@ class Kernel:
     def _forward(self, backend: str, *arguments: Any) -> tuple[Tensor, ...]:
         return tuple(implementation(self.op, backend).forward(*arguments))
 
+    def _gradients(self, backend: str, *arguments: Any) -> Any:
+        return implementation(self.op, backend).backward(*arguments)
+
     def _backward(self, backend: str, *arguments: Any) -> tuple[Tensor, ...]:
-        gradients = implementation(self.op, backend).backward(*arguments)
+        gradients = self._gradients(backend, *arguments)
         inputs = arguments[self.outputs : self.outputs + self.inputs]
         return tuple(
             arguments[0].new_empty(0) if tensor is None else gradient.to(tensor.dtype).contiguous()
@@ -143,7 +146,7 @@ class Kernel:
         ]
         arguments = (*filled, *tensors, *ctx.options, *saved)
         if untraced(*filled, *stored):  # autograd casts each to its input's type
-            results = implementation(self.op, ctx.backend).backward(*arguments)
+            results = self._gradients(ctx.backend, *arguments)
         else:
             results = self.backward_op(ctx.backend, *arguments)
         gradients = [None if tensor is None else result for result, tensor in zip(results, tensors, strict=False)]

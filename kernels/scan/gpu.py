@@ -26,12 +26,12 @@ from . import gpu_kernels as kernels
 STEPS: int = kernels.STEPS.value
 LANES: int = kernels.LANES.value
 WARPS_WANTED = 16  # per multiprocessor
-SHORTEST_SEGMENT = 2 * STEPS
+EVERY: int = kernels.EVERY.value
 _PIECES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}  # bfloat16 numbers that match the type's precision
 
 
 def checkpoint_shape(batch: int, length: int, channels: int, n: int) -> tuple[int, ...]:
-    return batch, (length + STEPS - 1) // STEPS, n, channels
+    return batch, (length + EVERY * STEPS - 1) // (EVERY * STEPS), n, channels
 
 
 def forward(
@@ -70,14 +70,17 @@ def backward(
     upstream, gate = sequence(dy), sequence(z)
     carried = plan.entering(upstream, gate, dstate, reverse=True)
     du, ddelta, dz = (None if tensor is None else tensor.new_empty(u.shape) for tensor in (u, delta, z))
-    dBC = carried.new_empty(batch, groups, plan.blocks, cdiv(length, STEPS), n, 2, STEPS)
+    pieces, tiles = max(_PIECES[B.dtype], _PIECES[C.dtype]), cdiv(length, STEPS)
+    rebuilt = carried.new_empty(batch, plan.segments, min(EVERY, tiles) - 1, n, channels)
+    # Where their terms are rounded to bfloat16, so are the partial sums.
+    dBC = (B if pieces == 1 else carried).new_empty(batch, groups, plan.blocks, tiles, n, 2, STEPS)
     dparameters = carried.new_empty(batch * plan.segments, n + 2, channels)
     plan.run(
-        kernels.backward, upstream, sequence(u), gate, *plan.shared, dense(D), checkpoints.contiguous(), carried,
-        *map(sequence, (du, ddelta, dz)), dBC, dparameters, PIECES=max(_PIECES[B.dtype], _PIECES[C.dtype]),
-        num_stages=2,
+        kernels.backward, upstream, sequence(u), gate, *plan.shared, dense(D), checkpoints.contiguous(), rebuilt,
+        carried, *map(sequence, (du, ddelta, dz)), dBC, dparameters, PIECES=pieces, num_stages=2,
     )  # fmt: skip
-    dB, dC = (_copy(half.permute(0, 2, 4, 1, 3)).flatten(1, 2)[:, :length] for half in dBC.sum(2).unbind(4))
+    halves = dBC.sum(2, dtype=torch.float32).unbind(4)
+    dB, dC = (_copy(half.permute(0, 2, 4, 1, 3)).flatten(1, 2)[:, :length] for half in halves)
     sums = dparameters.sum(0)
     dD, dbias = (None if tensor is None else _copy(sums[n + i]) for i, tensor in enumerate((D, delta_bias)))
     dinitial = None if initial_state is None else _copy(carried[:, 0].mT)
@@ -103,7 +106,7 @@ class _Plan:
         (batch, length, channels), (groups, n) = delta.shape, B.shape[2:]
         self.device, self.blocks = delta.device, cdiv(channels // groups, LANES)
         across = batch * groups * self.blocks
-        span = segment_length(length, across, WARPS_WANTED * multiprocessors(self.device), SHORTEST_SEGMENT)
+        span = segment_length(length, across, WARPS_WANTED * multiprocessors(self.device), EVERY * STEPS)
         self.segments = cdiv(length, span)
         self.programs, self.sizes = across * self.segments, (length, span, LANES)
         self.constants = {"WIDTH": channels, "GROUPS": groups, "N": n, "SOFTPLUS": softplus}

@@ -14,6 +14,7 @@ from ..runtime.gpu import LN2, LOG2E, at, dot, jit, only_if, peel, sigmoid, silu
 
 STEPS = tl.constexpr(16)
 LANES = tl.constexpr(32)
+EVERY = tl.constexpr(4)  # tiles from one checkpoint to the next. A segment starts at one
 # `lanes` is LANES in disguise: if Triton knew channels to be aligned, it would spread a tile's steps over the lanes.
 _OPAQUE = ["length", "span", "lanes"]
 
@@ -137,6 +138,13 @@ def _per_channel(vector: tl.tensor, d: tl.tensor, live: tl.tensor) -> tl.tensor:
     return tl.zeros(d.shape, tl.float32) if vector is None else tl.load(vector + d, live, 0.0).to(tl.float32)
 
 
+@jit
+def _checkpoint(
+    checkpoints: tl.tensor, batch: tl.tensor, tile: tl.tensor, tiles: tl.tensor, SIZE: tl.constexpr
+) -> tl.tensor:
+    return checkpoints + (batch * ((tiles + EVERY - 1) // EVERY) + tl.cast(tile, tl.int32) // EVERY) * SIZE
+
+
 @jit(do_not_specialize=_OPAQUE)
 def summarise(
     source: tl.tuple, z: tl.tuple, delta: tl.tuple, bias: tl.tensor, rates: tl.tensor, table: tl.tensor,
@@ -192,13 +200,13 @@ def forward(
         if z is not None:
             gate = _load(z, window)  # early, so that it arrives during the loop
         step = _shared(factors, N, 1) * (softplus(raw) if SOFTPLUS else raw)
-        out, written = skip * x, step * x
+        out, written, due = skip * x, step * x, window[1] % (EVERY * STEPS) == 0
         for i in range(N):
             row = tl.cast(i, tl.int64) * WIDTH
             rate, state = tl.load(rates + row + d, live, 0.0), tl.load(carried + row, live, 0.0)
             B, C = _shared(factors, i, 0), _shared(factors, i, 1)
             if checkpoints is not None:
-                tl.store(checkpoints + (batch * tiles + tile) * N * WIDTH + row + d, state, live)
+                tl.store(_checkpoint(checkpoints, batch, tile, tiles, N * WIDTH) + row + d, state, only_if(due, live))
             kept, state = _advance(state, tl.exp2(step * rate[:, None] + cut), written * B)
             out += (kept + written * B) * C
             tl.store(carried + row, state, live)
@@ -227,16 +235,34 @@ def _sum_over_lanes(terms: tl.tensor, PIECES: tl.constexpr) -> tl.tensor:
     return tl.reshape(tl.sum(tl.reshape(sums, (2, 8, 8)), 1), (STEPS,))
 
 
+@jit
+def _rebuild(
+    before: tl.tensor, after: tl.tensor, window: tl.tuple, live: tl.tensor, u: tl.tuple, delta: tl.tuple,
+    bias: tl.tensor, rates: tl.tensor, factors: tl.tensor, WIDTH: tl.constexpr, N: tl.constexpr, SOFTPLUS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Take the states through one tile."""
+    raw = _load(delta, window) + _per_channel(bias, window[2], live)[:, None]
+    step = _shared(factors, N, 1) * (softplus(raw) if SOFTPLUS else raw)
+    written, cut = step * _load(u, window), _shared(factors, N, 0)
+    for i in range(N):
+        row = tl.cast(i, tl.int64) * WIDTH + window[2]
+        decay = tl.exp2(step * tl.load(rates + row, live, 0.0)[:, None] + cut)
+        _each, state = _advance(tl.load(before + row, live, 0.0), decay, written * _shared(factors, i, 0))
+        tl.store(after + row, state, live)
+    tl.debug_barrier()
+
+
 @jit(do_not_specialize=_OPAQUE)
 def backward(
     dout: tl.tuple, u: tl.tuple, z: tl.tuple, delta: tl.tuple, bias: tl.tensor, rates: tl.tensor, table: tl.tensor,
-    D: tl.tensor, checkpoints: tl.tensor, carried: tl.tensor, du: tl.tuple, ddelta: tl.tuple, dz: tl.tuple,
-    dBC: tl.tensor, dparameters: tl.tensor, length: tl.tensor, span: tl.tensor, lanes: tl.tensor,
+    D: tl.tensor, checkpoints: tl.tensor, rebuilt: tl.tensor, carried: tl.tensor, du: tl.tuple, ddelta: tl.tuple,
+    dz: tl.tuple, dBC: tl.tensor, dparameters: tl.tensor, length: tl.tensor, span: tl.tensor, lanes: tl.tensor,
     WIDTH: tl.constexpr, GROUPS: tl.constexpr, N: tl.constexpr, SOFTPLUS: tl.constexpr, PIECES: tl.constexpr,
 ) -> None:  # fmt: skip
     """`carried` holds the state's gradient. The caller adds up the partial sums, which have these shapes:
 
     dBC (batch, groups, blocks, tiles, n, 2, STEPS); dparameters (batch, segments, n + 2, channels): dA, dD, dbias.
+    `rebuilt`, (batch, segments, up to EVERY − 1, n, channels), is room for the states between two checkpoints.
     """
     batch, segment, first, stop, group, block, d, live = _locate(length, span, lanes, WIDTH, GROUPS)
     tiles = (length + STEPS - 1) // STEPS
@@ -248,7 +274,18 @@ def backward(
     zero = lanes - LANES
     for visited in range(stop - first):
         tile = (stop - 1 - visited).to(tl.int64)
-        window = _window(batch, tile, length, d + (visited & zero), live)
+        hidden = visited & zero
+        entering = _checkpoint(checkpoints, batch + hidden, tile, tiles + hidden, N * WIDTH)
+        past = tile.to(tl.int32) % EVERY
+        room = rebuilt + (segment + hidden) * (tl.minimum(EVERY, tiles + hidden) - 1) * (N * WIDTH)
+        for earlier in range(tl.where((visited == 0) | (past == EVERY - 1), past, 0)):
+            before, entering = entering, room + earlier * (N * WIDTH)
+            window = _window(batch, tile - past + earlier, length, d + hidden, live)
+            factors = table + (tile - past + earlier) * ((N + 1) * 2 * STEPS)
+            _rebuild(before, entering, window, live, u, delta, bias, rates, factors, WIDTH, N, SOFTPLUS)
+        if past > 0:
+            entering = room + (past - 1) * (N * WIDTH)
+        window = _window(batch, tile, length, d + hidden, live)
         factors = table + tile * ((N + 1) * 2 * STEPS)
         shift, skip = _per_channel(bias, window[2], live)[:, None], _per_channel(D, window[2], live)[:, None]
         raw, x, dy = _load(delta, window) + shift, _load(u, window), _load(dout, window)
@@ -261,7 +298,7 @@ def backward(
         for i in range(N):
             row = tl.cast(i, tl.int64) * WIDTH
             rate, later = tl.load(rates + row + d, live, 0.0), tl.load(carried + row, live, 0.0)
-            state = tl.load(checkpoints + (batch * tiles + tile) * N * WIDTH + row + d, live, 0.0)
+            state = tl.load(entering + row + d, live, 0.0)
             dA = tl.load(dparameters + row, only_if(visited > 0, live), 0.0)
             B, C = _shared(factors, i, 0), _shared(factors, i, 1)
             cut = _shared(factors, N + (i & zero), 0)

@@ -59,7 +59,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def norm(x: Tensor, eps: float, centred: bool) -> Tensor:
-    return (F.layer_norm if centred else F.rms_norm)(x, x.shape[-1:], eps=eps)  # type: ignore[operator,no-any-return]
+    return (F.layer_norm if centred else F.rms_norm)(x, x.shape[-1:], eps=eps)
 
 
 def convolve(state: Tensor, x: Tensor, taps: Tensor) -> Tensor:

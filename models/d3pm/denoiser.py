@@ -106,7 +106,7 @@ class D3PM(D3PMFormat):
         if times.shape not in ((), input_ids.shape[:1]):
             raise ModelError(f"t must be one time or one per row ({len(input_ids)}), not {tuple(times.shape)}")
         readable = times.device.type == "cpu" and not torch.compiler.is_compiling()
-        if readable and not ((times >= 0) & (times <= self.config.timesteps)).all():
+        if readable and ((times < 0) | (times > self.config.timesteps)).any():
             raise ModelError(f"t must be from 0 to {self.config.timesteps}, not {times.tolist()}")
         return times.expand(len(input_ids))
 

@@ -147,7 +147,7 @@ class Diffusion:
         return Losses(bound if objective == "vb" else cross_entropy, cross_entropy, bound)
 
     def _alpha(self, t: Tensor) -> Tensor:
-        return self.alpha_bar.to(t.device)[t][:, None]
+        return self.alpha_bar.to(t.device, non_blocking=True)[t][:, None]
 
     def _step_term(
         self, logits: Tensor, cross_entropy: Tensor, clean: Tensor, noisy: Tensor, s: Tensor, t: Tensor

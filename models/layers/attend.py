@@ -123,9 +123,9 @@ def _attend_spans(
         stop = stop if causal else stop.minimum(torch.searchsorted(order, own + reach, right=True))
     if documents is not None:
         ranks = ranks.masked_fill(documents == PADDING, -1)
-    inputs = (x.transpose(1, 2) for x in (q.to(matmul_dtype(q)), k, v))
+    q, k, v = (x.transpose(1, 2) for x in (q.to(matmul_dtype(q)), k, v))
     plain = documents is None and slopes is None
-    y = span_attention(*inputs, first, stop, ranks=None if plain else ranks, slopes=slopes, scale=scale)[0]  # type: ignore[call-arg]
+    y, _ = span_attention(q, k, v, first, stop, ranks=None if plain else ranks, slopes=slopes, scale=scale)
     return y.transpose(1, 2)
 
 

@@ -43,7 +43,7 @@ class Steps:
         self.context = self.make_context(self.dtype)
         self.program.run()
         self.left -= 1
-        return self.output  # type: ignore[no-any-return]
+        return self.output
 
     def reorder(self, rows: Tensor) -> None:
         """As `Program.reorder`."""

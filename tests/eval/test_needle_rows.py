@@ -7,7 +7,7 @@ from corpora import write_jsonl
 from oracle import Oracle, solve
 
 from longzoo.eval.tasks.haystack import gather_text
-from longzoo.train.papers.ramba.rows import Collator, Prefetcher
+from longzoo.train.papers.ramba.rows import Collator
 from longzoo.train.papers.ramba.settings import RambaSettings
 from longzoo.utils.data import DataSettings, load_corpus
 from longzoo.utils.ranks import Ranks
@@ -55,9 +55,8 @@ def test_needles_can_be_kept_off_the_edges_of_pieces(corpus):
 
 def test_a_row_depends_on_the_seed_the_step_and_its_number_alone(corpus):
     rows = collator(corpus, enabling_ibs=True)
-    ahead = Prefetcher(rows.batch, 2)
     for step in range(1, 6):
-        assert torch.equal(ahead(step, range(2, 4)).input_ids, rows.batch(step, range(4)).input_ids[2:])
+        assert torch.equal(rows.batch(step, range(2, 4)).input_ids, rows.batch(step, range(4)).input_ids[2:])
     places = [(collator(corpus, seed=seed), step) for seed in (1, 2) for step in (1, 2)]
     assert len({as_bytes(rows.batch(step, range(1)).input_ids[0, -10:]) for rows, step in places}) == 4
 

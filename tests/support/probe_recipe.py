@@ -42,7 +42,8 @@ class Probe(MambaInfinite):
             os.kill(os.getpid(), self.settings.signal_at[2])
         if self.settings.stall_in_save == step:
             replace = Path.replace
-            Path.replace = lambda path, to: time.sleep(300) if ".partial-step" in path.name else replace(path, to)
+            draft = f".partial-step-{step:08d}"
+            Path.replace = lambda path, to: time.sleep(300) if draft in path.name else replace(path, to)
         if not self.settings.ragged:
             return batch
         targets = batch.targets.clone()

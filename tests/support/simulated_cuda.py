@@ -1,15 +1,17 @@
 """A GPU for a CPU build of torch. Import this before torch, in a process of its own.
 
-Tensors on it are real CUDA tensors to torch's dispatcher, autocast and autograd, but their memory is the host's and each
-op runs its CPU kernel, so values are true. As on a GPU, mixing devices is an error, `set_sync_debug_mode` reports what
-waits for the device, and a CUDA graph replays what it captured on the same memory.
+Tensors on it are real CUDA tensors to torch's dispatcher, autocast and autograd, but their memory is the host's and
+each op runs its CPU kernel, so values are true. As on a GPU, mixing devices is an error, `set_sync_debug_mode` reports
+what waits for the device, and a CUDA graph replays what it captured on the same memory.
 """
 
 import contextlib
 import ctypes
 import importlib.util
 import subprocess
+import sys
 import tempfile
+import traceback
 import types
 import warnings
 from pathlib import Path
@@ -17,10 +19,8 @@ from pathlib import Path
 with tempfile.TemporaryDirectory() as folder:
     home = Path(importlib.util.find_spec("torch").origin).parent
     flags = ["-std=c++20", "-shared", "-fPIC", f"-I{home}/include", f"-L{home}/lib", f"-Wl,-rpath,{home}/lib"]
-    subprocess.run(
-        ["c++", *flags, Path(__file__).with_suffix(".cpp"), "-lc10", "-ltorch_cpu", "-o", f"{folder}/gpu.so"],
-        check=True,
-    )
+    source = Path(__file__).with_suffix(".cpp")
+    subprocess.run(["c++", *flags, source, "-lc10", "-ltorch_cpu", "-o", f"{folder}/gpu.so"], check=True)
     native = ctypes.PyDLL(f"{folder}/gpu.so")
 
 import torch
@@ -29,6 +29,7 @@ from triton.runtime.interpreter import GridExecutor
 GPU = torch.device("cuda", 0)
 INDEXING = {"index", "index_put_", "_index_put_impl_"}  # which take indices from the host too
 WAITING = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "unique_consecutive", "_unique2", "bincount"}
+NO_NUMBERS = {"remainder", "fmod"}  # whose tensor forms get numbers from torch, but refuse them from Python
 state = types.SimpleNamespace(sync_mode="default", capturing=None)
 
 
@@ -45,13 +46,18 @@ def _relabel(tensors, gpu):
         native.relabel(ctypes.c_void_p(tensor._cdata), gpu)
 
 
+def _callers_level():
+    frames = enumerate(traceback.walk_stack(sys._getframe(1)), 1)
+    return next(level for level, (frame, _) in frames if not frame.f_code.co_filename.startswith((__file__, str(home))))
+
+
 def _wait(*_):
     if state.capturing is not None:
         raise RuntimeError("operation not permitted when stream is capturing")
     if state.sync_mode == "error":
         raise RuntimeError("called a synchronizing CUDA operation")
     if state.sync_mode == "warn":
-        warnings.warn("called a synchronizing CUDA operation", stacklevel=2)
+        warnings.warn("called a synchronizing CUDA operation", stacklevel=_callers_level())
 
 
 def _run(op, *args, **kwargs):
@@ -60,7 +66,7 @@ def _run(op, *args, **kwargs):
     if name == "copy_":
         waits = len(here) == 1 and not any(args[2:]) and args[0].numel()
     elif name in INDEXING:
-        waits = on_host or any(x.dtype == torch.bool for x in _tensors(args[1]))
+        waits = on_host or (name != "index" and any(x.dtype == torch.bool for x in _tensors(args[1])))
         on_host = [x for x in on_host if x.is_floating_point() or x is args[0]]
     else:
         waits = name in WAITING or (name == "repeat_interleave" and "output_size" not in kwargs)
@@ -70,6 +76,8 @@ def _run(op, *args, **kwargs):
         _wait()
     if state.capturing is not None and op._schema.is_mutable:
         return state.capturing.append(lambda: _run(op, *args, **kwargs)) or kwargs.get("out", args[0])
+    if name in NO_NUMBERS:
+        args = [torch.tensor(x) if isinstance(x, int | float) and "Tensor" in op._overloadname else x for x in args]
     kwargs |= {"device": torch.device("cpu")} if "device" in kwargs else {}
     if name in ("mm", "bmm") and isinstance(args[-1], torch.dtype):  # a form that only a GPU has
         return (args[0].to(args[2]) @ args[1].to(args[2])).to(args[2])

@@ -30,8 +30,9 @@ def write_checkpoint(
     `describe` runs on rank 0, and adds the other files.
     """
     try:
+        writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # type: ignore[attr-defined,unused-ignore]
         with without_ranks():
-            dcp.save(tensors, storage_writer=dcp.FileSystemWriter(folder), no_dist=ranks.world_size == 1)  # type: ignore[attr-defined,unused-ignore]
+            dcp.save(tensors, storage_writer=writer, process_group=ranks.group, no_dist=ranks.world_size == 1)  # type: ignore[attr-defined,unused-ignore]
     except dcp.CheckpointException as failure:  # type: ignore[attr-defined,unused-ignore]
         error = next(iter(failure.failures.values()))[0]
         raise OSError(str(error.__context__ if isinstance(error.__context__, OSError) else error)) from None

@@ -1,16 +1,25 @@
 """A run's checkpoints: publishing them atomically, keeping the newest few, and finding one to resume from."""
 
+import contextvars
 import shutil
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+
+from torch import Tensor
 
 from ...files import DRAFT, remove
 from ...models.errors import ModelError
 from ...models.formats.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, list_checkpoints
+from ...models.limits import available_memory
 from ...utils.errors import UserError
 from ...utils.ranks import Ranks
 from .checkpoint import open_checkpoint
+from .shards import local
+
+Tensors = dict[str, Tensor]
 
 
 def newest_checkpoint(run_folder: Path, ranks: Ranks, say: Callable[[str], None]) -> Checkpoint | None:
@@ -59,6 +68,35 @@ def publish_checkpoint(run_folder: Path, step: int, keep: int, ranks: Ranks, wri
         ) from error
     ranks.on_main(prune)
     return final
+
+
+class Publisher:
+    """Publishes one checkpoint at a time, from a copy in host memory, while training goes on."""
+
+    def __init__(self, run_folder: Path, ranks: Ranks) -> None:
+        self._folder, self._ranks = run_folder, ranks.aside()
+        self._thread, self._latest = ThreadPoolExecutor(1), list[Future[Path]]()
+
+    def start(self, step: int, keep: int, tensors: Tensors, write: Callable[[Tensors, Ranks, Path], None]) -> None:
+        """If a machine has no room for the copy, training waits."""
+        self.wait()
+        ranks, size = self._ranks, sum(local(x).nbytes for x in tensors.values())
+        has_room = all(ranks.gather(2 * size * ranks.local_size < available_memory()))
+        staged = {key: x.to("cpu", copy=True) for key, x in tensors.items()} if has_room else tensors
+        publish = partial(publish_checkpoint, self._folder, step, keep, ranks, partial(write, staged, ranks))
+        self._latest = [self._thread.submit(contextvars.copy_context().run, publish)]
+        if not has_room:
+            self.wait()
+
+    def has_failed(self) -> bool:
+        return any(job.done() and job.exception() for job in self._latest)
+
+    def wait(self) -> Path | None:
+        """The latest checkpoint, or its error."""
+        return self._latest[0].result() if self._latest else None
+
+    def close(self) -> None:
+        self._thread.shutdown()
 
 
 def _holds_other_files(checkpoint: Path) -> bool:

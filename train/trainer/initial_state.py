@@ -71,9 +71,8 @@ class InitialState(Carry[StateSettings]):
             return carry
         zero = recipe.new_carry(len(rows))
         if s.initial_state == "passed":
-            dropped = torch.tensor(
-                [recipe.rng(step, row).random() < s.state_dropout for row in rows], device=recipe.device
-            )
+            dropped = torch.tensor([recipe.rng(step, row).random() < s.state_dropout for row in rows])
+            dropped = dropped.to(recipe.device, non_blocking=True)
             return map_tensors(lambda x, kept: x.where(dropped.view(-1, *[1] * (x.dim() - 1)), kept), zero, carry)
         if s.initial_state == "noise" and "moments" in recipe.memory:
             return draw_noise(recipe.memory["moments"], zero, [recipe.rng(step, row) for row in rows])
@@ -117,5 +116,6 @@ def draw_noise(moments: Tensor, zero: Any, generators: list[np.random.Generator]
     ):
         mean, square = own.view(2, -1, 1)
         noise = torch.from_numpy(np.stack([rng.standard_normal(x.shape[1:], dtype=np.float32) for rng in generators]))
-        named[name] = (mean + (square - mean.square()).clamp_min(0).sqrt() * noise).view_as(named[name]).to(named[name])
+        drawn = mean + (square - mean.square()).clamp_min(0).sqrt() * noise
+        named[name] = drawn.view_as(named[name]).to(named[name], non_blocking=True)
     return from_named(named, zero)

@@ -24,7 +24,7 @@ class Lanes(Rows[Any]):
     Data with loss masks is packed instead, if its documents are reset and no state is carried.
     """
 
-    honours_masks = True
+    honours_masks = thread_safe = True
     _packs: Sequence[tuple[int, int]] = ()
 
     def __init__(

@@ -24,8 +24,9 @@ from ...utils.metrics import read_series
 from ...utils.ranks import Ranks
 from .branch import find_trunk, open_trunk
 from .checkpoints import newest_checkpoint
-from .dry_run import describe_model, describe_plan, describe_ranks, require_room
+from .dry_run import describe_model, describe_plan, describe_ranks
 from .loop import Loop
+from .memory import require_room
 from .recipe import Recipe
 from .resolve import resolve
 from .run_folder import claim_outputs, describe_run, lock_folder, read_record, refuse_lesser_model
@@ -64,6 +65,7 @@ def run(recipe_class: type[Recipe[Any]], given: Mapping[str, Any], argv: Sequenc
     with contextlib.ExitStack() as held:
         with (
             _stop_signals(ranks.launched) as stop_requested,
+            _deterministic() if settings.standard.deterministic else contextlib.nullcontext(),
             ranks.connect(recipe.device, always=settings.strategy != "ddp"),
         ):
             ranks.on_main(lambda: held.enter_context(lock_folder(settings.folder)))
@@ -164,6 +166,7 @@ def _introduction(recipe: Recipe[Any]) -> str:
     s = recipe.settings
     origin = "a branch" if s.standard.branch_from else "pre-trained" if recipe.plan.pretrained else "from scratch"
     engine = f"deepspeed ZeRO-{s.zero_stage}" if s.strategy == "deepspeed" else s.strategy
+    engine += f" in groups of {s.shards(recipe.ranks)}" if s.standard.hsdp else ""
     return (
         f"{describe_model(recipe.plan.model)}, {origin}\n"
         f"Backend: {_BACKENDS[default_backend(recipe.device)]}; {s.precision}; {engine}; "
@@ -184,6 +187,17 @@ def _report(recipe: Recipe[Any], shortfall: str | None) -> None:
     if shortfall:
         recipe.say(shortfall)
     recipe.say(f"The model, its metrics and plots are in {folder}")
+
+
+@contextlib.contextmanager
+def _deterministic() -> Iterator[None]:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # without which torch may refuse cuBLAS
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
 
 
 @contextlib.contextmanager

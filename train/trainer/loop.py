@@ -6,7 +6,7 @@ import shutil
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,10 +18,12 @@ from ...models.formats.checkpoint import FROZEN, Checkpoint, list_checkpoints
 from ...models.formats.folder import write_description
 from ...models.lora import stored_adapters
 from ...utils.errors import UserError
+from ...utils.ranks import Ranks
 from .carry import CarryStore
 from .checkpoint import write_checkpoint
-from .checkpoints import publish_checkpoint
+from .checkpoints import Publisher
 from .engines import engine_class
+from .prefetch import Prefetcher
 from .recipe import Recipe
 
 
@@ -51,6 +53,7 @@ class Loop:
         self.progress = Progress(**checkpoint.progress) if checkpoint else Progress()
         self.flops_per_token = recipe.plan.flops_per_token(self.settings.seq_length)
         self._frozen_saved = checkpoint is not None and checkpoint.folder.parent.parent == self.settings.folder
+        self._batches, self._publisher = Prefetcher(recipe), Publisher(self.settings.folder, self.ranks)
         if checkpoint:
             self.carry.restore(checkpoint)
             for key in checkpoint.shapes("memory/"):
@@ -58,9 +61,18 @@ class Loop:
 
     def run(self, stop_requested: Callable[[], bool]) -> bool:
         """Train to the last step, or until any rank asks to stop. Returns whether the last step was reached."""
+        with closing(self._batches), closing(self._publisher):
+            finished = self._train(stop_requested)
+            saved = self._publisher.wait()
+        if not finished:
+            step = self.progress.step
+            self.recipe.say(f"Stopped by a signal after step {step}, saved in {saved}. The same command resumes.")
+        return finished
+
+    def _train(self, stop_requested: Callable[[], bool]) -> bool:
         recipe, settings, progress = self.recipe, self.settings, self.progress
         if progress.step == recipe.total_steps and not self.ranks.on_main(lambda: list_checkpoints(settings.folder)):
-            publish_checkpoint(settings.folder, progress.step, 0, self.ranks, self._save)  # a branch with nothing to do
+            self._save(keep=0)  # a branch with nothing to do
         while progress.step < recipe.total_steps:
             step = progress.step = progress.step + 1
             recipe.log(step, self._update(step))
@@ -70,19 +82,20 @@ class Loop:
             always = last or recipe.milestone(step)
             if always or _due(step, settings.eval_every):
                 self._evaluate(step)
-            stopping = not last and bool(self.ranks.sum(torch.tensor(int(stop_requested()))))
+            # A failed write ends the run as a signal does, since saving begins by raising its error.
+            asked = stop_requested() or self._publisher.has_failed()
+            stopping = not last and bool(self.ranks.sum(torch.tensor(int(asked))))
             if always or stopping or (_due(step, settings.save_every) and not progress.bad_steps):
-                saved = publish_checkpoint(settings.folder, step, settings.keep_checkpoints, self.ranks, self._save)
-                if stopping:
-                    recipe.say(f"Stopped by a signal after step {step}, saved in {saved}. The same command resumes.")
-                    return False
+                self._save(settings.keep_checkpoints)
+            if stopping:
+                return False
         return True
 
     def _update(self, step: int) -> dict[str, float]:
         recipe, engine, ranks = self.recipe, self.engine, self.ranks
         recipe.before_update(step)
         started = time.perf_counter()
-        batches = [recipe.batch(step, rows) for rows in self.micro_batches]
+        batches = [self._batches(step, rows) for rows in self.micro_batches]
         loading = time.perf_counter() - started
         sizes = [[float(recipe.count(batch)), batch.input_ids.numel()] for batch in batches]
         count, tokens = (ranks.sum(torch.tensor(sizes, dtype=torch.float64).sum(0)) / self._sharing).tolist()
@@ -130,6 +143,7 @@ class Loop:
         step, streak = self.progress.step, self.progress.bad_steps
         self.recipe.say(f"warning: step {step} has a non-finite gradient and was skipped")
         if streak >= self.settings.max_bad_steps:
+            self._publisher.wait()
             saved = list_checkpoints(self.settings.folder)
             kept = f"The last good checkpoint, {saved[-1]}, is intact" if saved else "No checkpoint was saved yet"
             raise UserError(
@@ -145,24 +159,28 @@ class Loop:
             self.recipe.tracker.log(step, metrics)
             self.recipe.say(f"step {step}: {summarise(metrics)}")
 
-    def _save(self, folder: Path) -> None:
-        self.ranks.on_main(self.recipe.tracker.sync)
+    def _save(self, keep: int) -> None:
+        self._publisher.wait()
         memory = {f"memory/{name}": tensor for name, tensor in self.recipe.memory.items()}
-        tensors = self.engine.state() | self.carry.state() | memory
-        if adapters := stored_adapters(self.recipe.plan.model):
-            frozen = {key: tensors.pop(key) for key in sorted(self.engine.frozen() & tensors.keys())}
-            if not self._frozen_saved:
-                with self.ranks.publishing(self.settings.folder / FROZEN) as draft:
-                    write_checkpoint(draft, frozen, {}, self.ranks)
-                self._frozen_saved = True
+        tensors, run = self.engine.state() | self.carry.state() | memory, self.settings.folder
+        progress, description = dataclasses.asdict(self.progress), self.engine.module.description()
+        adapters = stored_adapters(self.recipe.plan.model)
+        frozen = sorted(self.engine.frozen() & tensors.keys()) if adapters else []
+        first, self._frozen_saved = not self._frozen_saved, True
+        tensors = {key: x for key, x in tensors.items() if first or key not in frozen}
 
-        def describe() -> None:
-            write_description(folder, self.engine.module.description())
-            shutil.copyfile(
-                self.settings.folder / "run.json", folder / "run.json"
-            )  # for a branch, wherever it is moved
+        def describe(folder: Path) -> None:
+            self.recipe.tracker.sync()
+            write_description(folder, description)
+            shutil.copyfile(run / "run.json", folder / "run.json")  # for a branch, wherever it is moved
 
-        write_checkpoint(folder, tensors, dataclasses.asdict(self.progress), self.ranks, describe, adapters)
+        def write(tensors: dict[str, Tensor], ranks: Ranks, folder: Path) -> None:
+            if adapters and first:
+                with ranks.publishing(run / FROZEN) as draft:
+                    write_checkpoint(draft, {key: tensors.pop(key) for key in frozen}, {}, ranks)
+            write_checkpoint(folder, tensors, progress, ranks, lambda: describe(folder), adapters)
+
+        self._publisher.start(self.progress.step, keep, tensors, write)
 
     def _first_weight(self, name: str) -> Tensor:
         self._seed(1, zlib.crc32(self.recipe.plan.model.stored_name(name).encode()))

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from ...eval.scoring.held_out import metrics_by_source, tally_rows, tile
 from ...models.base import IGNORE, LanguageModel, watching_losses
 from ...models.bptt import backward_windows
-from ...models.state import to
+from ...models.state import map_tensors
 from ...utils.data import Corpus
 from ...utils.data.mixture import sources_of
 from .engines import Engine
@@ -38,8 +38,16 @@ class Batch:
     extra: Mapping[str, Tensor] = field(default_factory=dict)
 
     def to(self, device: torch.device) -> "Batch":
-        extra = {name: tensor.to(device) for name, tensor in self.extra.items()}
-        return Batch(*to((self.input_ids, self.targets, self.reset), device), extra)
+        return self._map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
+
+    def pinned(self, device: torch.device) -> "Batch":
+        """In memory from which `device` copies while it computes."""
+        with torch.cuda.device(device):  # a new thread would start a context on the first GPU
+            return self._map(lambda tensor: tensor.contiguous().pin_memory() if tensor.is_cpu else tensor)
+
+    def _map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
+        extra = {name: function(tensor) for name, tensor in self.extra.items()}
+        return Batch(*map_tensors(function, (self.input_ids, self.targets, self.reset)), extra)
 
 
 class Loss(NamedTuple):
@@ -81,10 +89,15 @@ class Rows(Part[S]):
     """Which tokens each update reads."""
 
     honours_masks = False  # whether its targets leave out what `Corpus.ignored` marks
+    thread_safe = False  # whether another thread may call `batch` during an update
 
     def batch(self, step: int, rows: range) -> Batch:
         """These rows of the update's global batch."""
         raise NotImplementedError
+
+    def workers(self) -> int:
+        """The threads that make batches ahead. On a CPU they would only take the model's cores."""
+        return int(self.thread_safe and self.recipe.device.type == "cuda")
 
     def continues(self, step: int) -> bool:
         """Whether each row goes on with the text that it had in the update before."""

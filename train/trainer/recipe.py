@@ -81,6 +81,7 @@ class Recipe(Generic[S]):
         s = settings.standard
         needs = {
             "--strategy deepspeed": (s.strategy == "deepspeed", ["zero_stage"]),
+            "--strategy fsdp": (s.strategy == "fsdp", ["hsdp"]),
             "--lr-schedule wsd": (s.lr_schedule == "wsd", ["decay_steps"]),
             "--optimizer adamw or muon": (s.optimizer in ("adamw", "muon"), ["beta1", "beta2", "adam_eps"]),
             "--lora-rank": (s.lora_rank is not None, ["lora_alpha", "lora_targets"]),
@@ -141,6 +142,7 @@ class Recipe(Generic[S]):
     # Hooks. Each is the method of the same name in parts.py, unless a subclass writes its own.
 
     batch = _of("rows", Rows.batch)
+    workers = _of("rows", Rows.workers)
     continues = _of("rows", Rows.continues)
     milestone = _of("rows", Rows.milestone)
     planned_steps = _of("rows", Rows.planned_steps)

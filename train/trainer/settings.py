@@ -13,10 +13,12 @@ from ...models.limits import MAX_BATCH, MAX_LENGTH, MAX_WIDTH
 from ...utils.cli import Count, flag, require_between
 from ...utils.data import DataSettings
 from ...utils.errors import UserError
+from ...utils.ranks import Ranks
 
 _ADDED = (
     "config", "branch_from", "max_tokens", "optimizer", "decay_steps", "lora_rank", "lora_alpha", "lora_targets",
-    "plot_format", "profile", "data_weights", "chat_template", "loss_masks", "context_parallel",
+    "plot_format", "profile", "data_weights", "chat_template", "loss_masks", "context_parallel", "hsdp",
+    "deterministic",
 )  # fmt: skip
 
 
@@ -81,6 +83,8 @@ class TrainSettings(DataSettings):
 
     strategy: Literal["ddp", "fsdp", "deepspeed"] = "ddp"
     """How ranks share the work."""
+    hsdp: bool = False
+    """With fsdp, shard within each machine only, so that only gradients cross the network."""
     context_parallel: int = 1
     """This many ranks share each row, a segment each. Without a launcher they are started on this machine."""
     zero_stage: Literal[0, 1, 2, 3] = 2
@@ -93,6 +97,8 @@ class TrainSettings(DataSettings):
     """Keep optimiser state and sharded weights in host memory (fsdp, ZeRO 1 to 3)."""
     compile: bool = False
     """Run each block through torch.compile."""
+    deterministic: bool = False
+    """Use only those of torch's algorithms that repeat bit for bit. Attention on a GPU needs it to resume exactly."""
     device: Literal["cpu", "cuda"] | None = None
     """Default: cuda if there is a GPU."""
     threads: int | None = None
@@ -127,7 +133,7 @@ class TrainSettings(DataSettings):
         | {"max_bad_steps", "strategy", "zero_stage", "activation_checkpointing", "offload", "compile", "device"}
         | {"threads", "local_rank", "save_every", "keep_checkpoints", "eval_every", "eval_tokens", "eval_batch_size"}
         | {"wandb", "run_name", "plot_format", "profile", "dry_run", "config", "max_tokens", "decay_steps"}
-        | {"context_parallel"}
+        | {"context_parallel", "hsdp", "deterministic"}
     )
     # Fields that belong to one run, and that a branch or a repeat does not take from it.
     own: ClassVar[frozenset[str]] = frozenset({"run_name"})
@@ -142,8 +148,8 @@ class TrainSettings(DataSettings):
         "Data": f"data_weights {DataSettings.sections['Data']}",
         "Optimiser": "optimizer lr_schedule warmup_steps decay_steps min_lr_ratio beta1 beta2 adam_eps weight_decay "
         "grad_clip max_bad_steps",
-        "Machines and memory": "micro_batch_size accumulation_steps strategy context_parallel zero_stage precision "
-        "activation_checkpointing offload compile device threads local_rank",
+        "Machines and memory": "micro_batch_size accumulation_steps strategy hsdp context_parallel zero_stage "
+        "precision activation_checkpointing offload compile deterministic device threads local_rank",
         "Checkpoints and reports": "save_every keep_checkpoints eval_every eval_tokens eval_batch_size plot_format "
         "profile wandb run_name",
     }
@@ -212,6 +218,10 @@ class TrainSettings(DataSettings):
     @property
     def shards_optimizer(self) -> bool:
         return self.strategy == "fsdp" or (self.strategy == "deepspeed" and self.zero_stage > 0)
+
+    def shards(self, ranks: Ranks) -> int:
+        """The ranks among which an engine divides what it shards."""
+        return ranks.local_size if self.hsdp and self.strategy == "fsdp" else ranks.world_size
 
     @property
     def device_kind(self) -> Literal["cpu", "cuda"]:

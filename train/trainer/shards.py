@@ -12,12 +12,12 @@ class Shard:
     def __init__(self, parameter: Any) -> None:
         self._group, self.rows = None, slice(None)
         if hasattr(parameter, "device_mesh"):
-            if len(parameter.placements) != 1 or not parameter.placements[0].is_shard(0):
+            *copies, last = parameter.placements
+            if not (last.is_shard(0) and all(copy.is_replicate() for copy in copies)):
                 raise ValueError(f"this optimiser takes parameters sharded by rows only, not {parameter.placements}")
-            mesh, self._length = parameter.device_mesh, parameter.shape[0]
-            most = -(-self._length // mesh.size())
-            self._group = mesh.get_group()
-            self.rows = slice(most * mesh.get_local_rank(), most * (mesh.get_local_rank() + 1))
+            mesh, axis, self._length = parameter.device_mesh, len(copies), parameter.shape[0]
+            most, place = -(-self._length // mesh.size(axis)), mesh.get_local_rank(axis)
+            self._group, self.rows = mesh.get_group(axis), slice(most * place, most * (place + 1))
 
     def sum(self, values: Tensor) -> Tensor:
         if self._group is not None:

@@ -6,6 +6,7 @@ import math
 import os
 import re
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal
@@ -30,7 +31,7 @@ class Tracker:
         self.picture = settings.folder / f"loss.{settings.standard.plot_format}"
         self._bar: tqdm[Any] | None = None
         self._wandb: Any = None
-        self._unwritten = b""
+        self._unwritten, self._writing = b"", threading.Lock()  # a checkpoint's thread writes too
         self._loss_file: Path | None = None
 
     def copy_losses_to(self, file: Path) -> None:
@@ -87,9 +88,8 @@ class Tracker:
         if self._bar is None:
             return
         line = {"step": step, **metrics}
-        self._unwritten += _encode(line)
         with contextlib.suppress(OSError):  # tried again with the next line, and reported by the next checkpoint
-            self._write()
+            self._write(_encode(line))
             if self._loss_file:
                 with self._loss_file.open("a") as file:
                     file.write(_loss_line(line))
@@ -110,7 +110,9 @@ class Tracker:
     def sync(self) -> None:
         """Put every line so far on the disk, as a checkpoint is about to vouch for them."""
         if self._bar is not None:
-            self._write(sync=True)
+            self._write()
+            with self._file.open("ab") as file:
+                os.fsync(file.fileno())
 
     def plot(self) -> None:
         folder = self._settings.folder
@@ -130,12 +132,12 @@ class Tracker:
                 self._wandb.finish(exit_code=int(ending != "finished"))
         self._bar = self._wandb = None
 
-    def _write(self, sync: bool = False) -> None:
-        with self._file.open("ab", buffering=0) as file:
-            while self._unwritten:
-                self._unwritten = self._unwritten[file.write(self._unwritten) :]
-            if sync:
-                os.fsync(file.fileno())
+    def _write(self, lines: bytes = b"") -> None:
+        with self._writing:
+            self._unwritten += lines
+            with self._file.open("ab", buffering=0) as file:
+                while self._unwritten:
+                    self._unwritten = self._unwritten[file.write(self._unwritten) :]
 
     @contextlib.contextmanager
     def _optional(self) -> Iterator[None]:

@@ -3,6 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from op_checks import LAYOUTS, assert_near, assert_summarises
+from torch.utils._pytree import tree_leaves
 from triton_checks import DEVICE, DTYPES, assert_agrees, interpreter_only, normal, on_triton, watch  # noqa: F401
 
 from longzoo.kernels.scan import gpu, selective_scan
@@ -43,15 +44,15 @@ def test_plain_steps_and_more_states_than_one_block():
     assert_agrees(selective_scan, tensors | {"delta": tensors["delta"].abs() / 10})
 
 
-@pytest.mark.parametrize("resets", [(), (31, 70)])
+@pytest.mark.parametrize("resets", [(), (63, 70)])
 def test_segments_run_side_by_side(watch, resets):  # noqa: F811
-    tensors = inputs(2, 99, 4, 2, groups=2)
-    tensors["reset"] = torch.isin(torch.arange(99), torch.tensor(resets)).expand(2, -1).clone()
+    tensors = inputs(2, 147, 2, 2)
+    tensors["reset"] = torch.isin(torch.arange(147), torch.tensor(resets)).expand(2, -1).clone()
     assert_agrees(selective_scan, tensors | {"A": tensors["A"] / 4}, delta_softplus=True)
-    assert not watch.launches or ("backward", 2 * 2 * 4) in watch.launches
+    assert not watch.launches or ("backward", 2 * 3) in watch.launches
 
 
-@pytest.mark.parametrize("length", [5, 99])
+@pytest.mark.parametrize("length", [5, 131])
 def test_summaries(length):
     assert_summarises({name: x.to(DEVICE) for name, x in inputs(2, length, 4, 2, groups=2).items()}, "triton")
 
@@ -103,3 +104,18 @@ def test_pieces_equal_one_pass():
         return torch.cat(pieces, 1), state
 
     assert_agrees(in_pieces, inputs(1, 25, 5, 2))
+
+
+@pytest.mark.parametrize(("rows", "passes"), [(8, 20.8), (32, 14.4)])
+def test_memory_traffic_in_passes_over_one_input(rows, passes, monkeypatch):
+    """Each launch counts all its arguments once, and backward's partial sums are read again."""
+    moved = []
+
+    def count(kernel, _, __, *arguments, **constants):
+        sizes = [x.nbytes for x in tree_leaves(arguments) if isinstance(x, torch.Tensor)]
+        moved.extend(sizes + sizes[-2:] * (kernel is gpu.kernels.backward))
+
+    monkeypatch.setattr(gpu, "launch", count)
+    monkeypatch.setattr("longzoo.kernels.runtime.gpu.launch", count)
+    pytest.importorskip("gpu_workloads").run_scan(torch.bfloat16, rows, 2048, 1536, train=True)
+    assert 11 < sum(moved) / (rows * 2048 * 1536 * 2) < passes

@@ -4,9 +4,14 @@ import shutil
 import signal
 
 import pytest
+import torch
 from launch import read_metrics, run_script, updates
 from probe_recipe import as_argument, run
 from run_checks import PROBE, assert_alike, assert_identical
+from zoo import saved
+
+from longzoo import fit
+from longzoo.train.lm import LanguageModelling
 
 ENGINES = {
     "ddp": [[], ["--activation-checkpointing"]],
@@ -57,6 +62,41 @@ def test_two_ranks_match_one_and_resume(corpus, tmp_path, strategy):
     rounded, exact = (read_metrics(tmp_path / name)[-1]["eval_loss"] for name in ("bf16", "one"))
     assert rounded != exact
     assert rounded == pytest.approx(exact, rel=2e-2)
+
+
+def test_hsdp_on_two_machines_matches_one_rank_and_resumes(corpus, tmp_path):
+    def place(rank):
+        return {"RANK": rank, "WORLD_SIZE": 4, "LOCAL_RANK": rank % 2, "LOCAL_WORLD_SIZE": 2}
+
+    def flags(name, steps=6):
+        return [*hard_run(corpus, steps), "--optimizer", "muon", "--output-dir", tmp_path / name]
+
+    runs = [[*flags(*own), "--strategy", "fsdp", "--hsdp"] for own in (["unbroken"], ["resumed", 3], ["resumed"])]
+    assert "fsdp in groups of 2" in run_script(PROBE, as_argument(*runs), ranks=4, rank_env=place).stdout
+    run(*flags("one"))
+    assert_alike(tmp_path / "unbroken", tmp_path / "one")
+    assert_identical(tmp_path / "resumed", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "mamba3", "qwen3.5", "ramba", "megabyte"])
+def test_fsdp_holds_one_block_in_bfloat16_and_rounds_nothing_that_ddp_does_not(kind, corpus, tmp_path):
+    model, held = saved(kind, tmp_path / "model"), []
+
+    class Watched(LanguageModelling):
+        def backpropagate(self, engine, *rest):
+            def look(*_):
+                whole = {name: x for name, x in engine.module.named_parameters() if type(x) is torch.nn.Parameter}
+                held.append({name for name, x in whole.items() if x.dtype == torch.bfloat16})
+
+            with engine.module.blocks()[-1].register_forward_hook(look, prepend=True):
+                return super().backpropagate(engine, *rest)
+
+    options = dict(script=Watched, seq_length=16, global_batch_size=2, max_steps=2, warmup_steps=0, sample_tokens=0)
+    options |= dict(precision="bf16-mixed", eval_tokens=32)
+    ddp, fsdp = (fit(model, corpus, strategy=way, output_dir=tmp_path / way, **options) for way in ("ddp", "fsdp"))
+    assert_alike(fsdp.folder, ddp.folder)
+    last = {x.weight for x in fsdp.model.blocks()[-1].modules() if isinstance(x, torch.nn.Linear)}
+    assert held[-1] == {name for name, x in fsdp.model.named_parameters() if x in last} != held[0]
 
 
 @pytest.mark.parametrize("strategy", ["fsdp", "deepspeed"])

@@ -3,16 +3,18 @@
 import json
 import math
 import sys
+import time
 
 import pytest
 import torch
 from launch import read_metrics, run_script, settings_of, updates
 from probe_recipe import as_argument, run
-from run_checks import PROBE, refusal
+from run_checks import PROBE, assert_identical, refusal
 
-from longzoo import load_model
+from longzoo import fit, load_model
 from longzoo.eval.scoring.held_out import tile
 from longzoo.train.mamba_infinite import MambaInfinite, main
+from longzoo.train.trainer.lanes import Lanes
 from longzoo.utils.data import DataSettings, load_corpus
 from longzoo.utils.errors import UserError
 from longzoo.utils.ranks import Ranks
@@ -120,7 +122,8 @@ def test_validation_equals_one_pass_over_the_text(corpus, tmp_path):
 def test_threads_are_divided_among_local_ranks(monkeypatch):
     asked = []
     monkeypatch.setattr(torch, "set_num_threads", asked.append)
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(16)), raising=False)
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(64)), raising=False)
+    monkeypatch.setattr("longzoo.utils.ranks.cpu_count", lambda: 16)  # a container's quota
     for name, value in {"RANK": "1", "WORLD_SIZE": "8", "LOCAL_WORLD_SIZE": "4", "OMP_NUM_THREADS": "1"}.items():
         monkeypatch.setenv(name, value)
     Ranks.detect().claim_device("cpu")
@@ -131,7 +134,7 @@ def test_a_dry_run_writes_nothing(tmp_path, capsys):
     main(["--preset", "paper", "--dry-run", "--output-dir", str(tmp_path / "run")])
     said = capsys.readouterr().out
     assert "2,768,345,600 parameters" in said
-    assert f"8,192 per update, {400 * 8192:,} in all" in said
+    assert f"524,288 per update, {400 * 8 * 65_536:,} in all" in said
     assert f"optimiser state: {8 * 2_768_345_600 / 2**30:.2f} GiB" in said
     assert not (tmp_path / "run").exists()
 
@@ -158,3 +161,22 @@ def test_wandb_offline_receives_the_metrics(corpus, tmp_path):
 def test_a_missing_extra_is_named(corpus, tmp_path, capsys, monkeypatch, package, flags):
     monkeypatch.setitem(sys.modules, package, None)
     assert f"'.[{package}]'" in refusal(capsys, run, "--data", corpus, "--output-dir", tmp_path, *flags)
+
+
+def test_batches_are_made_ahead_once_each_and_never_past_a_milestone(corpus, tmp_path, monkeypatch):
+    made, batch = [], Lanes.batch
+    monkeypatch.setattr(Lanes, "workers", lambda self: 2)
+    monkeypatch.setattr(Lanes, "milestone", lambda self, step: step == 3)
+    monkeypatch.setattr(Lanes, "batch", lambda self, step, rows: made.append(step) or batch(self, step, rows))
+
+    def wait_for_the_threads(self, step, *_):
+        while len(made) < (expected := 3 if step <= 3 else 5):
+            time.sleep(0.01)
+        assert sorted(made) == list(range(1, expected + 1))
+        return {}
+
+    monkeypatch.setattr(Lanes, "after_update", wait_for_the_threads)
+    options = dict(seq_length=8, global_batch_size=2, max_steps=5, warmup_steps=0, sample_tokens=0, eval_tokens=8)
+    ahead = fit("mamba-tiny", corpus, output_dir=tmp_path / "ahead", **options)
+    monkeypatch.undo()
+    assert_identical(ahead.folder, fit("mamba-tiny", corpus, output_dir=tmp_path / "in line", **options).folder)

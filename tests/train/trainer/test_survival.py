@@ -40,9 +40,9 @@ def test_a_run_killed_twice_ends_as_an_unbroken_one(corpus, tmp_path, ranks, opt
     again = [*flags, "--output-dir", folder, "--log-loss", tmp_path / "losses.txt"]
 
     job = Job(PROBE, as_argument([*again, "--stall-in-save", 12]), ranks=ranks)
-    wait_until(
+    wait_until(  # training goes on until the next checkpoint is due
         job,
-        lambda: len(updates(folder)) == 12 and any(folder.glob("checkpoints/.partial-step-00000012*/manifest.json")),
+        lambda: len(updates(folder)) == 16 and any(folder.glob("checkpoints/.partial-step-00000012*/manifest.json")),
     )
     job.kill()
     assert saved_steps(folder) == [4, 8]

@@ -31,6 +31,8 @@ class RowSettings(ModelSettings, ChunkSettings):
 
 
 class ChunkRows(Rows[RowSettings]):
+    thread_safe = True
+
     def outputs(self) -> list[Path]:
         return [self.settings.folder / RECORD]
 

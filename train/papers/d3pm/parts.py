@@ -32,6 +32,8 @@ class DiffusionPart(Part[Settings]):
 
 
 class NoisyRows(DiffusionPart, Rows[Settings]):
+    thread_safe = True
+
     def prepare(self) -> None:
         self.pieces = Pieces(self.recipe.train_data, self.settings.seq_length)
 
@@ -48,7 +50,8 @@ class NoisyRows(DiffusionPart, Rows[Settings]):
         phases = (self.recipe.rng(step).random() + GOLDEN_RATIO * torch.tensor(rows, dtype=torch.float64)) % 1
         t = 1 + (phases * self.process.timesteps).long()
         uniform = row_uniforms([self.recipe.rng(step, row) for row in rows], [s.seq_length] * len(rows), s.seq_length)
-        return Batch(self.process.corrupt(clean, t, uniform), clean.masked_fill(~mask, IGNORE), extra={"t": t})
+        extra = {"t": t} if mask.all() else {"t": t, "mask": mask}
+        return Batch(self.process.corrupt(clean, t, uniform), clean.masked_fill(~mask, IGNORE), extra=extra)
 
 
 class Denoising(DiffusionPart, Objective[Settings]):
@@ -63,7 +66,7 @@ class Denoising(DiffusionPart, Objective[Settings]):
 
     def loss(self, model: nn.Module, batch: Batch, carry: Any) -> Loss:
         noisy, t, mask = batch.input_ids, batch.extra["t"], batch.targets != IGNORE
-        logits = model(noisy, t=t, mask=None if mask.all() else mask).logits
+        logits = model(noisy, t=t, mask=batch.extra.get("mask")).logits
         losses = self.process.losses(logits, batch.targets.clamp(min=0), noisy, t, self.objective, self.coefficient)
         objective, cross_entropy, bound = (part.masked_fill(~mask, 0.0).sum() for part in losses)
         return Loss(objective, mask.sum(), metrics={"ce_loss": cross_entropy, "vb_loss": bound})

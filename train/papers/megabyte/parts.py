@@ -46,7 +46,7 @@ def block_at(draw: int, blocks: int, epochs: int | None, seed: int | None) -> in
 
 
 class Blocks(Rows[Settings]):
-    honours_masks = True
+    honours_masks = thread_safe = True
 
     def prepare(self) -> None:
         if self.settings.data_weights and not self.settings.shuffle:

@@ -12,7 +12,7 @@ from ....models.ramba.base import PiecewiseModel
 from ....utils.data import Corpus
 from ....utils.errors import UserError
 from ...trainer import Batch, Carry, Loss, NextToken, Recipe, Rows, Validation
-from .rows import Collator, Prefetcher
+from .rows import Collator
 from .settings import RambaSettings
 
 
@@ -22,7 +22,9 @@ class NeedleRows(Rows[RambaSettings]):
         if s.continue_training and not list_checkpoints(s.folder):
             raise UserError(f"--continue-training: {s.folder} holds no checkpoint; drop the flag to start a run")
         self.collator = Collator(s, recipe.tokenizer, recipe.train_data, recipe.valid_data)
-        self.prefetcher = Prefetcher(self.collator.batch, s.num_workers)
+
+    def workers(self) -> int:
+        return self.settings.num_workers
 
     def typical_data(self) -> Corpus | None:
         return None if self.collator.needles and self.recipe.tokenizer.adds_bos else super().typical_data()
@@ -34,7 +36,7 @@ class NeedleRows(Rows[RambaSettings]):
     def batch(self, step: int, rows: range) -> Batch:
         s = self.settings
         primes = s.task == "passkey" and step <= s.primer_steps < self.recipe.total_steps
-        return self.collator.primer(step, rows) if primes else self.prefetcher(step, rows)
+        return (self.collator.primer if primes else self.collator.batch)(step, rows)
 
 
 class PassedPieces(Carry[RambaSettings]):

@@ -1,8 +1,5 @@
 """The rows that train/ramba_passkey.py trains and validates on. Each depends on the seed and its place alone."""
 
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-
 import numpy as np
 import torch
 
@@ -106,20 +103,3 @@ class Collator:
         short = len(self.valid) < length
         text = gather_text(self.valid, length, rng) if short else self.valid.read(window * length, length)[0]
         return self._plant(text, rng, index)
-
-
-class Prefetcher:
-    """`make(step, rows)`, with the same rows of the next steps made ahead of time by `workers` threads."""
-
-    def __init__(self, make: Callable[[int, range], Batch], workers: int) -> None:
-        self._make, self._workers = make, workers
-        self._pool = ThreadPoolExecutor(workers) if workers else None
-        self._ahead: dict[tuple[int, range], Future[Batch]] = {}
-
-    def __call__(self, step: int, rows: range) -> Batch:
-        if self._pool is None:
-            return self._make(step, rows)
-        for later in range(step, step + self._workers + 1):
-            if (later, rows) not in self._ahead:
-                self._ahead[later, rows] = self._pool.submit(self._make, later, rows)
-        return self._ahead.pop((step, rows)).result()

@@ -144,16 +144,7 @@ class Engine:
         return (saved.empty(f"model/{self._stored(name)}") if saved else weights(name)).to(self.device)
 
     def _prepare(self, module: LanguageModel) -> LanguageModel:
-        """Wrap `forward` methods instead of modules, so that parameters keep their names."""
-        parts: list[Any] = [module, *module.blocks()]
-        for block in parts[1:]:
-            if self.settings.compile:
-                block.forward = torch.compile(block.forward)
-            if self.settings.activation_checkpointing:
-                block.forward = partial(_recomputed, block.forward)
-        if self.settings.precision == "bf16-mixed":
-            parts[0].forward = torch.autocast(self.device.type, torch.bfloat16)(module.forward)
-        return module.train()
+        return prepare(module, self.settings, self.device.type, self.settings.compile)
 
     def _restore(self, saved: Saved) -> None:
         for name, parameter in self._stored_weights():
@@ -174,6 +165,25 @@ class _WithSpare(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
+
+
+def prepare(module: LanguageModel, settings: TrainSettings, device: str, compile: bool) -> LanguageModel:
+    """Wrap `forward` methods instead of modules, so that parameters keep their names."""
+    parts: list[Any] = [module, *module.blocks()]
+    for block in parts[1:]:
+        if compile:
+            block.forward = torch.compile(block.forward)
+        if settings.activation_checkpointing:
+            block.forward = partial(_recomputed, block.forward)
+    if settings.precision == "bf16-mixed":
+        parts[0].forward = torch.autocast(device, torch.bfloat16)(module.forward)
+    return module.train()
+
+
+def narrow_weights(block: nn.Module, settings: TrainSettings) -> set[Tensor]:
+    """What FSDP2 gathers in bfloat16: the weights that autocast would round in any case."""
+    mixed = settings.strategy == "fsdp" and settings.precision == "bf16-mixed"
+    return {layer.weight for layer in block.modules() if mixed and isinstance(layer, nn.Linear)}
 
 
 def _recomputed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

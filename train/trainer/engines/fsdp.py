@@ -1,19 +1,21 @@
 """FSDP2: weights, gradients and optimiser state sharded over the ranks."""
 
 import warnings
+from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
-from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from ....models.base import named_weights
+from ....models.base import LanguageModel, named_weights
 from ....models.loading import ModelPlan
 from ....utils.errors import UserError
-from .base import Engine, MakeOptimizer, Saved, Weights
+from ..shards import Shard
+from .base import Engine, MakeOptimizer, Saved, Weights, narrow_weights
 
 
 class FsdpEngine(Engine):
@@ -34,10 +36,7 @@ class FsdpEngine(Engine):
             raise UserError(f"--strategy fsdp cannot shard the scalar {name}; give it the shape (1,), or use ddp")
         blanks = dict(named_weights(plan.model))
         module = self._prepare(plan.build(lambda name: torch.empty_like(blanks[name])))
-        mesh = init_device_mesh(self.device.type, (self.ranks.world_size,))
-        offload = CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if self.settings.offload else OffloadPolicy()
-        for unit in [*module.blocks(), module]:
-            fully_shard(unit, mesh=mesh, offload_policy=offload)
+        self._shard(module)
         self.model = self.module = module.to_empty(device="cpu" if self.settings.offload else self.device)
         self.optimizer = make_optimizer(self._trainable())
         if saved:
@@ -46,9 +45,35 @@ class FsdpEngine(Engine):
         for name, weight in named_weights(module):
             own, whole = weight.detach(), weights(name)
             if isinstance(own, DTensor):  # a buffer is whole on every rank
-                own, first = own.to_local(), self.ranks.rank * -(-len(whole) // self.ranks.world_size)
-                whole = whole[first : first + len(own)]
+                own, whole = own.to_local(), whole[Shard(own).rows]
             own.copy_(whole)
+
+    def _shard(self, module: LanguageModel) -> None:
+        """A unit has one type, so a block gathers its matrices in bfloat16 and leaves its other weights to the root."""
+        offload = CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if self.settings.offload else OffloadPolicy()
+        shard: Any = partial(fully_shard, mesh=self._mesh(), offload_policy=offload)
+        # The inputs are left alone: they hold the float32 residual and states.
+        halved = MixedPrecisionPolicy(torch.bfloat16, torch.float32, cast_forward_inputs=False)
+        exact = nn.ParameterList()
+        for block in module.blocks():
+            if narrow := narrow_weights(block, self.settings):
+                exact.extend(others := [x for x in block.parameters() if x not in narrow])
+                shard(block, mp_policy=halved, ignored_params=set(others))
+            else:
+                shard(block)
+        module.exact_weights = exact  # the root takes them for tied weights, and so gathers them in their blocks too
+        shard(module)
+        del module.exact_weights
+
+    def _mesh(self) -> DeviceMesh:
+        ranks, shards = self.ranks.world_size, self.settings.standard.shards(self.ranks)
+        if self.settings.standard.hsdp and len(sizes := sorted({*self.ranks.gather(shards)})) > 1:
+            raise UserError(
+                f"--hsdp needs as many ranks on each machine, but some have {sizes[0]} and some {sizes[-1]}"
+            )
+        if shards == ranks:
+            return init_device_mesh(self.device.type, (ranks,))
+        return init_device_mesh(self.device.type, (ranks // shards, shards), mesh_dim_names=("replicate", "shard"))
 
     def _whole(self, tensor: Tensor) -> Tensor:
         return cast(DTensor, tensor.detach()).full_tensor()

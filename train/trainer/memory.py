@@ -1,0 +1,142 @@
+"""The memory that a run needs on each rank, found without allocating any."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ...kernels.runtime.backend import assuming, default_backend
+from ...models.base import named_weights
+from ...models.layers.mixer import mixer_of
+from ...models.limits import MAX_LENGTH, require_memory
+from ...models.state import tensors
+from ...utils.errors import UserError
+from .engines.base import narrow_weights, prepare
+from .recipe import Recipe
+
+MOST_OPS = 200_000  # that are worth waiting for
+SMALL = 2**30  # activations below which a run does not stop to count them
+
+
+def require_room(recipe: Recipe[Any]) -> None:
+    """Refuse a run that is past the limits or, by our estimate, past the memory, before anything is allocated."""
+    s, ranks = recipe.settings, recipe.ranks
+    if recipe.row_length > MAX_LENGTH:
+        raise UserError(f"rows of {recipe.row_length:,} tokens are over the limit, {MAX_LENGTH:,}; lower --seq-length")
+    memory = estimate_memory(recipe, count=SMALL < _guess_activations(recipe) < 1024 * SMALL)
+    memory["batches (host)"] = 16 * s.rows_per_pass * (s.accumulation_steps or 1) * recipe.row_length
+    on_host = {name: size for name, size in memory.items() if "host" in name or recipe.device.type == "cpu"}
+    remedy = "lower --micro-batch-size, --seq-length or the model's size; --dry-run shows the parts"
+    require_memory(sum(on_host.values()) * ranks.local_size, "the run's tensors", remedy)
+    require_memory(sum(memory.values()) - sum(on_host.values()), "the run's tensors", remedy, recipe.device)
+
+
+def estimate_memory(recipe: Recipe[Any], count: bool = True) -> dict[str, float]:
+    """Bytes by purpose."""
+    s, model, ranks = recipe.settings, recipe.plan.model, recipe.settings.standard.shards(recipe.ranks)
+    stage = {"ddp": 0, "fsdp": 3, "deepspeed": s.zero_stage}[s.strategy]
+    whole = 4 * sum(parameter.numel() for parameter in model.parameters())
+    learning = {name: 4 * x.numel() for name, x in model.named_parameters() if x.requires_grad}
+    trained, optimizer = sum(learning.values()), s.standard.optimizer
+    moments = {"sgd": 0, "adafactor": 0}.get(optimizer, 2) * trained  # Adafactor's are vectors
+    moments -= sum(size for name, size in learning.items() if optimizer == "muon" and model.role(name) == "matrix")
+    host, counted = " (host)" if s.offload else "", _count_activations(recipe) if count else None
+    memory = {
+        "weights" + (host if stage == 3 else ""): whole / (ranks if stage == 3 else 1),
+        "gradients" + (host if stage >= 2 else ""): trained / (ranks if stage >= 2 else 1),
+        "optimiser state" + host: moments / (ranks if stage >= 1 else 1),
+        "activations" + " (guessed from the widths)" * (not counted): counted or _guess_activations(recipe),
+    }
+    if model.fixed_state and (windows := recipe.row_length // s.seq_length) > 1:
+        memory["states between windows"] = windows * _size(model.zero_state(s.rows_per_pass, "meta"))
+    if shared := shared_bytes(recipe):
+        held = max(shared) if s.activation_checkpointing else sum(shared)
+        memory["other segments' summaries and keys"] = s.standard.context_parallel * held
+    if stage == 3:  # what no block gathers, and its gradient; two blocks, and two gradients on their way
+        sizes = [4 * sum(x.numel() for x in narrow_weights(block, s) or block.parameters()) for block in model.blocks()]
+        halved = s.strategy == "fsdp" and s.precision == "bf16-mixed"
+        memory["gathered weights"] = 2 * (whole - sum(sizes)) + (3 if halved else 4) * max(sizes)
+    return memory
+
+
+def shared_bytes(recipe: Recipe[Any]) -> list[int]:
+    """For each layer, what a rank gives each of its peers in one pass."""
+    s = recipe.settings
+    blocks = recipe.plan.model.blocks() if s.standard.context_parallel > 1 else []
+    itemsize = 2 if s.precision == "bf16-mixed" else 4
+    return [s.rows_per_pass * mixer_of(block).shared_bytes(s.segment_length, itemsize) for block in blocks]
+
+
+def _count_activations(recipe: Recipe[Any]) -> int | None:
+    """The most that one micro-batch holds, in a forward and backward pass on tensors that have shapes and no values.
+
+    None if the model needs the values, or has a loop over time in Python.
+    """
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    s, planned = recipe.settings, recipe.plan.model
+    narrow = {x for block in planned.blocks() for x in narrow_weights(block, s)}
+    blanks = {name: (x.shape, torch.bfloat16 if x in narrow else x.dtype) for name, x in named_weights(planned)}
+    backend = "triton" if s.device_kind == "cuda" else default_backend("cpu")
+    try:
+        with assuming(backend), FakeTensorMode(), torch.enable_grad():
+            model = recipe.plan.build(lambda name: torch.empty(blanks[name][0], dtype=blanks[name][1]))
+            prepare(model, s, "cpu", compile=False).caches_in_training = model.fixed_state
+            for parameter in model.parameters():
+                parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
+            ids = torch.zeros(s.rows_per_pass, s.segment_length, dtype=torch.int64)
+            with _Peak() as peak:
+                output = model(ids, targets=ids) if model.causal else model(ids, t=ids[:, 0])
+                (output.loss_sum if model.causal else output.logits.float().log_softmax(-1).sum()).backward()
+    except Exception:
+        return None
+    return int(peak.most)
+
+
+class _Peak(TorchDispatchMode):
+    """Follows the bytes of the tensors that are made under it."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.ops = self.held = self.most = 0
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.ops += op.namespace != "prim"
+        if self.ops > MOST_OPS:
+            raise TimeoutError
+        if op is torch.ops.aten._local_scalar_dense.default and args[0].constant is None:
+            return 0  # checks read the ids
+        results = op(*args, **kwargs or {})
+        for storage in _storages(results) - _storages((args, kwargs)):
+            self._add(storage.nbytes())
+            weakref.finalize(storage, self._add, -storage.nbytes())
+        return results
+
+    def _add(self, size: int) -> None:
+        self.held += size
+        self.most = max(self.most, self.held)
+
+
+def _storages(values: Any) -> set[torch.UntypedStorage]:
+    return {x.untyped_storage() for x in tree_leaves(values) if isinstance(x, Tensor)}
+
+
+def _guess_activations(recipe: Recipe[Any]) -> float:
+    """Twice the outputs of the blocks' matrices."""
+    s, model = recipe.settings, recipe.plan.model
+    shapes = [
+        [x.shape for name, x in block.named_parameters() if x.dim() == 2 and not name.endswith("A_log")]
+        for block in model.blocks()
+    ]
+    matrices = list(zip(shapes, model.block_strides(), strict=True))
+    widths = [2 * sum(shape[0] for shape in block) / stride for block, stride in matrices]
+    if s.activation_checkpointing:  # each block's input, in float32, and one block in full
+        widths = [max(widths), *(2 * block[0][1] / stride for block, stride in matrices if block)]
+    return float(s.rows_per_pass * s.segment_length * (2 if s.precision == "bf16-mixed" else 4) * sum(widths))
+
+
+def _size(state: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors(state))
