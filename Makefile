@@ -13,8 +13,10 @@ install: $(VENV)/.installed
 demo: $(VENV)/.installed
 	$(BIN)/torchrun train/mamba_infinite.py
 
-test: $(VENV)/.dev
+# The tests hide any GPU. With GPU=1, those that are written for one then run on it.
+test: $(VENV)/.dev $(VENV)/.oldest
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+	$(if $(GPU),LONGZOO_TEST_GPU=real $(BIN)/pytest)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -29,16 +31,10 @@ format: $(VENV)/.dev
 
 # Installs nothing: it runs in the checkout's environment if there is one, else in the machine's.
 DEVICE ?= cuda
-gpu-check: LONGZOO := PYTHONPATH="$(CURDIR)/$(LINK)$${PYTHONPATH:+:$$PYTHONPATH}" python3 -P -m longzoo
 gpu-check:
 	$(MAKE_LINK)
-	rm -rf runs/gpu-check/demos
-	$(LONGZOO) doctor --device $(DEVICE) --strict --dtypes bfloat16 float32
-	$(LONGZOO) bench-kernels --device $(DEVICE) --quick --output-dir runs/gpu-check/kernels
-	$(LONGZOO) bench-train --device $(DEVICE) --quick --output-dir runs/gpu-check/train
-	for script in mamba-infinite ramba-passkey amber d3pm megabyte; do \
-		$(LONGZOO) train $$script --device $(DEVICE) --max-steps 60 --output-dir runs/gpu-check/demos/$$script || exit; \
-	done
+	PYTHONPATH="$(CURDIR)/$(LINK)$${PYTHONPATH:+:$$PYTHONPATH}" python3 -P -m longzoo gpu-check --device $(DEVICE) \
+		$(if $(SMOKE),--smoke) $(if $(STEPS),--steps $(foreach step,$(STEPS),'$(step)')) $(if $(OUT_DIR),--output-dir '$(OUT_DIR)')
 
 $(VENV)/.installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv $(VENV)
@@ -47,4 +43,10 @@ $(VENV)/.installed: requirements.txt pyproject.toml
 
 $(VENV)/.dev: $(VENV)/.installed
 	$(BIN)/pip install --quiet -e ".[dev,deepspeed,wandb,eval]"
+	touch $@
+
+# Old releases that we support, beside the new ones, for tests/test_oldest.py.
+$(VENV)/.oldest: tests/oldest.txt | $(VENV)/.installed
+	rm -rf $(VENV)/oldest
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(VENV)/oldest -r tests/oldest.txt
 	touch $@

@@ -67,7 +67,7 @@ class CausalModel(LanguageModel):
             reset = None if reset is None else reset & mask
             targets = None if targets is None else targets.masked_fill(~mask, IGNORE)
         last_only = last_only and targets is None
-        context = Context(reset, mask, fresh=state is None and not split, split=split)
+        context = Context(reset, mask, fresh=state is None and not split, split=split, ids=input_ids)
         hidden, state = self.read(hidden, state, context, last_only, **options)
         return apply_head(self.lm_head, hidden[:, -1:] if last_only else hidden, state, targets)
 
@@ -138,6 +138,7 @@ class _Steps(Steps):
     def __call__(self, x: Tensor) -> Tensor:
         model = self.model
         embedded = embed(model.get_input_embeddings(), model.vocab_size, model.width, x[:, None], None)
+        self.ids = x[:, None]
         return super().__call__(scaled(embedded[:, 0], model.embedding_multiplier))
 
 

@@ -13,6 +13,7 @@ import torch
 from longzoo import __version__
 from longzoo.kernels.runtime import BACKENDS, selfcheck, unavailable
 from longzoo.kernels.runtime.native import cache_folder
+from longzoo.tools.checking.large import large_cases
 from longzoo.utils.cli import parse, script
 from longzoo.utils.errors import UserError
 from longzoo.utils.text import printable
@@ -28,6 +29,10 @@ class Settings:
     """The ops to check."""
     dtypes: tuple[Literal["float32", "bfloat16", "float16"], ...] = ("float32", "bfloat16", "float16")
     """The types of the activations."""
+    large: bool = False
+    """Use real models' sizes, 65,536 steps and offsets past 2^31, five times each. It is meant for an 80 GB GPU."""
+    smoke: bool = False
+    """Shrink those, to test the wiring."""
     strict: bool = False
     """Also fail if the device's fast backend is off."""
 
@@ -40,6 +45,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     if unknown := [op for op in settings.ops if op not in selfcheck.OPS]:
         raise UserError(f"--ops: there is no op {unknown[0]!r}; choose from {', '.join(selfcheck.OPS)}")
     device = _device(settings.device)
+    if settings.smoke and not settings.large:
+        raise UserError("--smoke has no effect without --large")
+    if settings.large and device.type == "cpu" and not settings.smoke:
+        raise UserError("--large is sized for a GPU; on a CPU, add --smoke")
     _describe(device)
     on_triton = device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
     ops = [op for op in dict.fromkeys(settings.ops) if on_triton or op not in selfcheck.GPU_ONLY]
@@ -48,15 +57,17 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     fast = "triton" if device.type == "cuda" else "cpu"
     off = [op for op in ops if obstacles[fast, op] and (fast == "triton" or op not in selfcheck.GPU_ONLY)]
-    print(f"\n{'op':<26}{'backend':<11}{'type':<10}largest error over largest value")
+    print(f"\n{'op':<42}{'backend':<11}{'type':<10}largest error over largest value")
     results = []
     for op in ops:
         backends = [backend for backend in ("cpu", "triton") if not obstacles[backend, op]] + ["reference"] * (
             op in off
         )
-        for case, backend in itertools.product(selfcheck.cases(op), backends):
-            results += [_run(case, backend, device, dtype) for dtype in settings.dtypes]
+        cases = large_cases(op, settings.smoke) if settings.large else selfcheck.cases(op)
+        for case, backend in itertools.product(cases, backends):
+            results += [_run(case, backend, device, dtype, settings.large) for dtype in settings.dtypes]
 
+    results = [passed for passed in results if passed is not None]
     failed = results.count(False)
     print(f"\n{failed} of {len(results)} checks FAILED" if failed else f"\nAll {len(results)} checks passed.")
     if off:
@@ -113,15 +124,19 @@ def _list_backends(obstacles: dict[tuple[str, str], str | None], device: torch.d
             print(printable(f"{backend:<11}{'off' if reason else 'on'}{scope}: {reason or working[backend]}"))
 
 
-def _run(case: selfcheck.Case, backend: str, device: torch.device, dtype: str) -> bool:
+def _run(case: selfcheck.Case, backend: str, device: torch.device, dtype: str, large: bool) -> bool | None:
+    """None if it did not run."""
+    passed: bool | None
     try:
-        verdict = selfcheck.check(case, backend, device, getattr(torch, dtype))
+        verdict = selfcheck.check(case, backend, device, getattr(torch, dtype), large)
         passed = verdict.passed
         remark = "ok" if passed else f"FAILED in {verdict.name} (the limit is {verdict.tolerance:.0e})"
         outcome = f"{verdict.error:.1e}  {remark}"
+    except torch.OutOfMemoryError:
+        passed, outcome = None if large else False, "not checked: the device is out of memory"
     except Exception as error:
         passed, outcome = False, f"FAILED with {selfcheck.summary(error)}"
-    print(printable(f"{case.name:<26}{backend:<11}{dtype:<10}{outcome}"), flush=True)
+    print(printable(f"{case.name:<42}{backend:<11}{dtype:<10}{outcome}"), flush=True)
     return passed
 
 

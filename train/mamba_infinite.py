@@ -1,6 +1,7 @@
 """Train Mamba on consecutive windows of text, each starting from the state that the last one ended in."""
 
 import math
+import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,7 +17,11 @@ from longzoo.utils.errors import UserError
 from longzoo.utils.tokenizer import choose_tokenizer
 
 SIZES = ("d_model", "n_layer", "d_state")
-PAPER_ROW, LONGEST_WINDOW = 65_536, 4096  # tokens
+LONGEST_WINDOW = 4096  # that a dataset's rows give. The 2.8B model fits it on an 80 GB GPU
+_ROW_LENGTHS = {  # of the original's datasets, for a dry run, which reads no data
+    ("PY007/tokenized_slim6B_train_neox_1024",): 1024,
+    ("emozilla/pg_books-tokenized-bos-eos-chunked-65536",): 65_536,
+}
 _CARRIED = dict(initial_state="carried", eval_windows=64)
 
 
@@ -94,9 +99,12 @@ class MambaInfinite(lm.LanguageModelling):
         defaults = super().fresh_defaults(s) if s.model else {"tokenizer": s.tokenizer or "bytes"}
         if s.preset == "demo" and s.device_kind == "cpu" and default_backend("cpu") == "reference":
             defaults |= {"max_steps": 100, "eval_tokens": 2**16}  # a short demo, as each step is slow
-        if s.window_from_rows and s.dry_run and s.data == cls.presets["paper"]["data"]:
-            defaults |= _windows(PAPER_ROW, s)
-        elif s.window_from_rows and not s.dry_run:
+        if s.window_from_rows and s.dry_run:
+            defaults |= _windows(_ROW_LENGTHS.get(s.data, s.seq_length), s)
+            if s.data not in _ROW_LENGTHS:
+                remedy = f"--seq-length {LONGEST_WINDOW} shows the longest"
+                print(f"warning: pre-tokenized rows in --data would set another window; {remedy}", file=sys.stderr)
+        elif s.window_from_rows:
             model = starting_model(replace(s, from_scratch=True, tokenizer=defaults["tokenizer"])).model
             corpus = load_corpora(s, choose_tokenizer(defaults["tokenizer"], model), vocab_size=model.vocab_size)[0]
             defaults |= _windows(common_row_length(corpus) or s.seq_length, s)

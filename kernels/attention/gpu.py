@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..runtime.gpu import LN2, LOG2E, at, block_for, cdiv, dot, jit, launch, peel, products, strided, vectors
+from ..runtime.tuning import tuned
 from . import reference
 from .op import allocate
 
@@ -26,8 +27,10 @@ class Tiles(NamedTuple):
 def tiles_for(q: Tensor) -> Tiles:
     row = block_for(q.shape[3], 16) * q.itemsize  # in bytes
     if q.itemsize == 4:
-        return Tiles(32, 16, 8) if row <= 256 else Tiles(16, 16, 8)
-    return Tiles(64, 64, 4) if row <= 128 else Tiles(64, 32, 4) if row <= 256 else Tiles(32, 16, 8)
+        usual = Tiles(32, 16, 8) if row <= 256 else Tiles(16, 16, 8)
+    else:
+        usual = Tiles(64, 64, 4) if row <= 128 else Tiles(64, 32, 4) if row <= 256 else Tiles(32, 16, 8)
+    return tuned("attention tiles", q, usual) if q.shape[3] <= 128 else usual  # the size at which they are timed
 
 
 def forward(

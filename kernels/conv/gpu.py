@@ -25,6 +25,7 @@ from ..runtime.gpu import (
     silu_and_slope,
     strided,
 )  # fmt: skip
+from ..runtime.tuning import tuned
 
 WARPS = 2
 PROGRAMS_WANTED = 16  # per multiprocessor
@@ -63,12 +64,14 @@ def _plan(
 ) -> tuple[int, int, tuple[Any, ...], dict[str, Any]]:  # fmt: skip
     """The number of programs and of spans in a row, and the arguments and constants that both kernels take."""
     (batch, length, channels), width = x.shape, weight.shape[1]
-    block = 32 * WARPS * (4 if width <= 4 else 2 if width <= 8 else 1)
+    warps, wanted = tuned("conv warps", x, WARPS), tuned("conv programs wanted", x, PROGRAMS_WANTED)
+    block = 32 * warps * (4 if width <= 4 else 2 if width <= 8 else 1)
     across = batch * cdiv(channels, block)
-    span = block_for(length * across // (PROGRAMS_WANTED * multiprocessors(x.device)), SHORTEST_SPAN, LONGEST_SPAN)
+    longest = tuned("conv longest span", x, LONGEST_SPAN)
+    span = block_for(length * across // (wanted * multiprocessors(x.device)), SHORTEST_SPAN, longest)
     order, counts = (None, None) if mask is None else (torch.argsort(~mask, dim=1, stable=True), mask.sum(1))
     shared = strided(x), *map(dense, (weight, bias, initial_state, reset, order)), counts, length, span
-    constants = {"CHANNELS": channels, "WIDTH": width, "SILU": silu, "BLOCK": block, "num_warps": WARPS}
+    constants = {"CHANNELS": channels, "WIDTH": width, "SILU": silu, "BLOCK": block, "num_warps": warps}
     return across * cdiv(length, span), cdiv(length, span), shared, constants | registers(x.device, 255)
 
 

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..runtime.gpu import LOG2E, at, block_for, cdiv, jit, launch, peel, sigmoid, strided
+from ..runtime.tuning import tuned
 from .options import Options
 
 TILE = 4096  # logits; a small vocabulary puts several rows in one
@@ -30,11 +31,12 @@ def backward(dloss: Tensor, logits: Tensor, target: Tensor, lse: Tensor, options
 
 def _settings(logits: Tensor, options: Options) -> dict[str, Any]:
     count, classes = logits.shape
-    block = block_for(classes, 16, TILE)
+    tile, warps = tuned("cross_entropy tile", logits, TILE), tuned("cross_entropy warps", logits, 8)
+    block = block_for(classes, 16, tile)
     return {
         "count": count, "ignore_index": options.ignore_index, "scale": options.scale, "cap": options.cap or None,
         "smoothing": options.smoothing or None, "z_loss": options.z_loss or None,
-        "CLASSES": classes, "ROWS": TILE // block, "BLOCK": block, "num_warps": 8,
+        "CLASSES": classes, "ROWS": tile // block, "BLOCK": block, "num_warps": warps,
     }  # fmt: skip
 
 

@@ -24,6 +24,7 @@ from ..runtime.gpu import (
     strided,
 )
 from ..runtime.native import matrix
+from ..runtime.tuning import tuned
 
 WIDEST = 8192
 SHARED_BLOCK = 4096  # of a group that is wider
@@ -48,7 +49,8 @@ def backward(
 ) -> tuple[Tensor | None, ...]:
     tiling, count = _tiling(x, groups), x.shape[:-1].numel()
     across = groups * tiling["BLOCKS"]
-    stripes = cdiv(WARPS_WANTED * multiprocessors(x.device), tiling["num_warps"] * across)
+    wanted = tuned("norm warps wanted", x, WARPS_WANTED) * multiprocessors(x.device)
+    stripes = cdiv(wanted, tiling["num_warps"] * across)
     stripes = min(stripes, cdiv(count, tiling["ROWS"]))
     dx, dgate = x.new_empty(x.shape), None if gate is None else gate.new_empty(x.shape)
     partial = x.new_empty((stripes, x.shape[-1]), dtype=torch.float32)

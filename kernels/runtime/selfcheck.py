@@ -17,23 +17,25 @@ OPS = ("scan", "conv", "norm", "cross_entropy", "ssd", "delta", "hsa", "step", "
 GPU_ONLY = ("attention", "nsa")
 # The largest error over the largest value. Kernels with matmuls round their operands to the 16-bit types too.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
+REPEATS = 4
+CPU = torch.device("cpu")
 REMEDY = "try another version of Triton, and report this with the output of `longzoo doctor`"
 
 
 class Draw:
     """Seeded inputs that leave torch's own generator alone."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype, self.generator = dtype, torch.Generator().manual_seed(0)
+    def __init__(self, dtype: torch.dtype, device: torch.device = CPU) -> None:
+        self.dtype, self.device, self.generator = dtype, device, torch.Generator(device).manual_seed(0)
 
     def parameter(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu")
+        return torch.randn(shape, generator=self.generator, dtype=torch.float32, device=self.device)
 
     def activation(self, *shape: int) -> Tensor:
         return self.parameter(*shape).to(self.dtype)
 
     def integers(self, low: int, high: int, *shape: int) -> Tensor:
-        return torch.randint(low, high, shape, generator=self.generator, device="cpu")
+        return torch.randint(low, high, shape, generator=self.generator, device=self.device)
 
     def documents(self, batch: int, length: int) -> dict[str, Tensor]:
         return {"reset": self.integers(0, 40, batch, length) == 0, "mask": self.integers(0, 10, batch, length) > 0}
@@ -62,12 +64,25 @@ def cases(op: str) -> Sequence[Case]:
     return import_module(f"..{op}.cases", __package__).CASES  # type: ignore[no-any-return]
 
 
-def check(case: Case, backend: str, device: torch.device, dtype: torch.dtype) -> Verdict:
-    """Compare the outputs and gradients of `backend` on `device` with the reference on the CPU."""
-    arguments = case.arguments(Draw(dtype))
-    expected = _results(case, arguments, "reference", torch.device("cpu"), double=True)
-    actual = _results(case, arguments, backend, device, double=False)
-    errors = {name: _error(actual[name], expected[name]) for name in expected}
+def check(case: Case, backend: str, device: torch.device, dtype: torch.dtype, large: bool = False) -> Verdict:
+    """Compare the outputs and gradients of `backend` on `device` with the reference on the CPU.
+
+    A `large` case has its reference on the device too. It is repeated, since a race would change some bits.
+    """
+    home = device if large else CPU
+    arguments = case.arguments(Draw(dtype, home))
+    expected = prepare(case, arguments, "reference", home, double=True, home=home)()
+    run = prepare(case, arguments, backend, device, double=False, home=home)
+    actual = run()
+    for _ in range(REPEATS * large):
+        for name, again in run().items():
+            if not torch.equal(again, actual[name]):
+                return Verdict(f"{name}, which changed from call to call", math.inf, TOLERANCE[dtype])
+    return judge(actual, expected, dtype)
+
+
+def judge(actual: dict[str, Tensor], expected: dict[str, Tensor], dtype: torch.dtype) -> Verdict:
+    errors = {name: _error(actual[name].to(expected[name].device), expected[name]) for name in expected}
     worst = max(errors, key=errors.__getitem__)
     return Verdict(worst, errors[worst], TOLERANCE[dtype])
 
@@ -99,32 +114,38 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[-1 if 'triton' in type(error).__module__ else 0].strip()[:200]}"
 
 
-def _results(
-    case: Case, arguments: dict[str, Any], backend: str, device: torch.device, double: bool
-) -> dict[str, Tensor]:
+def prepare(
+    case: Case, arguments: dict[str, Any], backend: str, device: torch.device, double: bool, home: torch.device
+) -> Callable[[], dict[str, Tensor]]:
+    """A call that gives the outputs and gradients by name. The outputs' own gradients are drawn on `home`, once."""
     tensors = {name: value.to(device) for name, value in arguments.items() if isinstance(value, Tensor)}
     leaves = {
         name: (tensor.double() if double else tensor).detach().requires_grad_(case.gradients)
         for name, tensor in tensors.items()
         if tensor.is_floating_point()
     }
-    # Backward stays on this thread: autograd's own may be the one that is waiting for the verdict.
-    with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-        result = case.function(**arguments | tensors | leaves, backend=backend)
-        outputs: Sequence[Tensor] = result if isinstance(result, tuple) else (result,)
-        results = {f"output {i}": output.detach() for i, output in enumerate(outputs)}
-        if case.gradients:
-            draw, used = Draw(torch.float32), [output for output in outputs if output.requires_grad]
-            upstream = [((2 * draw.integers(-8, 8, *output.shape) + 1) / 8).to(output) for output in used]
-            gradients = torch.autograd.grad(used, list(leaves.values()), upstream)
-            results |= {f"the gradient of {name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
-    return results
+    draw, upstream = Draw(torch.float32, home), list[Tensor]()
+
+    def run() -> dict[str, Tensor]:
+        # Backward stays on this thread: autograd's own may be the one that is waiting for the verdict.
+        with torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+            result = case.function(**arguments | tensors | leaves, backend=backend)
+            outputs: Sequence[Tensor] = result if isinstance(result, tuple) else (result,)
+            results = {f"output {i}": output.detach() for i, output in enumerate(outputs)}
+            if case.gradients:
+                used = [output for output in outputs if output.requires_grad]
+                upstream.extend(((2 * draw.integers(-8, 8, *y.shape) + 1) / 8).to(y) for y in used[len(upstream) :])
+                gradients = torch.autograd.grad(used, list(leaves.values()), upstream)
+                results |= {f"the gradient of {name}": x for name, x in zip(leaves, gradients, strict=True)}
+        return results
+
+    return run
 
 
 def _error(actual: Tensor, expected: Tensor) -> float:
     if actual.shape != expected.shape:
         return math.inf
     if not expected.is_floating_point():
-        return 0.0 if torch.equal(actual.cpu(), expected) else math.inf
-    error = float((actual.cpu().double() - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
+        return 0.0 if torch.equal(actual, expected) else math.inf
+    error = float((actual.double() - expected).abs().max() / expected.abs().max().clamp(min=1e-30))
     return math.inf if math.isnan(error) else error

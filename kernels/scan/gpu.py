@@ -21,6 +21,7 @@ from ..runtime.gpu import (
     sequence,
     strided,
 )
+from ..runtime.tuning import tuned
 from . import gpu_kernels as kernels
 
 STEPS: int = kernels.STEPS.value
@@ -106,7 +107,8 @@ class _Plan:
         (batch, length, channels), (groups, n) = delta.shape, B.shape[2:]
         self.device, self.blocks = delta.device, cdiv(channels // groups, LANES)
         across = batch * groups * self.blocks
-        span = segment_length(length, across, WARPS_WANTED * multiprocessors(self.device), EVERY * STEPS)
+        wanted = tuned("scan warps wanted", delta, WARPS_WANTED) * multiprocessors(self.device)
+        span = segment_length(length, across, wanted, EVERY * STEPS)
         self.segments = cdiv(length, span)
         self.programs, self.sizes = across * self.segments, (length, span, LANES)
         self.constants = {"WIDTH": channels, "GROUPS": groups, "N": n, "SOFTPLUS": softplus}

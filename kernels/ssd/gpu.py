@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..runtime.gpu import block_for, capability, carry, cdiv, launch, multiprocessors, segment_length, sequence, strided
+from ..runtime.tuning import tuned
 from . import gpu_kernels as kernels
 
 CHECKPOINT_EVERY = 256  # steps
@@ -71,7 +72,7 @@ def backward(
 
     # A program sums dB and dC over as many of a group's heads as still leaves the device enough programs.
     programs = batch * plan.chunks * groups
-    team = cdiv(heads // groups, cdiv(PROGRAMS_WANTED * multiprocessors(x.device), programs))
+    team = cdiv(heads // groups, cdiv(plan.wanted, programs))
     runs, within, across = cdiv(heads // groups, team), plan.constants(config.within), plan.constants(config.across)
     blocks = cdiv(n, across["BLOCK_N"])
     dB, dC = (step.new_empty(2, runs, *B.shape) for _ in range(2))
@@ -112,7 +113,10 @@ class _Plan:
     def __init__(
         self, x: Tensor, step: Tensor, A: Tensor | None, log_decay: Tensor | None, B: Tensor, reset: Tensor | None
     ) -> None:
-        self.x, self.config = x, CONFIGS[x.element_size(), capability(x.device) == 90]
+        usual = CONFIGS[x.element_size(), capability(x.device) == 90]
+        tiles = (tuned(f"ssd {name}", x, getattr(usual, name)) for name in ("sweep", "within", "across"))
+        self.config = Config(usual.chunk, *tiles)
+        self.x, self.wanted = x, tuned("ssd programs wanted", x, PROGRAMS_WANTED) * multiprocessors(x.device)
         (batch, length, heads, p), (groups, n), chunk = x.shape, B.shape[2:], self.config.chunk
         self.sizes = {"HEADS": heads, "GROUPS": groups, "P": p, "N": n, "Q": chunk}
         self.chunks, self.tiles = cdiv(length, chunk), self.constants(self.config.sweep)
@@ -144,8 +148,7 @@ class _Plan:
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         """The outputs and the last state of the whole recurrence; fills `states`."""
         (batch, length, heads, p), n = self.x.shape, self.sizes["N"]
-        wanted = PROGRAMS_WANTED * multiprocessors(self.x.device)
-        span = segment_length(length, self.across, wanted, 2 * self.config.chunk)
+        span = segment_length(length, self.across, self.wanted, 2 * self.config.chunk)
         segments, ends = cdiv(length, span), None
         if segments == 1:
             starts = initial

@@ -25,6 +25,7 @@ class Context:
     mask: Tensor | None = None  # (batch, length) bool: false on padding, which must leave the state as it is
     fresh: bool = False  # every layer has its zero state, and may skip reading it
     split: Split | None = field(default=None, kw_only=True)  # set if these tokens are one rank's segment of the rows
+    ids: Tensor | None = field(default=None, kw_only=True)  # (batch, length), unless the model was given embeddings
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:

@@ -6,6 +6,7 @@ returns its output, and the state that it will have once the program has run for
 
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -34,13 +35,14 @@ class Steps:
         self.stack, self.head, self.multiplier, self.make_context = stack, head, multiplier, context
         self.states, self.left, self.dtype = list(state), length, next(stack.parameters()).dtype
         self.program: Any = None
+        self.ids: Tensor | None = None  # of the token that is about to be read
 
     def __call__(self, x: Tensor) -> Tensor:
         if self.program is None or self.program.done == self.program.length:
             self._record(x, min(self.left, STRETCH[x.device.type]))
         self.hidden.copy_(x)
         self.residual.zero_()
-        self.context = self.make_context(self.dtype)
+        self.context = replace(self.make_context(self.dtype), ids=self.ids) if self._called else None
         self.program.run()
         self.left -= 1
         return self.output

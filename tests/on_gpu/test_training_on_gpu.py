@@ -8,13 +8,18 @@ from run_checks import assert_identical
 
 from longzoo.__main__ import main
 from longzoo.train.trainer.loop import Loop
+from longzoo.utils.errors import UserError
+from longzoo.utils.ranks import Ranks
 
 HYBRID = "lm --set d_model=32 mlp_width=32 n_layer=2"
 SMALL = "--sample-tokens 0 --eval-windows 1 --warmup-steps 0"
 SCRIPTS = {  # each with the times that an update waits: for the gradient's norm, the loss and each part's figures
     "mamba": (f"mamba-infinite --d-model 16 --n-layer 1 --d-state 2 {SMALL}", 3),
     "attention": (f"{HYBRID} layers=attention,mamba2 --document-resets --optimizer muon {SMALL}", 2),
-    "passed": (f"{HYBRID} layers=gated_delta,window --initial-state passed --activation-checkpointing {SMALL}", 3),
+    "passed": (
+        f"{HYBRID} layers=gated_delta,window,hashed_ngrams n_layer=3 --initial-state passed --activation-checkpointing {SMALL}",
+        3,
+    ),
     "noise": (f"{HYBRID} layers=mamba3 n_layer=1 --initial-state noise --bptt-windows 2 --optimizer sgd {SMALL}", 4),
     "ramba": (
         "ramba-passkey --task lm --answer-jitter 0 --set hidden_size=16 num_heads=1 head_dim=32 num_attention_heads=1 "
@@ -76,3 +81,9 @@ def test_a_misplaced_tensor_and_a_wait_are_noticed(waits):
     with waits() as seen:
         assert x.any() and x[x > 0].numel() and torch.tensor([1], device="cuda").numel()
     assert len(seen) == 3
+
+
+def test_ranks_that_share_a_gpu_are_refused(monkeypatch):
+    monkeypatch.setattr(Ranks, "gather", lambda self, value: [value, value])  # as from a second rank on this card
+    with pytest.raises(UserError, match="2 ranks have 1 GPUs"):
+        Ranks()._require_own_gpu(torch.device("cuda", 0))

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 
 from longzoo.train.trainer.resolve import resolve
@@ -17,6 +18,13 @@ from longzoo.utils.ranks import Ranks
 __all__ = ["ROOT", "Job", "make_recipe", "read_metrics", "run_script", "settings_of", "updates", "with_data"]
 
 ROOT = Path(__file__).parents[2]
+
+
+def oldest_releases():
+    """The environment in which the releases of tests/oldest.txt come first."""
+    if not (folder := Path(sys.prefix, "oldest")).is_dir():
+        pytest.skip("the old releases are not installed; `make test` installs them")
+    return {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])])}
 
 
 def free_port():

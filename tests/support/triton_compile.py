@@ -71,7 +71,7 @@ def main(target, *names):
         if kernel.hash not in seen:
             seen.add(kernel.hash)
             source = f"{self.fn.__module__}.{self.fn.__name__}"
-            facts = {"workload": name, "source": source, "grid": grid}
+            facts = {"workload": name, "source": source, "grid": grid, "triton": triton.__version__}
             print(json.dumps(facts | resources(kernel)), flush=True)
 
     JITFunction.run = compile_only

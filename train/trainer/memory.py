@@ -127,14 +127,12 @@ def _storages(values: Any) -> set[torch.UntypedStorage]:
 def _guess_activations(recipe: Recipe[Any]) -> float:
     """Twice the outputs of the blocks' matrices."""
     s, model = recipe.settings, recipe.plan.model
-    shapes = [
-        [x.shape for name, x in block.named_parameters() if x.dim() == 2 and not name.endswith("A_log")]
-        for block in model.blocks()
-    ]
-    matrices = list(zip(shapes, model.block_strides(), strict=True))
-    widths = [2 * sum(shape[0] for shape in block) / stride for block, stride in matrices]
+    matrices = {x for name, x in model.named_parameters() if x.dim() == 2 and model.role(name) == "matrix"}
+    shapes = [[x.shape for x in block.parameters() if x in matrices] for block in model.blocks()]
+    blocks = list(zip(shapes, model.block_strides(), strict=True))
+    widths = [2 * sum(shape[0] for shape in block) / stride for block, stride in blocks]
     if s.activation_checkpointing:  # each block's input, in float32, and one block in full
-        widths = [max(widths), *(2 * block[0][1] / stride for block, stride in matrices if block)]
+        widths = [max(widths), *(2 * block[0][1] / stride for block, stride in blocks if block)]
     return float(s.rows_per_pass * s.segment_length * (2 if s.precision == "bf16-mixed" else 4) * sum(widths))
 
 

@@ -48,7 +48,7 @@ def test_counted_activations_are_near_the_measured_peak(script, flags):
 @pytest.mark.parametrize(
     ("script", "flags"),
     [
-        (MambaInfinite, "--model mamba-2.8b"),
+        (MambaInfinite, "--data emozilla/pg_books-tokenized-bos-eos-chunked-65536"),
         (RambaPasskey, ""),
         (Amber, ""),
         (MegabyteRecipe, ""),

@@ -134,7 +134,7 @@ def test_a_dry_run_writes_nothing(tmp_path, capsys):
     main(["--preset", "paper", "--dry-run", "--output-dir", str(tmp_path / "run")])
     said = capsys.readouterr().out
     assert "2,768,345,600 parameters" in said
-    assert f"524,288 per update, {400 * 8 * 65_536:,} in all" in said
+    assert f"8,192 per update, {400 * 8192:,} in all" in said
     assert f"optimiser state: {8 * 2_768_345_600 / 2**30:.2f} GiB" in said
     assert not (tmp_path / "run").exists()
 

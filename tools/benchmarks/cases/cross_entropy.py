@@ -17,7 +17,16 @@ Loss = Callable[..., Tensor]  # the differentiable inputs, then the targets -> t
 @benchmark("kernels", lengths=(2048,), sweep=(256, 1024, 4096, 8192))
 def cross_entropy(setup: Setup) -> Case:
     """Cross entropy with the gradient written over the logits, forward and backward."""
-    vocabulary = setup.pick(VOCABULARY, smoke=100)
+    return _case(setup, setup.pick(VOCABULARY, smoke=100))
+
+
+@benchmark("kernels", lengths=(16384,), slow=True)
+def cross_entropy_wide(setup: Setup) -> Case:
+    """The same over Llama 3's vocabulary, at a size for a GPU."""
+    return _case(setup, setup.pick(128_256, smoke=100))
+
+
+def _case(setup: Setup, vocabulary: int) -> Case:
     logits, targets = setup.randn(setup.length, vocabulary, scale=2, grad=True), setup.ids(vocabulary, setup.length)
 
     def keeping(name: str, load: Callable[[], Loss], **options: Any) -> Entrant:

@@ -21,6 +21,12 @@ def scan(setup: Setup) -> Case:
     return _case(setup, batch=8 if setup.device.type == "cuda" else 1, channels=setup.pick(1536, smoke=16))
 
 
+@benchmark("kernels", lengths=(4096,), slow=True)
+def scan_wide(setup: Setup) -> Case:
+    """Selective scan of eight rows at mamba-370m's width, forward and backward."""
+    return _case(setup, batch=8, channels=setup.pick(2048, smoke=16))
+
+
 @benchmark("kernels", lengths=(1024, 4096, 16384, 65536, 262144))
 def scan_long(setup: Setup) -> Case:
     """Selective scan of one long row, forward and backward."""

@@ -1,0 +1,1 @@
+"""What `doctor`, `gpu-check` and `tune` run."""
