@@ -65,6 +65,13 @@ def test_the_ablation_and_its_comparison(tmp_path, capsys):
     assert "is not a run folder" in refusal(capsys, main, ["compare", "a.txt"])
 
 
+def test_the_speedrun_has_a_fixed_state_and_learns(tmp_path):
+    flags = "--data a.txt --max-steps 30 --decay-steps 10 --global-batch-size 4 --eval-windows 2 --eval-tokens 256"
+    main(["train", "lm", "--config", str(ROOT / "examples/speedrun.yaml"), *flags.split(), "--output-dir", "run"])
+    (first,), *_, (last,) = updates("run", "loss")
+    assert last < 0.7 * first and (model := longzoo.load_model("run")).fixed_state and model.vocab_size == 257
+
+
 def test_the_cooldowns(tmp_path):
     shell("cooldowns.sh", "--data a.txt --seq-length 8 --warmup-steps 1 --min-lr-ratio 0", STEPS="8")
     trunk, short, long = (updates(f"runs/wsd/{name}", "loss", "lr") for name in ("trunk", "cooldown-8", "cooldown-16"))

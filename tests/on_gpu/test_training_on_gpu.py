@@ -16,10 +16,8 @@ SMALL = "--sample-tokens 0 --eval-windows 1 --warmup-steps 0"
 SCRIPTS = {  # each with the times that an update waits: for the gradient's norm, the loss and each part's figures
     "mamba": (f"mamba-infinite --d-model 16 --n-layer 1 --d-state 2 {SMALL}", 3),
     "attention": (f"{HYBRID} layers=attention,mamba2 --document-resets --optimizer muon {SMALL}", 2),
-    "passed": (
-        f"{HYBRID} layers=gated_delta,window,hashed_ngrams n_layer=3 --initial-state passed --activation-checkpointing {SMALL}",
-        3,
-    ),
+    "passed": (f"{HYBRID} layers=gated_delta,window --initial-state passed --activation-checkpointing {SMALL}", 3),
+    "ngrams": (f"{HYBRID} layers=hashed_ngrams mixers.hashed_ngrams.rows=64 --optimizer adafactor {SMALL}", 2),
     "noise": (f"{HYBRID} layers=mamba3 n_layer=1 --initial-state noise --bptt-windows 2 --optimizer sgd {SMALL}", 4),
     "ramba": (
         "ramba-passkey --task lm --answer-jitter 0 --set hidden_size=16 num_heads=1 head_dim=32 num_attention_heads=1 "

@@ -217,3 +217,10 @@ def test_with_document_resets_validation_reads_each_document_afresh(corpus, tmp_
     logits = torch.cat([model(document[None]).logits[0] for document in ids])
     expected = torch.nn.functional.cross_entropy(logits[:-1], torch.cat(ids)[1:]).item()
     assert read_metrics(tmp_path / "run")[-1]["eval_loss"] == pytest.approx(expected, rel=2e-6)
+
+
+def test_long_pre_tokenized_rows_are_read_whole_in_windows_that_fit(tmp_path):
+    (rows := tmp_path / "rows.jsonl").write_text(f"{json.dumps({'input_ids': [7] * 16384})}\n" * 3)
+    flags = ["--preset", "paper", "--model", "mamba-tiny", "--tokenizer", "bytes", "--data", str(rows)]
+    shapes = [make_recipe(MambaInfinite, flags + more).settings for more in ([], ["--seq-length", "8192"])]
+    assert [(s.seq_length, s.bptt_windows) for s in shapes] == [(4096, 4), (8192, 1)]
