@@ -7,7 +7,7 @@ set:
   n_layer: 3
   mlp_width: 0
   tie_embeddings: false
-  mixers: {mamba: {d_state: 4}}
+  mixers: {hashed_ngrams: {orders: [3, 4, 5, 7]}, mamba: {d_state: 4}}
 # Short windows in many lanes give a varied batch, and the carried state gives them a long context.
 seq_length: 64
 global_batch_size: 64
@@ -15,11 +15,11 @@ initial_state: carried
 reset_interval: 200
 optimizer: muon
 learning_rate: 7e-3
-weight_decay: 0.05
+weight_decay: 0.2
 lr_schedule: wsd
-max_steps: 1100
+max_steps: 1000
 warmup_steps: 20
-decay_steps: 800
+decay_steps: 730
 min_lr_ratio: 0.02
 eval_every: 0
 save_every: 0

@@ -34,7 +34,7 @@ class Settings:
     smoke: bool = False
     """Shrink those, to test the wiring."""
     strict: bool = False
-    """Also fail if the device's fast backend is off."""
+    """Also fail if the device's fast backend is off, or a case does not fit its memory."""
 
 
 @script
@@ -58,22 +58,25 @@ def main(argv: Sequence[str] | None = None) -> None:
     fast = "triton" if device.type == "cuda" else "cpu"
     off = [op for op in ops if obstacles[fast, op] and (fast == "triton" or op not in selfcheck.GPU_ONLY)]
     print(f"\n{'op':<42}{'backend':<11}{'type':<10}largest error over largest value")
-    results = []
+    results, unchecked = [], []
     for op in ops:
         backends = [backend for backend in ("cpu", "triton") if not obstacles[backend, op]] + ["reference"] * (
             op in off
         )
         cases = large_cases(op, settings.smoke) if settings.large else selfcheck.cases(op)
         for case, backend in itertools.product(cases, backends):
-            results += [_run(case, backend, device, dtype, settings.large) for dtype in settings.dtypes]
+            outcomes = [_run(case, backend, device, dtype, settings.large) for dtype in settings.dtypes]
+            results += [passed for passed in outcomes if passed is not None]
+            unchecked += [case.name] * (set(outcomes) == {None})
 
-    results = [passed for passed in results if passed is not None]
     failed = results.count(False)
     print(f"\n{failed} of {len(results)} checks FAILED" if failed else f"\nAll {len(results)} checks passed.")
+    if unchecked:
+        print(f"Not checked in any type, for lack of memory: {'; '.join(unchecked)}.")
     if off:
         print(f"The {fast} backend is off, so the slow reference runs for: {', '.join(off)}.")
     distrusted = any(selfcheck.REMEDY in (reason or "") for reason in obstacles.values())
-    if failed or distrusted or (off and settings.strict):
+    if failed or distrusted or ((off or unchecked) and settings.strict):
         raise SystemExit(1)
 
 

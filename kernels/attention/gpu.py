@@ -10,7 +10,21 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.gpu import LN2, LOG2E, at, block_for, cdiv, dot, jit, launch, peel, products, strided, vectors
+from ..runtime.gpu import (
+    LN2,
+    LOG2E,
+    at,
+    block_for,
+    capability,
+    cdiv,
+    dot,
+    jit,
+    launch,
+    peel,
+    products,
+    strided,
+    vectors,
+)
 from ..runtime.tuning import tuned
 from . import reference
 from .op import allocate
@@ -29,7 +43,8 @@ def tiles_for(q: Tensor) -> Tiles:
     if q.itemsize == 4:
         usual = Tiles(32, 16, 8) if row <= 256 else Tiles(16, 16, 8)
     else:
-        usual = Tiles(64, 64, 4) if row <= 128 else Tiles(64, 32, 4) if row <= 256 else Tiles(32, 16, 8)
+        other = 64 if capability(q.device) == 90 else 32  # Hopper's matmuls need fewer registers
+        usual = Tiles(64, other, 4) if row <= 128 else Tiles(64, other // 2, 4) if row <= 256 else Tiles(32, 16, 8)
     return tuned("attention tiles", q, usual) if q.shape[3] <= 128 else usual  # the size at which they are timed
 
 

@@ -18,7 +18,8 @@ class Forgetter:
     """`forget(function, *args)` is `function(*args)`, whose result, or first result, backward will not keep."""
 
     def __init__(self, active: bool) -> None:
-        self.active, self.recipes = active, dict[torch.UntypedStorage, Callable[[], Tensor]]()
+        self.active = active
+        self.recipes: dict[torch.UntypedStorage, Callable[[], Tensor]] = {}
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         result = function(*args)

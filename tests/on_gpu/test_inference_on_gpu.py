@@ -1,8 +1,12 @@
+import json
+from unittest import mock
+
 import pytest
 import torch
 from zoo import tiny
 
 import longzoo
+from longzoo.__main__ import main
 from longzoo.models import generation
 from longzoo.models.decoding import Decoder
 
@@ -59,3 +63,13 @@ def test_states_and_traces_move_between_devices(tmp_path):
     model, ids = model.cuda(), ids.cuda()
     found = longzoo.trace(model, ids)[0].hidden, model(ids, model.load_state(tmp_path / "state")).logits
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, check_device=False)
+
+
+def test_the_benchmarks_decoding_agrees_with_transformers_and_large_steps_with_the_reference(tmp_path, capsys):
+    model = "--model llama-tiny --set num_hidden_layers=1 --cases model_decode --lengths 4 --dtype float32"
+    with mock.patch("longzoo.tools.benchmarks.causal.DECODED", 2):
+        main(f"bench-train {model} --smoke --turns 0 --rivals transformers --output-dir {tmp_path}".split())
+    rows = json.loads((tmp_path / "results.json").read_text())["results"][0]["rows"]
+    assert [row["error"] < 1e-4 for row in rows if row["name"] == "transformers"] == [True]
+    main(["doctor", "--strict", "--large", "--smoke", "--ops", "step", "--dtypes", "bfloat16"])
+    assert "All 1 checks passed" in capsys.readouterr().out

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from forked import Forked
 
 from longzoo.train.trainer.resolve import resolve
 from longzoo.utils.cli import read_flags
@@ -34,11 +35,14 @@ def free_port():
 
 
 class Job:
-    """A script's ranks, started with the environment that torchrun would give them, less torchrun's start-up time."""
+    """A script's ranks, started with the environment that torchrun would give them, less torchrun's start-up time.
+
+    Several ranks that need nothing special start from a process that has already imported torch.
+    """
 
     def __init__(self, script, *flags, ranks=1, env=None, rank_env=None, **popen):
         port = str(free_port())
-        self._logs = [(tempfile.TemporaryFile(), tempfile.TemporaryFile()) for _ in range(ranks)]  # noqa: SIM115
+        self._logs = [(tempfile.NamedTemporaryFile(), tempfile.NamedTemporaryFile()) for _ in range(ranks)]  # noqa: SIM115
 
         def torchrun_env(rank):
             place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
@@ -50,7 +54,8 @@ class Job:
         for rank, (out, err) in enumerate(self._logs):
             variables = {**os.environ, **meeting, **(rank_env or torchrun_env)(rank), **(env or {})}
             variables = {name: str(value) for name, value in variables.items()}
-            self.processes.append(subprocess.Popen(self.command, stdout=out, stderr=err, env=variables, **popen))
+            start = subprocess.Popen if ranks == 1 or env or popen else Forked
+            self.processes.append(start(self.command, stdout=out, stderr=err, env=variables, **popen))
 
     def running(self):
         return all(process.poll() is None for process in self.processes)

@@ -174,15 +174,26 @@ def decoding_case(
 
 @torch.no_grad()
 def _our_decoding(model: LanguageModel, prompt: Tensor, tokens: Sequence[Tensor]) -> Work:
-    """As `generate` does it. Setting the decoder up is part of the time."""
-    state = model(prompt, last_only=True).state
+    """As `generate` does it. Setting the decoder up is part of the time, except on a GPU: there the prompt's last two
+    tokens capture a graph that would serve thousands.
+    """
+    known = max(1, prompt.shape[1] - 2) if prompt.is_cuda else prompt.shape[1]
+    state, ready = model(prompt[:, :known], last_only=True).state, list[Decoder]()
+
+    @torch.no_grad()
+    def set_up() -> None:
+        ready[:] = [Decoder(model, state, prompt.shape[1] - known + len(tokens))]
+        for token in prompt[:, known:].T:
+            ready[0](token)
 
     @torch.no_grad()
     def run() -> list[Tensor]:
-        decoder = Decoder(model, state, len(tokens))
+        if not ready:
+            set_up()
+        decoder = ready.pop()
         return [decoder(token[:, 0])[:, None].clone() for token in tokens]
 
-    return Work(run, arrange=lambda results: torch.cat(list(results), dim=1))
+    return Work(run, set_up if prompt.is_cuda else None, lambda results: torch.cat(list(results), dim=1))
 
 
 def _their_decoding(

@@ -20,6 +20,7 @@ from ...kernels.nsa import block_attention
 from ...kernels.runtime.selfcheck import Case, Draw
 from ...kernels.scan import selective_scan
 from ...kernels.ssd import ssd
+from ...kernels.step import Program
 
 Arguments = dict[str, Any]
 FAR_ROWS = 3  # a size that no other first axis has, so that it tells which tensors go by row
@@ -99,6 +100,34 @@ def _spans(draw: Draw, batch: int, length: int, heads: int, groups: int, d: int)
     return {"q": draw.activation(batch, length, heads, d), **keys, "first": first, "stop": places + 1}
 
 
+def _token(draw: Draw, rows: int, slots: int, heads: int, d: int) -> Arguments:
+    return {
+        "inputs": draw.parameter(rows, 3, heads * d), "taps": draw.activation(heads * d, 4),
+        "weight": draw.activation(heads * d, heads * d) / (heads * d) ** 0.5,
+        "state": draw.parameter(rows, heads, d, d), "cache": draw.activation(rows, -(-heads // 4), 1 + slots, d),
+    }  # fmt: skip
+
+
+@torch.no_grad()
+def decoding(backend: str, **tensors: Tensor) -> tuple[Tensor, ...]:
+    """Three tokens, of which a graph replays the last two."""
+    inputs, taps, weight, state, cache = (x.float() if x.itemsize > 4 else x for x in tensors.values())
+    (rows, heads, d, _), cache = state.shape, cache.clone()
+    p, groups = Program(rows, 3, inputs.device, backend), cache.shape[1]
+    x = p.linear(p.norm(p.take(inputs), 1e-5), weight, taps[:, 0])
+    x = p.convolve(p.own(inputs.mT), x, taps).view(rows, heads, d)
+    gates, keys = p.apply("sigmoid", x), p.mul(p.norm(x[:, :groups], 1e-5), d**-0.5)
+    p.put(cache, keys)
+    results = (
+        p.recur(p.own(state), gates[..., :1, None], x, keys, keys),
+        p.delta_rule(p.own(state), gates[..., 0], gates[..., 1], keys, keys, x),
+        p.attend(x, cache, cache, 1 / d, None, None, torch.arange(cache.shape[2], device=x.device)[None], None),
+    )
+    for _ in range(p.length):
+        p.run()
+    return results
+
+
 def _documents(draw: Draw, batch: int, length: int) -> Arguments:
     return {"reset": draw.integers(0, 3000, batch, length) == 0}
 
@@ -122,6 +151,7 @@ _CALLS: dict[str, list[tuple[Callable[..., Any], Callable[..., Arguments], list[
         (select_chunks, _select, [(4, 4096, 64, 1024), (1, 2, 65536, 1024)]),
     ],
     "attention": [(span_attention, _spans, [(1, 4096, 16, 4, 128), (2, 2048, 16, 16, 64), (3, 256, 8, 2, 128)])],
+    "step": [(decoding, _token, [(1, 4096, 32, 128), (8, 1024, 80, 64)])],
     "nsa": [(block_attention, partial(_blocks, False), [(2, 2048, 16, 1, 64), (3, 512, 16, 1, 64)])],
 }
 
@@ -135,7 +165,7 @@ def large_cases(op: str, smoke: bool = False) -> list[Case]:
             sizes = (FAR_ROWS if far else 1, *[2] * len(shape[1:])) if smoke else shape
             name = f"{function.__name__}, {'×'.join(map(str, sizes))}" + ", far" * far
             call = partial(_far_away, function, 1 if smoke else 2**31) if far else function
-            cases[name] = Case(name, call, partial(_drawn, arguments, sizes))
+            cases[name] = Case(name, call, partial(_drawn, arguments, sizes), gradients=op != "step")
     return list(cases.values())
 
 

@@ -59,7 +59,7 @@ def plan(device: str, smoke: bool, folder: Path, text: Path) -> Iterator[Step]:
         yield Step(f"train/{script}", 360, _train, ([*line.split(), "--data", str(text), "--device", device],))
     for strategy in ("ddp", "fsdp"):
         yield Step(f"resume/{strategy}", 300, _resume, (strategy, device, text))
-    for op in sorted({*OPS} - {"step"}, key=lambda op: (op != "ssd", op)):  # decoding is checked where it is timed
+    for op in sorted(OPS, key=lambda op: op != "ssd"):  # whose backward is the likeliest to be miscompiled
         env = interpreted if op in GPU_ONLY else {}
         yield command(f"large/{op}", 480, f"doctor --strict --large --ops {op} {types}", alone=not smoke, env=env)
     for op in ("ssd", "scan"):
@@ -70,13 +70,12 @@ def plan(device: str, smoke: bool, folder: Path, text: Path) -> Iterator[Step]:
         line = f"bench-kernels --cases {kernels.get(name, name)}"
         line += " --lengths 16384" * (name in ("ssd", "delta") and not smoke)
         yield command(f"time/{name}", 300, line, "--output-dir", folder / f"time-{name}", alone=not smoke)
-    for name, model, case in (
-        ("training", "mamba2-370m --batch-size 8 --lengths 4096", "model_train"),
-        ("decoding", "mamba-2.8b", "model_decode"),
+    for name, model, rest in (
+        ("training", "mamba2-370m", "model_train --rivals none" + " --batch-size 8 --lengths 4096" * (not smoke)),
+        ("decoding", "mamba-2.8b", "model_decode --rivals reading*"),
         ("attention-decoding", "llama-1b", "model_decode"),
     ):
-        line = f"bench-train --cases {case} --model {'hybrid-tiny' if smoke else model}"
-        line += " --rivals none" * (name == "training")  # transformers' own would not fit
+        line = f"bench-train --model {'hybrid-tiny' if smoke else model} --cases {rest}"
         yield command(f"time/{name}", 480, line, "--output-dir", folder / f"time-{name}", alone=not smoke)
     for script, model in (("mamba-infinite", "mamba-2.8b"), ("ramba-passkey", "ramba-370m")):
         yield Step(f"memory/{script}", 480, _peak_memory, (script, model, device, text, smoke), alone=not smoke)

@@ -135,11 +135,13 @@ def test_what_cannot_be_split_is_refused_by_name(script, more, cause, tmp_path, 
 def test_a_dry_run_divides_the_activations_and_gives_the_traffic(capsys):
     def plan(length, ranks):
         sizes = f"--global-batch-size 1 --seq-length {length} --context-parallel {ranks}"
-        lm.main(["--model", "mamba-2.8b", *sizes.split(), "--dry-run"])
+        lm.main(["--model", "mamba-2.8b", "--set", "n_layer=8", *sizes.split(), "--dry-run"])
         lines = re.findall(r"  (activations|between segments): ([\d.,]+)", capsys.readouterr().out)
         return {name: float(size.replace(",", "")) for name, size in lines}
 
     whole, short, long = plan(2**16, 1), plan(2**16, 8), plan(2**20, 8)
-    assert short["activations"] == pytest.approx(whole["activations"] / 8, abs=0.01) and len(whole) == 1
-    by_hand = 2 * 7 * 64 * 5120 * (3 + 2 * 16) * 4 / 2**20  # passes, peers, layers, channels, numbers, bytes
+    per_segment = (whole["activations"] - short["activations"]) / 7  # the head's workspace is the same in all
+    assert long["activations"] == pytest.approx(short["activations"] + 15 * per_segment, rel=0.01) and len(whole) == 1
+    assert per_segment > 0.7 * short["activations"]
+    by_hand = 2 * 7 * 8 * 5120 * (3 + 2 * 16) * 4 / 2**20  # passes, peers, layers, channels, numbers, bytes
     assert short["between segments"] == long["between segments"] == pytest.approx(by_hand, abs=0.01)

@@ -145,7 +145,7 @@ def test_a_profile_changes_nothing_and_names_the_kernels(trunk, tmp_path, capsys
     assert_identical(tmp_path, trunk)
     assert "ms per update" in capsys.readouterr().out
     assert any(
-        "scan" in event["name"].lower() for event in json.loads((tmp_path / "profile.json").read_text())["traceEvents"]
+        "longzoo_mamba" in event["name"] for event in json.loads((tmp_path / "profile.json").read_text())["traceEvents"]
     )
     assert "loss (nats per token)" in (tmp_path / "loss.svg").read_text()
     assert (tmp_path / "loss.csv").read_text().count("training") == 6

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from ....models.base import LanguageModel, named_weights
 from ....models.loading import ModelPlan
@@ -66,6 +67,7 @@ class FsdpEngine(Engine):
         del module.exact_weights
 
     def _mesh(self) -> DeviceMesh:
+        _clear_sharding_prop_cache()  # or an earlier run's equal mesh would stand in, with its dead groups
         ranks, shards = self.ranks.world_size, self.settings.standard.shards(self.ranks)
         if self.settings.standard.hsdp and len(sizes := sorted({*self.ranks.gather(shards)})) > 1:
             raise UserError(
