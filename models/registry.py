@@ -1,4 +1,4 @@
-"""The names of families and of mixers."""
+"""The names of families, mixers and tasks."""
 
 import importlib
 import pkgutil
@@ -28,7 +28,7 @@ class Registry:
 
 
 def _is_ours(item: Any) -> bool:
-    return bool(item.__module__.startswith(f"{__package__}."))
+    return bool(item.__module__.startswith(("longzoo.models.", "longzoo.eval.")))
 
 
 @cache

@@ -25,7 +25,8 @@ class Settings:
     """Train, evaluate, and write a report that sets a paper's claim beside our measurement. Run it again to resume."""
 
     paper: Positional[str]
-    """mamba, ramba, amber, d3pm or megabyte. Also compare (all models at equal FLOPs) and recall (exact gradients)."""
+    """mamba, ramba, amber, d3pm, megabyte or induction. Also compare (all models at equal FLOPs), mixers (parity and
+    associative recall) and recall (exact gradients)."""
     scale: Literal["laptop", "paper", "smoke"] = "laptop"
     """paper prints the full-size commands and checks them without training; smoke only tests the wiring."""
     data: tuple[str, ...] = ()
@@ -57,7 +58,7 @@ def load_experiment(name: str) -> Experiment:
 def check_paper_commands(experiment: Experiment) -> None:
     """Print each full-size command. A training command also resolves its settings and plans its model."""
     if not experiment.paper_commands:
-        raise UserError(f"'{experiment.title}' is our own experiment and has no paper scale; leave out --scale")
+        raise UserError(f"'{experiment.title}' has no larger scale; leave out --scale")
     for command in experiment.paper_commands:
         print(f"\n$ {command}", flush=True)
         words = shlex.split(command)
@@ -71,7 +72,11 @@ def run_experiment(experiment: Experiment, settings: Settings) -> None:
     smoke = settings.scale == "smoke"
     folder = settings.output_dir or Path("runs", f"reproduce-{settings.paper}{'-smoke' * smoke}")
     lab = Lab(folder, settings.data, settings.valid_data, settings.precision, smoke, settings.plot_format)
-    train, valid = lab.corpora
+    lab.reads_text, setting = experiment.reads_text, f"Scale: {settings.scale}."
+    if lab.reads_text:
+        setting += " Corpus: {:,} bytes for training and {:,} held out.".format(*map(len, lab.corpora))
+    elif settings.data or settings.valid_data:
+        raise UserError(f"{settings.paper} generates its rows; leave out --data and --valid-data")
     lock = FileLock(folder / "reproduce.lock", timeout=0)
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -88,7 +93,6 @@ def run_experiment(experiment: Experiment, settings: Settings) -> None:
         findings = experiment.run(lab)
     finally:
         lock.release()
-    setting = f"Scale: {settings.scale}. Corpus: {len(train):,} bytes for training and {len(valid):,} held out."
     if smoke:
         setting += " This scale only tests the wiring: its figures and verdict mean nothing."
     report = format_report(experiment.title, setting, findings, list(lab.costs.values()), folder)

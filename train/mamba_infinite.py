@@ -26,7 +26,7 @@ _CARRIED = dict(initial_state="carried", eval_windows=64)
 
 
 @dataclass(kw_only=True)
-class Settings(lm.Settings):
+class Settings(lm.TextSettings):
     """Train Mamba with carried state. With no flags: a small byte-level model, in about three minutes."""
 
     model_type: Literal["mamba", "mamba2"] = "mamba"
@@ -46,18 +46,17 @@ class Settings(lm.Settings):
     debug: bool = False
     """A trial run: at most 5 updates and a short validation."""
 
-    free = lm.Settings.free | {"log_loss", "debug", "window_from_rows"}
-    own = lm.Settings.own | {"log_loss"}
+    free = lm.TextSettings.free | {"log_loss", "debug", "window_from_rows"}
+    own = lm.TextSettings.own | {"log_loss"}
 
     def check(self) -> None:
         super().check()
         self.require_positive(*SIZES, "delta_ratio")
 
 
-class MambaInfinite(lm.LanguageModelling):
+class MambaInfinite(lm.TextModelling[Settings]):
     name = "mamba_infinite"
     settings_class = Settings
-    settings: Settings
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "demo": dict(
             seq_length=256, global_batch_size=16, micro_batch_size=16, max_steps=1600, **_CARRIED,

@@ -1,5 +1,6 @@
 """From a command line to a dataclass of settings, and from a user's mistake to one line."""
 
+import ast
 import contextlib
 import ctypes
 import dataclasses
@@ -7,6 +8,7 @@ import difflib
 import functools
 import importlib.util
 import io
+import json
 import math
 import os
 import platform
@@ -113,6 +115,15 @@ def nearest(word: str, known: Iterable[str]) -> str:
 def _flag_fields(settings_class: Any) -> list[dataclasses.Field[Any]]:
     hints = typing.get_type_hints(settings_class, include_extras=True)
     return [f for f in dataclasses.fields(settings_class) if tyro.conf.Positional not in typing.get_args(hints[f.name])]
+
+
+def read_value(text: str) -> Any:
+    """JSON, a Python literal, a list between commas, or else a word."""
+    for read in (json.loads, ast.literal_eval):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            return read(text)
+    parts = [part.strip() for part in text.strip("[]()").split(",")]
+    return text if parts == [text] else [read_value(part) for part in parts if part]
 
 
 def require_between(settings: Any, low: float, high: float, *fields: str) -> None:

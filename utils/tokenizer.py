@@ -308,7 +308,7 @@ class _HuggingFaceTokenizer(Tokenizer):
             return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir()) if path.is_file()}
 
 
-class _IdsOnly(Tokenizer):
+class IdsOnly(Tokenizer):
     """Stands in for the unknown tokenizer of data that arrives as ids."""
 
     def __init__(self, vocab_size: int, complaint: str = _NO_TOKENIZER) -> None:
@@ -376,11 +376,11 @@ def choose_tokenizer(name: str | None, model: "LanguageModel") -> Tokenizer:
 
 def _usual_tokenizer(model: "LanguageModel") -> Tokenizer:
     if not hasattr(model, "to_state_spaces") or model.config.vocab_size != _NEOX_IDS:
-        return _IdsOnly(model.vocab_size)
+        return IdsOnly(model.vocab_size)
     try:
         return load_tokenizer(_NEOX)
     except UserError:  # which token ids can do without
-        return _IdsOnly(model.vocab_size, f"{_NO_TOKENIZER}. Its usual one, {_NEOX}, could not be fetched")
+        return IdsOnly(model.vocab_size, f"{_NO_TOKENIZER}. Its usual one, {_NEOX}, could not be fetched")
 
 
 def check_fits(tokenizer: Tokenizer, model: "LanguageModel") -> None:

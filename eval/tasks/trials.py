@@ -1,4 +1,4 @@
-"""What eval/passkey.py and eval/ruler.py share: flags, batches of trials, and the report."""
+"""What eval/passkey.py, ruler.py and synthetic.py share: flags, batches of trials, and the report."""
 
 import itertools
 import math
@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 @dataclass(kw_only=True)
-class TrialSettings(DataSettings):
+class Trials:
     model: str
     """A model folder, a run, a checkpoint or a hub id."""
     lengths: tuple[int, ...] = (1024, 4096, 16384)
@@ -36,7 +36,7 @@ class TrialSettings(DataSettings):
     trials: int = 5
     """Fresh trials in each cell."""
     seed: int = 0
-    """Decides the keys and the text."""
+    """Decides the rows."""
     batch_size: int | None = None
     """Trials at a time. Default: as many as make 16,384 tokens."""
     slice_length: int = 4096
@@ -65,20 +65,29 @@ class TrialSettings(DataSettings):
             if not 1 <= length <= MAX_LENGTH:
                 raise UserError(f"--lengths must be from 1 to {MAX_LENGTH:,} tokens, not {length:,}")
 
-    def open_model(self) -> tuple[LanguageModel, Tokenizer]:
+    def open_model(self, name: str | None = None) -> tuple[LanguageModel, Tokenizer]:
+        """With the tokenizer called `name`, or its own."""
         names = ("offloading_to_cpu", "flash_inference")
         overrides: dict[str, Any] = {name: True for name in names if getattr(self, name)}
         if self.offload_dir is not None:
             overrides["offload_dir"] = str(self.offload_dir)
         if self.delta_ratio is not None:
             overrides["delta_ratio"] = self.delta_ratio
-        model, tokenizer = open_model(self.model, self.tokenizer, self.device, getattr(torch, self.dtype), **overrides)
+        model, tokenizer = open_model(self.model, name, self.device, getattr(torch, self.dtype), **overrides)
         rows, length = min(self.batch_size or 1, self.trials), max(self.lengths)
         check_reads(model, length)
         require_room(model, rows, length, min(self.slice_length, length))
         # A row's ids are held whole: as text, with its needle, and in the batch.
         require_memory(24 * rows * length, f"the ids of {rows:,} rows of {length:,} tokens", "lower --lengths")
         return model, tokenizer
+
+
+@dataclass(kw_only=True)
+class TrialSettings(Trials, DataSettings):
+    """For trials that are hidden in text."""
+
+    def open_model(self, name: str | None = None) -> tuple[LanguageModel, Tokenizer]:
+        return super().open_model(name or self.tokenizer)
 
 
 def batches(items: Iterable[T], length: int, batch_size: int | None) -> Iterator[list[T]]:
@@ -88,7 +97,7 @@ def batches(items: Iterable[T], length: int, batch_size: int | None) -> Iterator
         yield batch
 
 
-def write_results(file: Path, settings: TrialSettings, details: Mapping[str, Any], cells: Sequence[Any]) -> None:
+def write_results(file: Path, settings: Trials, details: Mapping[str, Any], cells: Sequence[Any]) -> None:
     record = {"format_version": FORMAT_VERSION, "model": settings.model, "seed": settings.seed, **details}
     record |= {"dtype": settings.dtype}
     record |= {"flash_inference": settings.flash_inference, "cells": [cell.to_json() for cell in cells]}

@@ -46,6 +46,7 @@ class Experiment:
     title: str
     run: Callable[["Lab"], Findings]
     paper_commands: Sequence[str] = ()  # full size, as typed in a checkout; those of train/ are checked with --dry-run
+    reads_text: bool = True
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Lab:
     smoke: bool = False  # a few seconds in all, to test the wiring
     plot_format: PlotFormat = "png"  # of the report's plots
     costs: dict[str, Cost] = field(default_factory=dict)
+    reads_text: bool = True
 
     def pick(self, laptop: T, *, smoke: T) -> T:
         return smoke if self.smoke else laptop
@@ -139,7 +141,7 @@ class Lab:
             adopt(*records, *plots_in(self.folder), *(file for pattern in made for file in self.folder.glob(pattern)))
 
     def _stage(self, stage: str, command: str, identity: object, call: Callable[[], object]) -> dict[str, Any]:
-        inputs = [identity, [corpus.fingerprint for corpus in self.corpora]]
+        inputs = [identity, [corpus.fingerprint for corpus in self.corpora] if self.reads_text else []]
         key = hashlib.sha256(json.dumps(inputs, default=self._identify, sort_keys=True).encode()).hexdigest()[:16]
         record = self._read_record(stage)
         if record.get("key") != key or record["status"] != "finished":

@@ -141,7 +141,7 @@ class TrainSettings(DataSettings):
     picks_optimizer: ClassVar[tuple[str, ...]] = ("optimizer",)
     # The order of --help. A script's other flags follow the first section.
     sections: ClassVar[Mapping[str, str]] = {
-        "Common": "model set data output_dir config preset max_steps max_tokens seq_length global_batch_size "
+        "Common": "model set data task output_dir config preset max_steps max_tokens seq_length global_batch_size "
         "learning_rate seed dry_run",
         "Starting point and fine-tuning": "from_scratch import branch_from lora_rank lora_alpha lora_targets",
         "Carried state": "initial_state bptt_windows reset_schedule reset_interval state_dropout noise_momentum",

@@ -1,9 +1,6 @@
 """From --model, --from-scratch, --set and --lora-rank to the model that a run starts with, for every script."""
 
-import ast
-import contextlib
 import dataclasses
-import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -11,6 +8,7 @@ from typing import Any
 from ...models.base import LanguageModel
 from ...models.loading import ModelPlan, Source, families, find_source
 from ...models.lora import AdaptedPlan, Adapter, find_targets
+from ...utils.cli import read_value
 from ...utils.errors import UserError
 from ...utils.text import printable
 from ...utils.tokenizer import ByteTokenizer, load_tokenizer
@@ -35,7 +33,7 @@ def plan_start(s: ModelSettings, source: Source | None = None, **changes: Any) -
             raise UserError(f"--set takes KEY=VALUE, not {change!r}")
         key, *inner = path.split(".")
         key = key.replace("-", "_")
-        changes[key] = _put(changes.get(key, config.get(key)), inner, _read_value(text))
+        changes[key] = _put(changes.get(key, config.get(key)), inner, read_value(text))
     return source.plan(changes)
 
 
@@ -91,15 +89,6 @@ def _vocabulary(s: ModelSettings, config: dict[str, Any]) -> dict[str, Any]:
     if s.output_dir and (record := read_record(s.folder)):  # an earlier release may have chosen otherwise
         values = {key: record["model"].get(key, config.get(key)) for key in ("vocab_size", "pad_token_id", *values)}
     return {key: value for key, value in values.items() if key in config}
-
-
-def _read_value(text: str) -> Any:
-    """JSON, a Python literal, a list between commas, or else a word."""
-    for read in (json.loads, ast.literal_eval):
-        with contextlib.suppress(ValueError, SyntaxError, TypeError):
-            return read(text)
-    parts = [part.strip() for part in text.strip("[]()").split(",")]
-    return text if parts == [text] else [_read_value(part) for part in parts if part]
 
 
 def _put(old: Any, path: list[str], value: Any) -> Any:
