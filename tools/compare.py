@@ -19,6 +19,7 @@ from longzoo.utils.tables import markdown_table, number, write_csv
 from longzoo.utils.text import printable
 
 _TITLES = {"flops": "FLOPs", "time": "time (s)", "eval_loss": "held-out loss", "eval_bits_per_byte": "bits per byte"}
+_TITLES |= {"eval_accuracy": "accuracy"}
 
 
 @dataclass(kw_only=True)

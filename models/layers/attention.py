@@ -190,7 +190,8 @@ class Attention(Mixer):
 
     def flops_per_token(self, length: int) -> float:
         c = self.config
-        keys = min(c.window or length, length / 2 if c.causal else length)  # that a query sees, on average
+        most = min(c.window or length, length)
+        keys = most - most**2 / (2 * length) if c.causal else most  # that a query sees, on average
         return matrix_flops(self) + 12 * c.heads * c.head_dim * keys
 
     def shared_bytes(self, length: int, itemsize: int) -> int:

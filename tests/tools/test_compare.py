@@ -24,6 +24,12 @@ def unseen_by_the_counter(name, c):
     if name == "ramba":
         lookup = 4 * c.hidden_size * c.chunk_topk * c.chunk_size + c.retrieval_dim * WINDOW / c.chunk_size
         return unseen_by_the_counter("mamba2", c.mamba2) + lookup
+    if name == "mamba3":
+        return c.n_layer * 4 * (2 * c.d_model) * 32
+    if name == "gated_delta":
+        return c.n_layer * c.d_model * (2 * 3 * 4 + 6 * 32)
+    if name == "hybrid":
+        return 2 * (2 * (2 * c.d_model + 64) * 4 + 4 * (2 * c.d_model) * 32) - 4 * c.d_model * (WINDOW - 96)
     if name == "llama":
         return -2 * c.num_hidden_layers * c.hidden_size * WINDOW
     if name == "megabyte":

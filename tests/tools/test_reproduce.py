@@ -144,7 +144,8 @@ def test_paper_scale_checks_commands_without_training(tmp_path, monkeypatch, cap
     [
         (["gpt"], "choose from amber, compare"),
         (["lab"], "no experiment 'lab'"),
-        (["compare", "--scale", "paper"], "no paper scale"),
+        (["compare", "--scale", "paper"], "no larger scale"),
+        (["induction", "--data", "my text.txt"], "generates its rows"),
         (["compare", "--data", "absent.txt"], "absent.txt"),
         (["compare", "--data", "my text.txt"], "the comparison needs"),
         (["compare", "--data", "my text.txt", "--output-dir", "my text.txt"], "can't be written"),

@@ -1,5 +1,6 @@
 """The command line that tools/bench_kernels.py and tools/bench_train.py share."""
 
+import os
 import shlex
 import sys
 from collections.abc import Sequence
@@ -23,6 +24,8 @@ from .case import Benchmark, Figures, Setup, Suite, find_benchmarks
 from .contest import Rules, run_case
 from .machine import Machine, describe_hardware
 from .report import Outcome, format_limits, format_outcome, format_setting, write_plot, write_results
+
+HUGE_PAGES = "THP_MEM_ALLOC_ENABLE=1 GLIBC_TUNABLES=glibc.malloc.hugetlb=1"  # both are read as a process starts
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +98,8 @@ def run_suite(suite: Suite, argv: Sequence[str] | None) -> None:
     about = {"command": command, "hardware": describe_hardware(device), "dtype": dtype}
     about["backend"] = default_backend(device)
     print(f"{format_setting(about)}\n")
+    if device.type == "cpu" and not settings.smoke and os.environ.get("THP_MEM_ALLOC_ENABLE") != "1":
+        print(f"warning: rivals are at their best with huge pages; first run: export {HUGE_PAGES}", file=sys.stderr)
 
     outcomes: list[Outcome] = []
     for found in chosen:

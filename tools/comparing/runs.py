@@ -107,7 +107,7 @@ def tabulate(groups: Mapping[str, Sequence[Run]]) -> list[dict[str, Any]]:
     differing = [key for key in keys if len({repr(own[key]) for own in facts.values() if key in own}) > 1]
     if all(own["updates made"] == own["max_steps"] for own in facts.values()):
         differing = [key for key in differing if key != "updates made"]
-    rows = []
+    rows, on_tasks = [], any("#task" in own for own in facts.values())
     for name, runs in groups.items():
         row: dict[str, Any] = {"run": name}
         for key in differing:
@@ -117,7 +117,7 @@ def tabulate(groups: Mapping[str, Sequence[Run]]) -> list[dict[str, Any]]:
                 row[column] = facts[name].get(key)
         row |= {"seeds": len(runs), "parameters": runs[0].parameters}
         row |= {axis: float(np.mean([run.spent[axis][-1] for run in runs])) for axis in ("tokens", "flops", "time")}
-        for metric in ("eval_loss", "eval_bits_per_byte"):
+        for metric in ("eval_loss", "eval_bits_per_byte", *["eval_accuracy"] * on_tasks):
             values = np.array([run.scores.get(metric) for run in runs], np.float64)
             row |= {metric: values.mean(), f"{metric}_spread": values.std(ddof=1) if len(runs) > 1 else math.nan}
         rows.append(row)
@@ -138,6 +138,7 @@ def warnings_about(groups: Mapping[str, Sequence[Run]]) -> Iterator[str]:
 
     causes = {
         "their tokenizers differ; compare bits per byte": lambda run: run.record["data"].get("tokenizer"),
+        "their tasks differ": lambda run: run.record["data"].get("task"),
         "their held-out data differs": lambda run: run.record["data"].get("validation data"),
         "they took different parts of the held-out data": lambda run: (
             run.scores.get("eval_tokens"),

@@ -1,6 +1,7 @@
 """What an experiment found, and its Markdown report."""
 
 import os
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from urllib.parse import quote
 from ...utils.tables import markdown_table
 
 Verdict = Literal["held", "partly held", "did not hold", "inconclusive"]
+SEEDS = (0, 1, 2)  # a claim that one thing beats another rests on these
 MARKS = {
     "second-hand": ("†", "second-hand: taken from another source than the one that measured it"),
     "unconfirmed": ("‡", "unconfirmed: not checked against its source"),
@@ -53,6 +55,17 @@ class Cost:
     cpu_seconds: float
     hardware: str
     complete: bool  # False if an attempt was killed before it could record its time
+
+
+def mean_and_error(by_seed: Sequence[float]) -> tuple[float, float | None]:
+    """With the standard error, which needs two seeds."""
+    return statistics.fmean(by_seed), statistics.stdev(by_seed) / len(by_seed) ** 0.5 if len(by_seed) > 1 else None
+
+
+def with_spread(by_seed: Sequence[float], digits: int = 3) -> str:
+    """The mean ± the standard deviation."""
+    spread = f" ± {statistics.stdev(by_seed):.{digits}f}" if len(by_seed) > 1 else ""
+    return f"{statistics.fmean(by_seed):.{digits}f}{spread}"
 
 
 def format_report(title: str, setting: str, findings: Findings, costs: Sequence[Cost], folder: Path) -> str:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ...eval.synthetic import Cell, curve
+from ...models.formats.folder import read_json
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
-from .synthetic import accuracies, with_interval
 
 NEEDED = 0.99
 EPOCH = 8192  # updates, as the paper counts them
@@ -92,6 +92,17 @@ def run(lab: Lab) -> Findings:
             "Our Mamba has the default block and a tied head, and so 66,496 parameters for the paper's 74K.",
         ],
     )
+
+
+def accuracies(lab: Lab, stage: str, model: Run, task: str, lengths: Sequence[int], rows: int) -> list[Cell]:
+    flags = {"model": model, "task": task, "lengths": lengths, "trials": rows, "output_dir": lab.folder / stage}
+    scored = lab.script(stage, "eval/synthetic.py", **flags)
+    return [Cell(**cell) for cell in read_json(scored.folder / "synthetic.json")["cells"]]
+
+
+def with_interval(cell: Cell) -> str:
+    low, high = cell.interval
+    return f"{100 * cell.accuracy:.1f} ({100 * low:.1f} to {100 * high:.1f})"
 
 
 def _by_distance(cells: Sequence[Cell]) -> list[list[object]]:

@@ -1,4 +1,4 @@
-"""All six models on the same bytes, with the same training FLOPs and the same learning-rate search."""
+"""Every kind of model on the same bytes, with the same training FLOPs and the same learning-rate search."""
 
 from .recipe import EXPERIMENT
 

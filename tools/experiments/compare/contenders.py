@@ -1,4 +1,4 @@
-"""The six models. Each is sized to about 2.4 MFLOPs per training byte, so equal FLOPs also mean about equal bytes."""
+"""The models. Each is sized to about 2.4 MFLOPs per training byte, so equal FLOPs also mean about equal bytes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -28,6 +28,11 @@ _SSD = {"hidden_size": 128, "num_heads": 8, "head_dim": 32, "state_size": 32}
 _RETRIEVAL = {"num_attention_heads": 3, "num_kv_heads": 1, "retrieval_dim": 32, "chunk_size": 32, "chunk_topk": 4}
 _FRESH_STATE = {"tokenizer": "bytes", "initial_state": "zero", "eval_windows": 1, "sample_tokens": 0}
 
+
+def _stack(*layers: str, width: int = 96, mlp: int = 192) -> dict[str, Any]:
+    return {"layers": layers, "n_layer": 3, "d_model": width, "mlp_width": mlp}
+
+
 CONTENDERS = {
     "mamba": Contender(
         "Mamba", "mamba-130m", {**_UNPADDED, "d_model": 128, "n_layer": 3}, "mamba_infinite", _FRESH_STATE
@@ -35,6 +40,9 @@ CONTENDERS = {
     "mamba2": Contender(
         "Mamba-2", "mamba2-130m", {**_UNPADDED, **_SSD, "num_hidden_layers": 3}, "mamba_infinite", _FRESH_STATE
     ),
+    "mamba3": Contender("Mamba-3", "hybrid-tiny", _stack("mamba3", width=128, mlp=0), "lm", _FRESH_STATE),
+    "gated_delta": Contender("Gated DeltaNet", "hybrid-tiny", _stack("gated_delta", mlp=224), "lm", _FRESH_STATE),
+    "hybrid": Contender("Mamba-2 with a window", "hybrid-tiny", _stack("mamba2", "window"), "lm", _FRESH_STATE),
     "ramba": Contender(
         "RAMba",
         "ramba-370m",

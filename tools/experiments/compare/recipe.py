@@ -3,9 +3,11 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ....utils.plots import Line, Panel
 from ....utils.tables import number
+from ..findings import SEEDS, mean_and_error, with_spread
 from ..lab import Experiment, Findings, Lab, Run, Table
 from .contenders import CONTENDERS, WINDOW
 from .scores import bits_per_byte, costs
@@ -18,7 +20,7 @@ METRICS = {
     "decoding": "decoding, bytes/s",
     "memory": "training memory, MB",
 }
-Results = Mapping[str, Mapping[int, Mapping[str, float | None]]]  # model -> context -> metric
+Results = Mapping[str, Mapping[int, Mapping[str, Any]]]  # model -> context -> metric; bits are by seed
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Budget:
     search_blocks: int = 2
     test_blocks: int = 8
     turns: int = 3
+    seeds: Sequence[int] = SEEDS  # of the final runs; the first also searches
 
     @property
     def block(self) -> int:
@@ -43,7 +46,9 @@ class Budget:
         return self.rows * WINDOW * CONTENDERS[name].plan().model.flops_per_token(WINDOW)
 
 
-SMOKE = Budget(1.2e9, rows=1, rates=(1e-3, 1e-2), contexts=(WINDOW, 512), search_blocks=1, test_blocks=1, turns=1)
+SMOKE = Budget(
+    1.2e9, rows=1, rates=(1e-3, 1e-2), contexts=(WINDOW, 512), search_blocks=1, test_blocks=1, turns=1, seeds=(0,)
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class Trained:
     run: Run
     search: Mapping[float, float]  # learning rate -> bits per byte after a short run
     rate: float
-    bits: Mapping[int, float]  # by context
+    bits: Mapping[int, Sequence[float]]  # by context, then seed
 
 
 def prepare(lab: Lab, budget: Budget) -> None:
@@ -66,7 +71,7 @@ def prepare(lab: Lab, budget: Budget) -> None:
 def search_and_train(lab: Lab, budget: Budget, name: str) -> Trained:
     contender = CONTENDERS[name]
 
-    def train(stage: str, rate: float, share: float) -> Run:
+    def train(stage: str, rate: float, share: float, seed: int = 0) -> Run:
         steps = budget.steps(name, share)
         flags = {
             contender.config_flag: lab.folder / "configs" / name / "config.json",
@@ -77,7 +82,7 @@ def search_and_train(lab: Lab, budget: Budget, name: str) -> Trained:
             "seq_length": WINDOW,
             "global_batch_size": budget.rows,
             "max_steps": steps,
-            "seed": 0,
+            "seed": seed,
             "learning_rate": rate,
             "warmup_steps": steps // 10,
             "lr_schedule": "cosine",
@@ -97,9 +102,11 @@ def search_and_train(lab: Lab, budget: Budget, name: str) -> Trained:
     trials = {rate: train(f"{name}-{rate:g}", rate, SEARCH_SHARE) for rate in budget.rates}
     search = {rate: score(f"{name}-{rate:g}-bits", trial, "search", WINDOW) for rate, trial in trials.items()}
     rate = min(search, key=lambda rate: search[rate] if math.isfinite(search[rate]) else math.inf)
-    final = train(name, rate, 1.0)
+    stages = {f"{name}-seed-{seed}" if seed else name: seed for seed in budget.seeds}
+    finals = {stage: train(stage, rate, 1.0, seed) for stage, seed in stages.items()}
     contexts = budget.contexts if contender.plan().model.causal else [WINDOW]  # a denoiser's window is fixed
-    return Trained(final, search, rate, {n: score(f"{name}-bits-{n}", final, "test", n) for n in contexts})
+    bits = {n: [score(f"{stage}-bits-{n}", final, "test", n) for stage, final in finals.items()] for n in contexts}
+    return Trained(finals[name], search, rate, bits)
 
 
 def run(lab: Lab) -> Findings:
@@ -115,19 +122,20 @@ def run(lab: Lab) -> Findings:
     }
 
     longest, llama = timed[-1], trained["llama"].bits[WINDOW]
-    best = min(("mamba", "mamba2"), key=lambda name: trained[name].bits[WINDOW])
+    best = min(("mamba", "mamba2"), key=lambda name: sum(trained[name].bits[WINDOW]))
     speedup = (spent[longest][best]["training"] or 0) / (spent[longest]["llama"]["training"] or math.inf)
     bits = trained[best].bits[WINDOW]
-    held = (bits <= llama) + (speedup > 1)
+    held = (max(bits) <= min(llama)) + (speedup > 1)
     return Findings(
         claim="At equal training FLOPs a Mamba predicts as well as a Transformer, and it is faster on long contexts.",
         verdict="held" if held == 2 else "partly held" if held else "did not hold",
-        reason=f"{CONTENDERS[best].label} reaches {bits:.3f} bits per byte and Llama {llama:.3f}. "
+        reason=f"{CONTENDERS[best].label} reaches {with_spread(bits)} bits per byte and Llama {with_spread(llama)}. "
         f"At {longest:,} bytes it trains at {speedup:.1f} times Llama's speed.",
         tables=[_results_table(results), _training_table(budget, trained)],
         plots=[lab.plot_panels("compare", [_panel(metric, results) for metric in METRICS])],
         notes=[
-            f"Every model trains for {budget.flops:.1e} FLOPs on rows of {WINDOW} bytes from one file, with one seed.",
+            f"Every model trains for {budget.flops:.1e} FLOPs on rows of {WINDOW} bytes from one file.",
+            f"± is the standard deviation between {len(budget.seeds)} seeds, and a plot's band their standard error.",
             f"Each learning rate gets a run of {SEARCH_SHARE:.0%} of those FLOPs, judged on other held-out bytes.",
             f"Every context length scores the same {budget.test_blocks * (budget.block - 1):,} bytes. "
             f"Past {WINDOW} it tests extrapolation, since no model trained there.",
@@ -142,7 +150,7 @@ def _results_table(results: Results) -> Table:
     for name, by_context in results.items():
         for context, values in by_context.items():
             bound = "" if CONTENDERS[name].plan().model.causal else "≤ "
-            bits = None if values["bits"] is None else f"{bound}{values['bits']:.3f}"
+            bits = None if values["bits"] is None else bound + with_spread(values["bits"])
             if bits or "training" in values:
                 rows.append([CONTENDERS[name].label, f"{context:,}", bits, *map(values.get, list(METRICS)[1:])])
     return Table("Results by context length", ["model", "context", *METRICS.values()], rows)
@@ -168,8 +176,10 @@ def _panel(metric: str, results: Results) -> Panel:
     lines = {}
     for name, by_context in results.items():
         contexts = [n for n, values in by_context.items() if values.get(metric) is not None]
-        lines[CONTENDERS[name].label] = Line(contexts, [by_context[n][metric] for n in contexts])
+        values = [by_context[n][metric] for n in contexts]
+        columns = zip(*map(mean_and_error, values), strict=True) if metric == "bits" else [values]
+        lines[CONTENDERS[name].label] = Line(contexts, *columns)
     return Panel(lines, xlabel="context (bytes)", ylabel=METRICS[metric], logx=True, logy=metric != "bits")
 
 
-EXPERIMENT = Experiment("Six models at equal training FLOPs", run)
+EXPERIMENT = Experiment("Nine models at equal training FLOPs", run)

@@ -1,0 +1,202 @@
+"""Every mixer on state tracking (parity) and on associative recall (MQAR), against the size of its state."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+
+from ...eval.synthetic import measure
+from ...models.loading import load_model
+from ...models.state import tensors
+from ...utils.plots import Line, Panel
+from .findings import SEEDS, mean_and_error, with_spread
+from .lab import Experiment, Figure, Findings, Lab, Run, Table
+
+SOLVED = 0.95
+
+
+class Stage(NamedTuple):
+    task: str
+    length: int
+    steps: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A short form of the task comes first: on the full one, the loss can sit at chance for the whole budget."""
+
+    name: str
+    stages: Sequence[Stage]
+    tests: Mapping[int, str]  # length -> task
+    model: str  # for --set
+    rates: Sequence[float]
+    weight_decay: float
+    mixers: Mapping[str, str]  # label -> a mixer and its options
+
+
+def _mqar(pairs: int) -> str:
+    return f"mqar,vocab_size=256,noise=false,pairs={pairs}"
+
+
+SIGNED = "gated_delta, β to 2"
+PARITY = Trial(
+    "parity",
+    stages=[Stage("parity", 10, 1000, 64), Stage("parity", 40, 1500, 32)],
+    tests=dict.fromkeys((40, 64, 128, 256), "parity"),
+    model="n_layer=1 d_model=32 mlp_width=64",
+    rates=(5e-3, 1e-2, 2e-2),
+    weight_decay=0,
+    mixers={
+        "mamba3": "mamba3 d_state=16 head_dim=16",
+        SIGNED: "gated_delta key_dim=16 max_beta=2",
+        "gated_delta": "gated_delta key_dim=16",
+        "mamba": "mamba d_state=16",
+        "mamba2": "mamba2 d_state=16 head_dim=16",
+        "attention": "attention head_dim=16",
+        "window": "window head_dim=16 size=16",
+        "hashed_ngrams": "hashed_ngrams rows=1024",
+    },
+)
+MQAR = Trial(
+    "mqar",
+    stages=[Stage(_mqar(4), 16, 1200, 64), Stage(_mqar(16), 64, 500, 16)],
+    tests={64: _mqar(16), 128: _mqar(32)},
+    model="n_layer=2 d_model=64 mlp_width=0",
+    rates=(1e-3, 3e-3, 1e-2),
+    weight_decay=0.1,
+    mixers={
+        "mamba3": "mamba3 d_state=16",
+        SIGNED: "gated_delta max_beta=2",
+        "gated_delta": "gated_delta",
+        "gated_delta/small": "gated_delta key_dim=8 key_heads=2 value_dim=32",
+        "mamba": "mamba d_state=16",
+        "mamba2": "mamba2 d_state=16",
+        "mamba2/small": "mamba2 d_state=4",
+        "attention": "attention",
+        "window": "window size=16",
+        "hashed_ngrams": "hashed_ngrams rows=1024",
+    },
+)
+
+
+class Outcome(NamedTuple):
+    state_bytes: int
+    search: Mapping[float, float]  # rate -> mean accuracy over the tests, with the first seed
+    accuracies: Mapping[int, Sequence[float]]  # length -> by seed, at the best rate
+
+
+@torch.no_grad()
+def score(trained: Run, tests: Sequence[tuple[int, str]], rows: int) -> dict[str, Any]:
+    model = load_model(trained)
+    state = model(torch.zeros(1, tests[0][0], dtype=torch.int64)).state
+    accuracies = [measure(model, task, length, rows).accuracy for length, task in tests]
+    return {"accuracies": accuracies, "state_bytes": sum(tensor.nbytes for tensor in tensors(state))}
+
+
+def attempt(lab: Lab, trial: Trial, mixer: str, rate: float, seed: int) -> dict[str, Any]:
+    layer, *options = mixer.split()
+    name = f"{trial.name}/{'-'.join(mixer.split())}/rate-{rate:g}-seed-{seed}"
+    start: dict[str, Any] = {
+        "set": [f"layers={layer}", *trial.model.split(), *(f"mixers.{layer}.{o}" for o in options)]
+    }
+    for task, length, steps, rows in trial.stages:
+        flags = dict(task=task, seq_length=length, max_steps=lab.pick(steps, smoke=2), global_batch_size=rows)
+        flags |= dict(seed=seed, learning_rate=rate, weight_decay=trial.weight_decay, eval_every=0, save_every=0)
+        flags |= {"min_lr_ratio": 0} if "model" in start else {"lr_schedule": "constant"}
+        start = {"model": lab.train(f"{name}-at-{length}", "lm", **start, **flags, eval_tokens=rows * length)}
+    return lab.measure(f"{name}-score", score, start["model"], list(trial.tests.items()), lab.pick(512, smoke=2))
+
+
+def contest(lab: Lab, trial: Trial) -> dict[str, Outcome]:
+    """The first seed tries every rate, and the others the best."""
+    outcomes, (first, *others) = {}, lab.pick(SEEDS, smoke=SEEDS[:1])
+    for label, mixer in list(trial.mixers.items())[: lab.pick(None, smoke=2)]:
+        tried = {rate: attempt(lab, trial, mixer, rate, first) for rate in trial.rates[: lab.pick(None, smoke=1)]}
+        search = {rate: fmean(scores["accuracies"]) for rate, scores in tried.items()}
+        best = max(search, key=search.__getitem__)
+        seeds = [tried[best], *(attempt(lab, trial, mixer, best, seed) for seed in others)]
+        accuracies = {length: [own["accuracies"][at] for own in seeds] for at, length in enumerate(trial.tests)}
+        outcomes[label] = Outcome(seeds[0]["state_bytes"], search, accuracies)
+    return outcomes
+
+
+def run(lab: Lab) -> Findings:
+    parity, mqar = contest(lab, PARITY), contest(lab, MQAR)
+    longest = {label: outcome.accuracies[max(PARITY.tests)] for label, outcome in parity.items()}
+    solvers = [label for label, seeds in longest.items() if max(seeds) >= SOLVED]
+    expected = {"mamba3", SIGNED}
+    published = {"mamba3": "100 %", SIGNED: "100 %", "mamba2": "50.5 %"}
+    by_length = {label: _line(outcome.accuracies) for label, outcome in parity.items()}
+    return Findings(
+        claim="Mamba-3 and the gated delta rule with β up to 2 solve parity beyond their training length, and mixers "
+        "whose transitions are positive cannot.",
+        verdict="held" if {*solvers} == expected else "partly held" if {*solvers} & expected else "did not hold",
+        reason=f"At {max(PARITY.tests)} bits, a seed reaches {SOLVED:.0%} for: {'; '.join(solvers) or 'no mixer'}.",
+        figures=[
+            Figure(f"Parity at 256, {label}", f"{figure} (best of 16 runs, trained to 160)", _seeds(longest[label]))
+            for label, figure in published.items()
+            if label in longest
+        ],
+        tables=[*_tables("Parity", parity), *_tables("MQAR, with a pair for every 4 tokens", mqar)],
+        plots=[
+            lab.plot_panels(
+                "mixers",
+                [
+                    Panel(by_length, xlabel="length (bits)", ylabel="accuracy (%)", title="Parity", logx=True),
+                    _by_state(parity, max(PARITY.tests), "Parity of 256 bits"),
+                    _by_state(mqar, 64, "MQAR, 16 pairs in 64 tokens"),
+                    _by_state(mqar, 128, "MQAR, 32 pairs in 128 tokens"),
+                ],
+            )
+        ],
+        notes=[
+            *(
+                f"{trial.name}: {trial.model}. "
+                + ", then ".join(
+                    f"{s.steps:,} updates of {s.rows} rows of {s.task} at {s.length}" for s in trial.stages
+                )
+                + "."
+                for trial in (PARITY, MQAR)
+            ),
+            "The first seed chooses the rate by its mean over the test lengths, which flatters it. ± is the standard "
+            "deviation between seeds, each scored on 512 rows. A guess scores 50 % on parity and 0.8 % on MQAR.",
+            "The state is that of one row of the training length, so attention's is its cache.",
+            "The published figures are Mamba-3's (arXiv 2603.15569), converted from scaled accuracy.",
+        ],
+    )
+
+
+def _seeds(shares: Sequence[float]) -> str:
+    return ", ".join(f"{100 * share:.1f}" for share in shares) + " %"
+
+
+def _line(points: Mapping[int, Sequence[float]]) -> Line:
+    figures = (mean_and_error([100 * share for share in points[x]]) for x in sorted(points))
+    return Line(sorted(points), *zip(*figures, strict=True))
+
+
+def _by_state(outcomes: Mapping[str, Outcome], length: int, title: str) -> Panel:
+    points: dict[str, dict[int, Sequence[float]]] = {}
+    for label, outcome in outcomes.items():
+        points.setdefault(label.partition("/")[0], {})[outcome.state_bytes] = outcome.accuracies[length]
+    lines = {label: _line(own) for label, own in points.items()}
+    return Panel(lines, xlabel="state (bytes)", ylabel="accuracy (%)", title=title, logx=True)
+
+
+def _tables(title: str, outcomes: Mapping[str, Outcome]) -> list[Table]:
+    first, results, searches = next(iter(outcomes.values())), [], []
+    for label, (state_bytes, search, accuracies) in outcomes.items():
+        spreads = (with_spread([100 * share for share in seeds], 1) for seeds in accuracies.values())
+        results.append([label, f"{state_bytes:,}", *spreads, _seeds(accuracies[max(accuracies)])])
+        searches.append([label, *(f"{100 * share:.1f}" for share in search.values())])
+    lengths = [f"At {length}" for length in first.accuracies]
+    return [
+        Table(f"{title}: accuracy in %", ["Mixer", "State, bytes", *lengths, "The last by seed"], results),
+        Table(f"{title}: the first seed's mean by rate", ["Mixer", *(f"{rate:g}" for rate in first.search)], searches),
+    ]
+
+
+EXPERIMENT = Experiment("Mixers on parity and associative recall", run, reads_text=False)
