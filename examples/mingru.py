@@ -1,4 +1,4 @@
-"""A layer of one's own: minGRU (Feng et al. 2024) behind a token shift. docs/mixers.md has the commands."""
+"""A layer of one's own: minGRU (Feng et al. 2024) behind a token shift. docs/your-layer.md has the commands."""
 
 import torch
 from torch import nn

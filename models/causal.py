@@ -118,7 +118,7 @@ class CausalModel(LanguageModel):
         for mixer in (mixer for mixer in self.backbone.mixers() if not mixer.context_parallel):
             raise ModelError(
                 f"the mixer {type(mixer).__name__} cannot split its rows over ranks: "
-                "it does not set context_parallel, as docs/context-parallel.md describes"
+                "it does not set context_parallel, as docs/your-layer.md describes"
             )
 
     def blocks(self) -> Sequence[nn.Module]:

@@ -7,11 +7,15 @@ import subprocess
 import sys
 
 import pytest
+from corpora import train_tokenizer
 from launch import ROOT, updates
 
+from longzoo import load_model
 from longzoo.__main__ import main
+from longzoo.utils.tokenizer import load_tokenizer
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
 def blocks(page, language):
@@ -38,42 +42,79 @@ def test_a_part_of_ones_own_combines_with_the_rest(tmp_path):
     assert losses[-1][0] < 0.7 * losses[0][0]
 
 
-def test_the_code_on_mixers(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks("docs/mixers.md", "python")), {})
-    assert list(map(len, json.loads(capsys.readouterr().out))) == [8, 8]
+def test_the_code_on_models():
+    exec("\n".join(blocks("docs/models.md", "python")), found := {})
+    assert found["model"].fixed_state
 
 
-# Added to the README's commands, so that each takes seconds.
+# Added to the manual's commands, so that each takes seconds.
 SHORTER = {
     "train mamba-infinite": "--max-steps 2 --eval-tokens 256 --eval-windows 2 --sample-tokens 4",
-    "train lm": "--max-steps 2 --eval-tokens 256 --sample-tokens 4",
+    "train lm": "--max-steps 2 --global-batch-size 2 --eval-tokens 256",
+    "eval perplexity": "--max-tokens 8192",
+    "eval passkey": "--lengths 256",
     "bench-kernels --cases": "--smoke --rivals none",
 }
+HUB_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
-def test_the_readmes_commands_and_code(tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def users_folder(tmp_path, monkeypatch):
+    """What the commands name. A tiny local Llama stands for the hub's."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["longzoo"])
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     (tmp_path / "my-texts").mkdir()
     (tmp_path / "my-texts/a.txt").write_text((ROOT / "docs/training.md").read_text() * 100)
-    main(["train", "mamba-infinite", *SHORTER["train mamba-infinite"].split()])  # stands for `make demo`
-    lines = [shlex.split(line, comments=True) for block in blocks("README.md", "sh") for line in block.splitlines()]
+    turns = [{"role": "user", "content": "Say something."}, {"role": "assistant", "content": "Something."}]
+    (tmp_path / "chats.jsonl").write_text(f"{json.dumps({'messages': turns})}\n" * 400)
+    model = load_model("llama-tiny", vocab_size=500, num_hidden_layers=1)
+    model.tokenizer_files = load_tokenizer(train_tokenizer(tmp_path / "tokenizer")).files()
+    model.save_pretrained(HUB_MODEL)
+    return tmp_path
+
+
+def run_commands(page):
+    lines = [shlex.split(line, comments=True) for block in blocks(page, "sh") for line in block.splitlines()]
     for program, *words in filter(None, lines):
         if program == "make":
             subprocess.run(["make", "--dry-run", *words], cwd=ROOT, check=True, capture_output=True)
+        elif program == "torchrun":
+            subprocess.run([*TORCHRUN, *words, *SHORTER["train lm"].split()], check=True)
         elif program == "longzoo":
-            main([*words, *SHORTER.get(" ".join(words[:2]), "").split()])
+            main([*words, *("" if "--dry-run" in words else SHORTER.get(" ".join(words[:2]), "")).split()])
         else:
             assert program in ("source", "pip")  # test_install.py covers pip
+
+
+@pytest.mark.parametrize(
+    ("page", "run", "printed"),
+    [
+        ("your-data", "mine", "perplexity"),
+        ("comparing", "mqar", "attention"),
+        ("your-layer", "mingru", "def "),
+        ("fine-tuning", "chat", "chat-hf"),
+        ("long-context", "long", "perplexity"),
+        ("cluster", "ranks", "between segments"),
+    ],
+)
+def test_a_task_pages_commands(users_folder, capsys, page, run, printed):
+    run_commands(f"docs/{page}.md")
+    assert len(updates(f"runs/{run}")) == 2 and printed in capsys.readouterr().out
+
+
+def test_the_readmes_commands_and_code(users_folder, capsys):
+    main(["train", "mamba-infinite", *SHORTER["train mamba-infinite"].split()])  # stands for `make demo`
+    run_commands("README.md")
     for code in blocks("README.md", "python"):
         exec(code, {})
     assert "Held-out bits per byte" in capsys.readouterr().out
     assert len(updates("runs/mine")) == 2
 
 
-def test_the_code_on_python(tmp_path, monkeypatch):
+def test_the_code_on_python(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "notes.txt").write_text((ROOT / "docs/python.md").read_text())
     exec("\n".join(blocks("docs/python.md", "python")), {})
     assert (tmp_path / "memory.pdf").exists()
+    assert list(map(len, json.loads(capsys.readouterr().out.splitlines()[-1]))) == [8, 8]

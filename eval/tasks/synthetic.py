@@ -87,7 +87,7 @@ def draw(task: Task, length: int, rng: np.random.Generator) -> Row:
     """`task.row`, checked, since a user may have written it."""
     name = type(task).__name__
     try:
-        row = Row(*(None if part is None else np.array(part, np.int64, ndmin=1) for part in task.row(length, rng)))
+        row = Row._make(None if part is None else np.array(part, np.int64, ndmin=1) for part in task.row(length, rng))
     except ValueError as error:
         raise UserError(f"{name} has no row of {length:,} tokens: {error}") from error
     if row.ids.shape != (length,):

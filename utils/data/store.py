@@ -1,6 +1,6 @@
 """The token store: a folder with `tokens.bin`, `offsets.bin` and `store.json`, and with loss masks `ignored.bin`.
 
-docs/data.md gives the format.
+docs/formats.md gives the format.
 """
 
 import hashlib
