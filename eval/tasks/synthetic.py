@@ -87,9 +87,10 @@ def draw(task: Task, length: int, rng: np.random.Generator) -> Row:
     """`task.row`, checked, since a user may have written it."""
     name = type(task).__name__
     try:
-        row = Row._make(None if part is None else np.array(part, np.int64, ndmin=1) for part in task.row(length, rng))
+        parts: list[Any] = [x if x is None else np.array(x, np.int64, ndmin=1) for x in task.row(length, rng)]
     except ValueError as error:
         raise UserError(f"{name} has no row of {length:,} tokens: {error}") from error
+    row = Row(*parts)
     if row.ids.shape != (length,):
         raise UserError(f"{name} was asked for a row of {length:,} tokens, and gave the shape {row.ids.shape}")
     if len({part.shape for part in row[1:] if part is not None}) > 1 or not len(row.places):
