@@ -112,7 +112,7 @@ class Program:
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         out = self._empty(self.rows, len(weight))
-        x, bias = x.expand(self.rows, weight.shape[1]), None if bias is None else bias.expand(len(weight))
+        x, bias = x.expand(self.rows, weight.shape[1]), None if bias is None else bias.expand(len(weight)).contiguous()
         self._record("linear", -(-len(weight) // 16), self.rows * weight.numel(), out, x, weight, bias)
         return out
 

@@ -26,6 +26,7 @@ struct Hooks : at::CUDAHooksInterface {
     void init() const override {}
     bool isBuilt() const override { return true; }
     bool hasPrimaryContext(DeviceIndex) const override { return false; }
+    at::Generator getNewGenerator(DeviceIndex) const override { return at::detail::createCPUGenerator(); }
     at::Allocator* getPinnedMemoryAllocator() const override { return GetCPUAllocator(); }
 };
 

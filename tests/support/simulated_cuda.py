@@ -15,6 +15,7 @@ import traceback
 import types
 import warnings
 from pathlib import Path
+from unittest import mock
 
 with tempfile.TemporaryDirectory() as folder:
     home = Path(importlib.util.find_spec("torch").origin).parent
@@ -117,18 +118,24 @@ def _launch(executor, *args, launch=GridExecutor.__call__, **kwargs):
     return state.capturing.append(lambda: launch(executor, *args, **kwargs))
 
 
-GridExecutor.__call__ = _launch
+def _deep_copy(tensor, memo, usual=torch.Tensor.__deepcopy__):
+    """torch's own asks the driver for a storage."""
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad) if tensor.is_cuda else usual(tensor, memo)
+
+
+GridExecutor.__call__, torch.Tensor.__deepcopy__ = _launch, _deep_copy
 _CARD = types.SimpleNamespace(name="simulated", multi_processor_count=2, total_memory=80 << 30, uuid=0, major=9)
 _ANSWERS = dict(
     is_available=True, is_bf16_supported=True, device_count=1, current_device=0, get_device_properties=_CARD,
     get_device_name=_CARD.name, memory_allocated=0, memory_reserved=0, mem_get_info=(80 << 30, 80 << 30),
-    is_current_stream_capturing=False, _lazy_init=None, set_device=None, Stream=None, empty_cache=None,
+    is_current_stream_capturing=False, _lazy_init=None, set_device=None, empty_cache=None,
     device=contextlib.nullcontext(), is_initialized=True,
 )  # fmt: skip
 vars(torch.cuda).update(
     {name: lambda *_, answer=answer, **__: answer for name, answer in _ANSWERS.items()},
     synchronize=_wait,
     set_sync_debug_mode=lambda mode: setattr(state, "sync_mode", mode),
+    Stream=mock.Mock,  # a class, which transformers' annotations need
     CUDAGraph=Graph,
     graph=_capture,
     get_rng_state=lambda *_: torch.get_rng_state(),
