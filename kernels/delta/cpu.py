@@ -45,6 +45,8 @@ def forward(
     (batch, length, heads, V), K = v.shape, k.shape[3]
     o, state = empty(v.shape, v.dtype), empty((batch, heads, K, V))
     saved = [empty(shape if save else (0,)) for shape in saved_shapes(batch, length, heads, K, V)]
+    if K % PAD or V % PAD:  # nothing reads the padding, but an op's outputs must be the same from call to call
+        saved[1].zero_()
     inputs = (rows(q), rows(k), rows(v), log_decay, beta, float(scale), *_plan(k, v))
     LIBRARY.call("delta_forward", *inputs, *(saved if save else (None, None)), rows(initial_state), o, state)
     return o, state, *saved

@@ -79,7 +79,10 @@ def test_transformers_agrees():
     torch.testing.assert_close(gated_delta_rule(**x), tuple(theirs), rtol=1e-4, atol=1e-4)
 
 
-def test_opcheck():
+def test_opcheck(monkeypatch):
+    monkeypatch.setattr(
+        "longzoo.kernels.delta.cpu.empty", lambda shape, dtype=None: torch.full(shape, torch.nan, dtype=dtype)
+    )
     x = [tensor.requires_grad_() for tensor in make(1, 5, present=["initial_state"]).values()]
     torch.library.opcheck(torch.ops.longzoo.delta, ("cpu", *x, 0.5, True))
     x = [tensor.detach() for tensor in x]
