@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,15 @@ def _private_cache(tmp_path_factory):
         if "LONGZOO_CACHE" not in os.environ:
             patch.setenv("LONGZOO_CACHE", str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _signals_restored():
+    """A command that was stopped ignores signals until it exits, and later tests' processes would inherit that."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1)}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
 
 
 @pytest.fixture(scope="session")

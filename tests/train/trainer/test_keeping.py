@@ -1,5 +1,6 @@
 """What a run must leave alone, and what it must say."""
 
+import contextlib
 import json
 import shutil
 import signal
@@ -165,11 +166,7 @@ def test_wandb_hears_how_the_run_ended(flags, monkeypatch, trouble, code, preemp
     wandb = pytest.importorskip("wandb")
     monkeypatch.setattr(wandb, "init", lambda **_: record)
     record = mock.create_autospec(wandb.Run, instance=True)
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
-    try:
+    with contextlib.suppress(SystemExit):
         run(*flags, "--wandb", "p", *trouble)
-    except SystemExit:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
     record.finish.assert_called_once_with(exit_code=code)
     assert record.mark_preempting.called == preempted

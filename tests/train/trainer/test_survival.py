@@ -188,7 +188,7 @@ def test_the_slurm_example_saves_through_torchrun(flags, tmp_path, number, reque
         (tmp_path / name).chmod(0o755)
     env = {"SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "1", "SLURM_JOB_NODELIST": "here", "RANKS_PER_NODE": "2"}
     env |= {"MASTER_PORT": str(free_port()), "PATH": f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    training = [ROOT / "train/mamba_infinite.py", *TINY, *flags, "--max-steps", 10**6, "--save-every", 0]
+    training = [ROOT / "train/mamba_infinite.py", *TINY, *flags, "--max-steps", 2000, "--save-every", 0]
     command = ["bash", ROOT / "docs/examples/requeue.sbatch", "--local-addr=127.0.0.1", *map(str, training)]
     with subprocess.Popen(command, env=os.environ | env) as job:
         while not updates(tmp_path / "run"):
@@ -196,4 +196,4 @@ def test_the_slurm_example_saves_through_torchrun(flags, tmp_path, number, reque
             time.sleep(0.05)
         job.send_signal(number)
     assert (tmp_path / "asked").read_text() == request_
-    assert saved_steps(tmp_path / "run") == [len(updates(tmp_path / "run"))]
+    assert saved_steps(tmp_path / "run") == [len(updates(tmp_path / "run"))] < [2000]
