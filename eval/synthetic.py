@@ -17,9 +17,9 @@ from longzoo.eval.tasks.synthetic import Task, check_vocabulary, draw, find_task
 from longzoo.eval.tasks.trials import Trials, batches, print_row, write_results
 from longzoo.files import claim
 from longzoo.models.base import LanguageModel
-from longzoo.models.formats.folder import read_json
 from longzoo.utils.cli import parse, script
 from longzoo.utils.errors import UserError
+from longzoo.utils.inference import training_settings
 from longzoo.utils.plots import Line, line_plot, plot_files
 from longzoo.utils.text import printable
 
@@ -43,8 +43,7 @@ class Settings(Trials):
     """Gets synthetic.json, the plot synthetic.png and its numbers, synthetic.csv."""
 
     def resolved(self) -> "Settings":
-        record = Path(self.model).expanduser() / "run.json"
-        trained = read_json(record).get("settings", {}) if record.is_file() else {}
+        trained = training_settings(Path(self.model).expanduser())
         if not (task := self.task or (trained.get("task") if "initial_state" in trained else None)):
             raise UserError(f"{self.model} is not a run of `train lm --task`; name the task with --task")
         length = trained.get("seq_length", 256) * trained.get("bptt_windows", 1)

@@ -26,7 +26,7 @@ from longzoo.models.loading import load_model, plan_model
 from longzoo.utils.cli import flag, parse, require_between, script
 from longzoo.utils.data.sources import short_names
 from longzoo.utils.errors import UserError
-from longzoo.utils.inference import Dtype, choose_device
+from longzoo.utils.inference import Dtype, choose_device, training_settings
 from longzoo.utils.metrics import last_line
 from longzoo.utils.plots import Line, Panel, PlotFormat, plot_panels, plots_in
 from longzoo.utils.ranks import Ranks
@@ -107,7 +107,7 @@ def task_scores(task: str, options: dict[str, Any], tokenizer: Tokenizer, model:
 def choose_measures(s: Settings, first: Snapshot) -> list[Measure]:
     model = plan_model(first.folder, weights=False).model
     tokenizer = choose_tokenizer(s.tokenizer, model)
-    run = read_json(s.workdir / "run.json").get("settings", {}) if (s.workdir / "run.json").is_file() else {}
+    run = training_settings(s.workdir)
     kept = {field.name: run[field.name] for field in dataclasses.fields(ChunkSettings) if field.name in run}
     data = dataclasses.replace(ChunkSettings(**kept), overwrite_cache=False)
     if s.valid_data:

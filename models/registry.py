@@ -28,7 +28,7 @@ class Registry:
 
 
 def _is_ours(item: Any) -> bool:
-    return bool(item.__module__.startswith(("longzoo.models.", "longzoo.eval.")))
+    return bool(item.__module__.startswith("longzoo."))
 
 
 @cache

@@ -53,7 +53,6 @@ SHORTER = {
     "train lm": "--max-steps 2 --global-batch-size 2 --eval-tokens 256",
     "eval perplexity": "--max-tokens 8192",
     "eval passkey": "--lengths 256",
-    "bench-kernels --cases": "--smoke --rivals none",
 }
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M"
 

@@ -1,10 +1,12 @@
 """What the scripts that use a trained model share."""
 
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from ..models.base import LanguageModel
+from ..models.formats.folder import read_json
 from ..models.loading import ModelPlan, plan_loading
 from .cli import flag
 from .data import Corpus
@@ -13,6 +15,11 @@ from .errors import UserError
 from .tokenizer import CHAT_TEMPLATE, START_KEY, ByteTokenizer, Tokenizer, choose_tokenizer, own_tokenizer
 
 Dtype = Literal["float32", "bfloat16"]
+
+
+def training_settings(folder: Path) -> dict[str, Any]:
+    """Those of a run folder. Any other has none."""
+    return dict(read_json(file).get("settings", {})) if (file := folder / "run.json").is_file() else {}
 
 
 def plan_trained(

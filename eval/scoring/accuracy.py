@@ -3,49 +3,39 @@
 import math
 from collections.abc import Sequence
 from statistics import NormalDist
-from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from ...models.base import IGNORE, LanguageModel
 from ...models.generation import evaluating, prefill
+from ..tasks.answers import Graded, grade_logits
 from ..tasks.synthetic import Row
 
 MOST_LOGITS = 2**26  # of one call
 Z = NormalDist().inv_cdf(0.975)
 
 
-class Graded(NamedTuple):
-    """One row's answers, in the order of its places."""
-
-    right: Tensor
-    nats: Tensor
-
-
 @torch.no_grad()
 def grade(model: LanguageModel, rows: Sequence[Row], slice_length: int, *, skip: bool = True) -> list[Graded]:
-    """Read equally long rows in slices. With `skip`, no logits are made before the first answer.
+    """Each row's answers, in the order of its places. Rows are equally long, and read in slices.
 
-    Without it, the calls depend on the rows' shape alone, as the ranks of a sharded model need.
+    With `skip`, no logits are made before the first answer. Without it, the calls depend on the rows' shape alone, as
+    the ranks of a sharded model need.
     """
     ids = torch.from_numpy(np.stack([row.ids for row in rows]))
     first = min(int(row.places.min()) for row in rows) if skip else 0
     state = prefill(model, ids[:, :first], slice_length)[1] if first else None
     targets = torch.from_numpy(np.stack([row.targets[first:] for row in rows]))
     right, nats = torch.zeros(targets.shape, dtype=torch.bool), torch.zeros(targets.shape)
-    device, reserved = next(model.parameters()).device, torch.tensor(list(model.reserved_ids), dtype=torch.int64)
+    device = next(model.parameters()).device
     width = max(1, min(slice_length, MOST_LOGITS // (len(rows) * model.vocab_size)))
     for piece in (slice(start, start + width) for start in range(0, targets.shape[1], width)):
         with evaluating(model):
             output = model(ids[:, first:][:, piece].to(device), state)
         asked, state = targets[:, piece] != IGNORE, output.state
-        logits, answers = output.logits[asked.to(device)].float().cpu(), targets[:, piece][asked]
-        likeliest = logits.index_fill(1, reserved, -torch.inf).argmax(1)
-        right[:, piece][asked] = (likeliest == answers) & logits.isfinite().all(1)
-        nats[:, piece][asked] = cross_entropy(logits, answers, reduction="none")
+        graded = grade_logits(model, output.logits[asked.to(device)], targets[:, piece][asked])
+        right[:, piece][asked], nats[:, piece][asked] = graded
     return [Graded(right[at, row.places - first], nats[at, row.places - first]) for at, row in enumerate(rows)]
 
 

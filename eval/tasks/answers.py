@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from ...models.base import LanguageModel
 from ...models.errors import ModelError
@@ -20,6 +22,20 @@ class Marks(NamedTuple):
     loss: float  # nats per scored token
 
 
+class Graded(NamedTuple):
+    """For each answer token."""
+
+    right: Tensor
+    nats: Tensor
+
+
+def grade_logits(model: LanguageModel, logits: Tensor, answers: Tensor) -> Graded:
+    """On the host, for (tokens, vocabulary) and (tokens,). An answer is right if greedy decoding would give it."""
+    logits, reserved = logits.float().cpu(), torch.tensor(list(model.reserved_ids), dtype=torch.int64)
+    likeliest = logits.index_fill(1, reserved, -torch.inf).argmax(1)
+    return Graded((likeliest == answers) & logits.isfinite().all(1), cross_entropy(logits, answers, reduction="none"))
+
+
 @torch.no_grad()
 def mark_answers(model: LanguageModel, examples: Sequence[Example], slice_length: int, tail: int = 0) -> list[Marks]:
     """Examples are equally long. Logits are computed for their answers only, or for the last `tail` tokens if more."""
@@ -29,14 +45,11 @@ def mark_answers(model: LanguageModel, examples: Sequence[Example], slice_length
     logits = first[:, None]
     if split < ids.shape[1] - 1:
         logits = torch.cat((logits, model(ids[:, split:-1].to(first.device), state).logits), 1)
-    marks, reserved = [], torch.tensor(list(model.reserved_ids), dtype=torch.int64)  # decoding never gives those
+    marks = []
     for row, example in enumerate(examples):
-        predicted = logits[row, example.scored.start - split : example.scored.stop - split].float().cpu()
-        answer = ids[row, example.scored]
-        likeliest = predicted.index_fill(1, reserved, -torch.inf).argmax(1)
-        right = (likeliest == answer) & predicted.isfinite().all(1)
-        loss = torch.nn.functional.cross_entropy(predicted, answer)
-        marks.append(Marks(float(right.all()), float(right[-1]), float(loss)))
+        predicted = logits[row, example.scored.start - split : example.scored.stop - split]
+        right, nats = grade_logits(model, predicted, ids[row, example.scored])
+        marks.append(Marks(float(right.all()), float(right[-1]), float(nats.mean())))
     return marks
 
 
