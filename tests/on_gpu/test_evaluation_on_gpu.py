@@ -9,6 +9,7 @@ from corpora import PROSE, write_chunks
 from zoo import saved
 
 from longzoo.__main__ import main
+from longzoo.eval import synthetic
 from longzoo.eval.tasks import answers
 
 PLACES = "--device cpu", "--device cuda --dtype bfloat16"
@@ -43,6 +44,13 @@ def test_needles(name, flags, monkeypatch):
     monkeypatch.setattr(answers, "Marks", lambda *values: marks.append(values) or make(*values))
     command = f"{name} --model model --data a.txt --trials 1 --output-dir . {flags}"
     assert_alike(command, lambda: marks[-1][-1])
+
+
+def test_synthetic(monkeypatch):
+    graded, grade = [], synthetic.grade
+    monkeypatch.setattr(synthetic, "grade", lambda *arguments: graded.append(grade(*arguments)) or graded[-1])
+    command = "synthetic --model model --task mqar,vocab_size=64 --lengths 32 --trials 1 --slice-length 16"
+    assert_alike(command, lambda: graded[-1][0].nats.tolist())
 
 
 def test_harness():

@@ -19,6 +19,7 @@ SCRIPTS = {  # each with the times that an update waits: for the gradient's norm
     "passed": (f"{HYBRID} layers=gated_delta,window --initial-state passed --activation-checkpointing {SMALL}", 3),
     "ngrams": (f"{HYBRID} layers=hashed_ngrams mixers.hashed_ngrams.rows=64 --optimizer adafactor {SMALL}", 2),
     "noise": (f"{HYBRID} layers=mamba3 n_layer=1 --initial-state noise --bptt-windows 2 --optimizer sgd {SMALL}", 4),
+    "task": (f"{HYBRID} layers=mamba2 n_layer=1 --task induction --warmup-steps 0", 3),
     "ramba": (
         "ramba-passkey --task lm --answer-jitter 0 --set hidden_size=16 num_heads=1 head_dim=32 num_attention_heads=1 "
         "num_lower_layers=1 num_upper_layers=1 num_mamba_per_gca=1 chunk_size=4 chunk_topk=1",
@@ -39,7 +40,7 @@ def train(tmp_path):
 
     def run(script, name, *flags):
         sizes = "--preset demo --seq-length 16 --global-batch-size 2 --max-steps 3 --eval-tokens 16"
-        files = "--data", str(tmp_path / "a.txt"), "--output-dir", str(tmp_path / name)
+        files = ["--data", str(tmp_path / "a.txt")] * (script != "task") + ["--output-dir", str(tmp_path / name)]
         main(["train", *SCRIPTS[script][0].split(), *sizes.split(), *files, *flags])
         return tmp_path / name
 
