@@ -75,16 +75,19 @@ LANEWISE(sin, __builtin_sinf(v))
 LANEWISE(within_half_turn, v - 6.283185307179586 * __builtin_rint(v / 6.283185307179586))
 
 // A unit is 16 outputs. All that counts is to read the weights from memory once and in order, which the processor
-// then fetches ahead faster by itself than when it is told to.
+// then fetches ahead faster by itself than when it is told to. One such stream serves a Zen 5; a Zen 3 needs
+// several, far apart.
+constexpr Index STREAMS = LANES == 16 ? 1 : 4;
 
 struct Linear {
     Tensor out, in, weight, bias;
 };
 
 // Each dot product has CHAINS running sums, so that a lone one does not wait for its own additions.
+// The tile's outputs are `gap` apart.
 template <class Type, Index ROWS, Index OUTPUTS, Index CHAINS>
-INLINE void multiply_tile(const Linear& x, Index row, Index output) {
-    const Index k = x.weight.size[1], down = x.in.stride[0], across = x.weight.stride[0];
+INLINE void multiply_tile(const Linear& x, Index row, Index output, Index gap = 1) {
+    const Index k = x.weight.size[1], down = x.in.stride[0], across = gap * x.weight.stride[0];
     const float* in = x.in.at(row);
     char* weights = x.weight.row(output).data;
     Vec totals[CHAINS][OUTPUTS][ROWS] = {};
@@ -100,7 +103,8 @@ INLINE void multiply_tile(const Linear& x, Index row, Index output) {
     for (; c < k; c += LANES) add(0, c, k - c);
     UNROLL for (Index j = 0; j < OUTPUTS; j++) UNROLL for (Index i = 0; i < ROWS; i++) {
         UNROLL for (Index chain = 1; chain < CHAINS; chain++) totals[0][j][i] += totals[chain][j][i];
-        *x.out.at(row + i, output + j) = sum(totals[0][j][i]) + (x.bias ? element(x.bias.row(), output + j) : 0);
+        const Index at = output + j * gap;
+        *x.out.at(row + i, at) = sum(totals[0][j][i]) + (x.bias ? element(x.bias.row(), at) : 0);
     }
 }
 
@@ -109,6 +113,12 @@ OP(linear, Linear) {
         using Type = decltype(type);
         constexpr Index ROWS = REGISTERS / 8;
         const Index rows = x.in.size[0], last = min(16 * end, x.out.size[1]);
+        if (STREAMS > 1 && rows == 1) {
+            const Index gap = (last - 16 * first) / STREAMS;
+            for (Index j = 16 * first; j < 16 * first + gap; j++) multiply_tile<Type, 1, STREAMS, 2>(x, 0, j, gap);
+            for (Index j = 16 * first + STREAMS * gap; j < last; j++) multiply_tile<Type, 1, 1, 2>(x, 0, j);
+            return;
+        }
         for (Index output = 16 * first; output < last; output += 4) {
             Index row = 0;
             for (; row + ROWS <= rows && output + 4 <= last; row += ROWS)
