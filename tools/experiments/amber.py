@@ -12,6 +12,7 @@ from ...files import remove
 from ...utils.data import DataSettings, load_corpus, write_store
 from ...utils.errors import UserError
 from ...utils.tokenizer import ByteTokenizer
+from .findings import SEEDS, is_lower, line_over_seeds, with_spread
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
 SOURCES = ("text", "code")
@@ -57,42 +58,39 @@ def read_trajectory(scores: Run) -> dict[str, list[float]]:
 def run(lab: Lab) -> Findings:
     length, chunks = lab.pick(256, smoke=16), lab.pick(10, smoke=2)
     shares = lab.measure("chunks", make_chunks, lab, length, chunks, 100 * BATCH)
-    paths = {}
-    for order in ORDERS:
+    paths: dict[str, list[dict[str, list[float]]]] = {order: [] for order in ORDERS}  # by seed
+    for order, seed in itertools.product(ORDERS, lab.pick(SEEDS, smoke=SEEDS[:1])):
         trained = lab.train(
-            order, "amber", data=lab.folder / "data" / order, valid_data=(), n_chunks=chunks, seq_length=length,
-            model="llama-tiny", global_batch_size=lab.pick(BATCH, smoke=64),
+            f"{order}-seed-{seed}", "amber", data=lab.folder / "data" / order, valid_data=(), n_chunks=chunks,
+            seq_length=length, model="llama-tiny", global_batch_size=lab.pick(BATCH, smoke=64), seed=seed,
             eval_tokens=lab.pick(4096, smoke=32),
         )  # fmt: skip
-        stage = f"{order}-scores"
-        paths[order] = read_trajectory(
-            lab.script(stage, "eval/trajectory.py", workdir=trained, output_dir=lab.folder / stage)
-        )
+        stage = f"{order}-seed-{seed}-scores"
+        scores = lab.script(stage, "eval/trajectory.py", workdir=trained, output_dir=lab.folder / stage)
+        paths[order].append(read_trajectory(scores))
+
+    def losses(order: str, source: str) -> list[tuple[float, ...]]:
+        """By chunk, then seed."""
+        return list(zip(*(path[f"loss/{source}"] for path in paths[order]), strict=True))
 
     def falls(order: str) -> int:
-        return sum(b < a for name in SOURCES for a, b in itertools.pairwise(paths[order][f"loss/{name}"]))
+        curves = (path[f"loss/{name}"] for path in paths[order] for name in SOURCES)
+        return sum(b < a for curve in curves for a, b in itertools.pairwise(curve))
 
-    def final(order: str) -> float:
-        return sum(shares[name] * paths[order][f"loss/{name}"][-1] for name in SOURCES)
+    def final(order: str) -> list[float]:
+        return [sum(shares[name] * path[f"loss/{name}"][-1] for name in SOURCES) for path in paths[order]]
 
-    moves, mixed = len(SOURCES) * (chunks - 1), paths["mixed"]
-    held = [falls("mixed") == moves, final("mixed") < final("sorted")]
-    columns = list(itertools.product(ORDERS, SOURCES))
-    curves = {
-        f"{name}, {ORDERS[order]}": (
-            mixed["tokens"],
-            paths[order][f"loss/{name}"],
-            paths[order].get(f"loss_error/{name}"),
-        )
-        for order, name in columns
-    }
+    moves, mixed = len(paths["mixed"]) * len(SOURCES) * (chunks - 1), paths["mixed"][0]
+    held = [falls("mixed") == moves, is_lower(final("mixed"), final("sorted")) == "held"]
+    columns = {f"{name}, {ORDERS[order]}": losses(order, name) for order, name in itertools.product(ORDERS, SOURCES)}
+    curves = {name: line_over_seeds(dict(zip(mixed["tokens"], own, strict=True))) for name, own in columns.items()}
     return Findings(
         claim="With a loadable model after each of many equally mixed chunks, a pre-training run can be followed as "
         "one steady trajectory: it improves from checkpoint to checkpoint, on every source.",
         verdict="held" if all(held) else "partly held" if any(held) else "did not hold",
         reason=f"With mixed chunks, a source's held-out loss fell in {falls('mixed')} of {moves} moves from one "
-        f"checkpoint to the next, and ended at {final('mixed'):.3f} nats per token, weighted by the mix. With the same "
-        f"rows sorted by source it fell in {falls('sorted')} and ended at {final('sorted'):.3f}.",
+        f"checkpoint to the next, and ended at {with_spread(final('mixed'))} nats per token, weighted by the mix. With "
+        f"the same rows sorted by source it fell in {falls('sorted')} and ended at {with_spread(final('sorted'))}.",
         figures=[
             Figure("Checkpoints", "360, one per 3.5 billion tokens", f"{chunks}, one per {mixed['tokens'][0]:,.0f}"),
             Figure(
@@ -105,15 +103,15 @@ def run(lab: Lab) -> Findings:
             Table(
                 "Held-out loss after each chunk, in nats per token",
                 ["Chunk", *curves],
-                [[chunk, *(f"{losses[chunk]:.3f}" for _, losses, _ in curves.values())] for chunk in range(chunks)],
+                [[chunk, *(with_spread(own[chunk]) for own in columns.values())] for chunk in range(chunks)],
             )
         ],
         plots=[lab.plot("trajectory", curves, xlabel="training tokens", ylabel="held-out loss (nats per token)")],
         notes=[
             f"The mix is {shares['text']:.0%} text (--data, or else Python's encoding tables) and {shares['code']:.0%} "
             "code (the top-level modules of Python's library). Random rows of each are held out, not --valid-data.",
-            "One seed, and a byte-level model too small for benchmark tasks. The sorted run is our control: the paper "
-            "has none.",
+            "± is the standard deviation between seeds. The byte-level model is too small for benchmark tasks. The "
+            "sorted run is our control: the paper has none.",
         ],
     )
 

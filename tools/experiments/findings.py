@@ -2,12 +2,13 @@
 
 import os
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 from urllib.parse import quote
 
+from ...utils.plots import Line
 from ...utils.tables import markdown_table
 
 Verdict = Literal["held", "partly held", "did not hold", "inconclusive"]
@@ -57,15 +58,31 @@ class Cost:
     complete: bool  # False if an attempt was killed before it could record its time
 
 
-def mean_and_error(by_seed: Sequence[float]) -> tuple[float, float | None]:
+def mean_and_error(values: Sequence[float]) -> tuple[float, float | None]:
     """With the standard error, which needs two seeds."""
-    return statistics.fmean(by_seed), statistics.stdev(by_seed) / len(by_seed) ** 0.5 if len(by_seed) > 1 else None
+    return statistics.fmean(values), statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else None
 
 
-def with_spread(by_seed: Sequence[float], digits: int = 3) -> str:
+def with_spread(values: Sequence[float], digits: int = 3) -> str:
     """The mean ± the standard deviation."""
-    spread = f" ± {statistics.stdev(by_seed):.{digits}f}" if len(by_seed) > 1 else ""
-    return f"{statistics.fmean(by_seed):.{digits}f}{spread}"
+    spread = f" ± {statistics.stdev(values):.{digits}f}" if len(values) > 1 else ""
+    return f"{statistics.fmean(values):.{digits}f}{spread}"
+
+
+def is_lower(ours: Sequence[float], theirs: Sequence[float]) -> Verdict:
+    """Decided only if the seeds of the two do not overlap, which three of each do by chance nine times in ten."""
+    return "held" if max(ours) < min(theirs) else "did not hold" if min(ours) > max(theirs) else "inconclusive"
+
+
+def by_seed(shares: Sequence[float]) -> str:
+    """Each seed's share in per cent, for results that a mean would hide."""
+    return ", ".join(f"{100 * share:.1f}" for share in shares) + " %"
+
+
+def line_over_seeds(points: Mapping[Any, Sequence[float]], scale: float = 1) -> Line:
+    """From each x's values by seed: their mean, in a band of its standard error."""
+    figures = (mean_and_error([scale * value for value in points[x]]) for x in sorted(points))
+    return Line(sorted(points), *zip(*figures, strict=True))
 
 
 def format_report(title: str, setting: str, findings: Findings, costs: Sequence[Cost], folder: Path) -> str:

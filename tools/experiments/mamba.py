@@ -1,65 +1,89 @@
 """Mamba's loss far beyond its training window, before and after a short tuning from each kind of initial state."""
 
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, NamedTuple
+
 from ...eval.scoring.held_out import spread
 from ...eval.scoring.rows import Row, position_buckets, score_rows
 from ...models.loading import load_model
 from ...utils.errors import UserError
 from ...utils.tokenizer import ByteTokenizer
+from .findings import SEEDS, is_lower, line_over_seeds, with_spread
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
-# name: (model type, state size, window, rows). Collapse is expected where the state is large beside the window.
+
+class Setting(NamedTuple):
+    model_type: str
+    d_state: int
+    window: int
+    lanes: int
+    steps: int = 1500
+    states: Sequence[str] = ("zero", "carried", "passed", "noise")  # to tune from
+
+
+# Collapse is expected where the state is large beside the window, and to grow with training (arXiv 2410.07145).
 SETTINGS = {
-    "Mamba, window 64": ("mamba", 16, 64, 32),
-    "Mamba, window 16": ("mamba", 16, 16, 128),
-    "Mamba-2, window 16": ("mamba2", 32, 16, 128),
-    "Mamba-2, window 4": ("mamba2", 32, 4, 64),
+    "Mamba, window 64": Setting("mamba", 16, 64, 32),
+    "Mamba, window 16": Setting("mamba", 16, 16, 128),
+    "Mamba-2, window 16": Setting("mamba2", 32, 16, 128),
+    "Mamba-2, state 256, window 8, trained longer": Setting("mamba2", 256, 8, 64, 12_000, ("zero", "carried")),
+    "Mamba-2, window 4": Setting("mamba2", 32, 4, 64),
 }
-INITIAL_STATES = ("zero", "carried", "passed", "noise")
 UNTUNED, HALVED = "not tuned", "not tuned, delta_ratio 0.5"
 COLLAPSE = 0.1  # bits per byte lost between the window's second half and the far positions
+TUNING = 500  # updates
+
+
+def train_and_score(lab: Lab, s: Setting, seed: int, length: int) -> dict[str, list[float]]:
+    """For each model, its bits per byte in the window's second half, at the far positions, and then by position."""
+    stage, rows = f"{s.model_type}-{s.window}-seed-{seed}", lab.pick(12, smoke=2)
+    flags = {"seq_length": s.window, "global_batch_size": s.lanes, "micro_batch_size": s.lanes, "seed": seed}
+    flags |= {"eval_every": 0, "eval_windows": 2, "eval_tokens": 256, "sample_tokens": 0, "weight_decay": 0}
+    sizes = {"model_type": s.model_type, "d_model": lab.pick(64, smoke=16), "n_layer": 3, "d_state": s.d_state}
+    first = {"initial_state": "zero", "max_steps": lab.pick(s.steps, smoke=2), "learning_rate": 0.01}
+    base = lab.train(stage, "mamba_infinite", **first, **sizes, **flags)
+    models = {UNTUNED: (base, 1.0), HALVED: (base, 0.5)}
+    tuning = {"model": base, "reset_schedule": "never", "max_steps": lab.pick(TUNING, smoke=2), "learning_rate": 1e-3}
+    for state in s.states:
+        models[state] = lab.train(f"{stage}-{state}", "mamba_infinite", initial_state=state, **tuning, **flags), 1.0
+    near, far = [(s.window // 2, s.window)], [(length // 4, length), *position_buckets(length, first=4)]
+    return {
+        label: lab.measure(f"{stage}-near-{index}", bits_by_position, lab, *model, near, 128 * rows)
+        + lab.measure(f"{stage}-far-{index}", bits_by_position, lab, *model, far, rows)
+        for index, (label, model) in enumerate(models.items())
+    }
 
 
 def run(lab: Lab) -> Findings:
-    steps, tuning, length, rows = lab.pick((1500, 500, 16384, 12), smoke=(2, 2, 256, 2))
-    settings = lab.pick(SETTINGS, smoke=dict(list(SETTINGS.items())[-1:]))
-    shared = {"eval_every": 0, "eval_windows": 2, "eval_tokens": 256, "sample_tokens": 0, "weight_decay": 0}
+    length, settings = lab.pick((16384, SETTINGS), smoke=(256, dict(list(SETTINGS.items())[-1:])))
+    stops = [stop for _, stop in position_buckets(length, first=4)]
     near, far, table, plots = {}, {}, [], []
-    for name, (model_type, d_state, window, lanes) in settings.items():
-        stage = f"{model_type}-{window}"
-        flags = {"seq_length": window, "global_batch_size": lanes, "micro_batch_size": lanes}
-        sizes = {"model_type": model_type, "d_model": lab.pick(64, smoke=16), "n_layer": 3, "d_state": d_state}
-        flags |= shared
-        base = lab.train(
-            stage, "mamba_infinite", initial_state="zero", max_steps=steps, learning_rate=0.01, **sizes, **flags
-        )
-        models: dict[str, tuple[Run, float]] = {UNTUNED: (base, 1.0), HALVED: (base, 0.5)}
-        for state in INITIAL_STATES:
-            options = {"initial_state": state, "reset_schedule": "never", "max_steps": tuning, "learning_rate": 1e-3}
-            models[state] = lab.train(f"{stage}-{state}", "mamba_infinite", model=base, **options, **flags), 1.0
+    for name, s in settings.items():
+        seeds, curves = [train_and_score(lab, s, seed, length) for seed in lab.pick(SEEDS, smoke=SEEDS[:1])], {}
+        for label in seeds[0]:
+            near[name, label], far[name, label], *curve = zip(*(own[label] for own in seeds), strict=True)
+            curves[label] = line_over_seeds(dict(zip(stops, curve, strict=True)))
+            table.append([name, label, with_spread(near[name, label]), with_spread(far[name, label])])
+        labels: dict[str, Any] = {"xlabel": "position (bytes, end of range)", "ylabel": "loss (bits per byte)"}
+        labels |= {"title": name, "logx": True, "marks": {"window": s.window}}
+        plots.append(lab.plot(f"{s.model_type}-{s.window}-by-position", curves, **labels))
 
-        buckets = [(window // 2, window), (length // 4, length), *position_buckets(length, first=4)]
-        curves = {}
-        for index, (label, (model, ratio)) in enumerate(models.items()):
-            [start] = lab.measure(f"{stage}-near-{index}", bits_by_position, lab, model, ratio, buckets[:1], 128 * rows)
-            _, end, *curve = lab.measure(f"{stage}-far-{index}", bits_by_position, lab, model, ratio, buckets, rows)
-            near[name, label], far[name, label] = start[0], end[0]
-            curves[label] = ([stop for _, stop in buckets[2:]], *zip(*curve, strict=True))
-            table.append([name, label, f"{start[0]:.3f}", f"{end[0]:.3f}"])
-        labels = {"xlabel": "position (bytes, end of range)", "ylabel": "loss (bits per byte)", "title": name}
-        plots.append(lab.plot(f"{stage}-by-position", curves, logx=True, marks={"window": window}, **labels))
-
-    worst = max(settings, key=lambda name: far[name, UNTUNED] - near[name, UNTUNED])
-    collapsed = far[worst, UNTUNED] > near[worst, UNTUNED] + COLLAPSE
-    cured = far[worst, "carried"] <= near[worst, UNTUNED] + COLLAPSE
+    worst = max(settings, key=lambda name: fmean(far[name, UNTUNED]) - fmean(near[name, UNTUNED]))
+    limit = fmean(near[worst, UNTUNED]) + COLLAPSE
+    collapsed, cured = min(far[worst, UNTUNED]) > limit, max(far[worst, "carried"]) <= limit
+    ahead = sum(is_lower(far[name, "carried"], far[name, "zero"]) == "held" for name in settings)
     untuned, halved, carried = (
-        f"{near[worst, label]:.2f} → {far[worst, label]:.2f} bits per byte" for label in (UNTUNED, HALVED, "carried")
+        f"{with_spread(near[worst, label], 2)} → {with_spread(far[worst, label], 2)} bits per byte"
+        for label in (UNTUNED, HALVED, "carried")
     )
     return Findings(
         claim="A Mamba trained on short rows from a zero state degrades far beyond their length. Scaling the step "
         "size helps; tuning on a longer context cures it.",
         verdict="did not hold" if not collapsed else "held" if cured else "partly held",
         reason=f"From inside the window to far beyond it, {worst} goes {untuned} untuned, and {carried} after "
-        f"{tuning} updates with carried state.",
+        f"tuning with carried state. Far out, every seed tuned so beats every seed tuned from zero in {ahead} of "
+        f"{len(settings)} settings.",
         figures=[
             Figure("Not tuned, short → long", "perplexity 4.53 → 70.0 (2.8B; 2,048 → 12,288 tokens)", untuned),
             Figure("delta_ratio 0.5, not tuned", "5.44 → 9.81", halved),
@@ -75,8 +99,12 @@ def run(lab: Lab) -> Findings:
         plots=plots,
         notes=[
             "The published figures are LongMamba's, on Proof-Pile.",
-            f"Width 64, 3 layers, {steps} updates from a zero state, then {tuning} more, each of 2,048 bytes (256 at "
-            "window 4). One seed.",
+            f"Width 64 and 3 layers, trained from a zero state and then tuned for {TUNING} updates. ± is the standard "
+            "deviation between seeds.",
+            *(
+                f"{name}: state size {s.d_state}, {s.steps:,} updates of {s.lanes * s.window:,} bytes."
+                for name, s in settings.items()
+            ),
             "Within a column all rows of one model score the same bytes; the two columns score different ones.",
         ],
     )
@@ -84,15 +112,15 @@ def run(lab: Lab) -> Findings:
 
 def bits_by_position(
     lab: Lab, trained: Run, delta_ratio: float, buckets: list[tuple[int, int]], rows: int
-) -> list[tuple[float, float | None]]:
-    """Bits per byte in each range of positions and their standard error, over `rows` held-out rows."""
+) -> list[float]:
+    """Bits per byte in each range of positions, over `rows` held-out rows."""
     corpus, length = lab.corpora[1], max(stop for _, stop in buckets)
     if len(corpus) < length:
         raise UserError(f"scoring needs {length:,} held-out bytes, but there are {len(corpus):,}")
     spans = [Row(corpus, at * length, (at + 1) * length) for at in spread(len(corpus) // length, rows)]
     model = load_model(trained, delta_ratio=delta_ratio)
     tally = score_rows(model, spans, ByteTokenizer().token_bytes, buckets, batch_size=128, slice_length=256)
-    return [(found.bits_per_byte, found.bits_per_byte_error) for found in tally.scores()]
+    return [found.bits_per_byte for found in tally.scores()]
 
 
 _PAPER = "torchrun --nproc-per-node 8 train/mamba_infinite.py"

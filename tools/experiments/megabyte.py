@@ -5,6 +5,7 @@ from ...eval.scoring.rows import Row, score_rows
 from ...models.loading import load_model, plan_model
 from ...utils.errors import UserError
 from ...utils.tokenizer import ByteTokenizer
+from .findings import SEEDS, is_lower, line_over_seeds, with_spread
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
 MULTIPLES = (1, 2, 8)
@@ -21,39 +22,39 @@ def run(lab: Lab) -> Findings:
     updates = {name: round(steps * flops["MEGABYTE"] / flops[name]) for name in models}
     shared = {"seq_length": length, "global_batch_size": rows, "min_lr_ratio": 0.1, "warmup_steps": steps // 40}
     shared |= {"eval_every": 0, "eval_tokens": 8 * length, "save_every": 200}
-    runs = {
-        "MEGABYTE": lab.train(
-            "megabyte", "megabyte", model=models["MEGABYTE"], max_steps=steps, learning_rate=0.04, **shared
-        ),
-        "Llama": lab.train("llama", "amber", model=models["Llama"], max_steps=updates["Llama"], **shared),
-    }
-    spans = lab.pick(48, smoke=2)
-    scores = {name: lab.measure(f"{name.lower()}-score", score, lab, runs[name], length, spans) for name in runs}
+    scripts = {"MEGABYTE": ("megabyte", 0.04), "Llama": ("amber", None)}  # with its rate, or the script's own
+    scores = {}
+    for name, (script, rate) in scripts.items():
+        seeds = []
+        for seed in lab.pick(SEEDS, smoke=SEEDS[:1]):
+            stage, own = f"{name.lower()}-seed-{seed}", {"max_steps": updates[name], "learning_rate": rate}
+            trained = lab.train(stage, script, model=models[name], seed=seed, **own, **shared)
+            seeds.append(lab.measure(f"{stage}-score", score, lab, trained, length, lab.pick(48, smoke=2)))
+        scores[name] = list(zip(*seeds, strict=True))  # by length, then seed
 
-    (short, _), _, (long, _) = scores["MEGABYTE"]
-    rival = scores["Llama"][0][0]
-    held = (short < rival) + (long <= short)
+    (short, _, long), rival = scores["MEGABYTE"], scores["Llama"][0]
+    held = (is_lower(short, rival) == "held") + all(far <= near for near, far in zip(short, long, strict=True))
     table = [
         [
             f"{name} ({models[name]})",
             f"{sum(weight.numel() for weight in plans[name].parameters()):,}",
             f"{updates[name] * rows * length:,}",
             f"{updates[name] * rows * length * flops[name]:.2e}",
-            *(f"{bits:.3f}" + (f" ± {error:.3f}" if error else "") for bits, error in scores[name]),
+            *map(with_spread, scores[name]),
         ]
         for name in models
     ]
     lengths = [length * multiple for multiple in MULTIPLES]
-    curves = {name: (lengths, *zip(*scores[name], strict=True)) for name in models}
+    curves = {name: line_over_seeds(dict(zip(lengths, scores[name], strict=True))) for name in models}
     return Findings(
         claim="At equal compute MEGABYTE beats a byte-level Transformer, and with ALiBi it keeps its loss on rows "
         "longer than those it was trained on.",
         verdict="held" if held == 2 else "partly held" if held else "did not hold",
-        reason=f"At {length} bytes MEGABYTE needs {short:.3f} bits per byte and the Llama {rival:.3f}. "
-        f"At {lengths[-1]:,} MEGABYTE needs {long:.3f}.",
+        reason=f"At {length} bytes MEGABYTE needs {with_spread(short)} bits per byte and the Llama "
+        f"{with_spread(rival)}. At {lengths[-1]:,} MEGABYTE needs {with_spread(long)}.",
         figures=[
-            Figure("MEGABYTE, bits per byte", "1.000 (PG-19; 1.0 B parameters)", f"{short:.3f}", "second-hand"),
-            Figure("Transformer, bits per byte", "1.057 (PG-19; 320 M parameters)", f"{rival:.3f}", "second-hand"),
+            Figure("MEGABYTE, bits per byte", "1.000 (PG-19; 1.0 B parameters)", with_spread(short), "second-hand"),
+            Figure("Transformer, bits per byte", "1.057 (PG-19; 320 M parameters)", with_spread(rival), "second-hand"),
         ],
         tables=[
             Table(
@@ -65,14 +66,14 @@ def run(lab: Lab) -> Findings:
         plots=[lab.plot("bits-by-length", curves, xlabel="length (bytes)", ylabel="loss (bits per byte)", logx=True)],
         notes=[
             "The paper trains on 80 billion bytes, in patches of 8 and rows of 8,192 (the Transformer's: 1,024).",
-            "One seed each. MEGABYTE uses Adafactor and the Llama AdamW, both on a cosine schedule.",
-            "Every cell scores the same bytes. ± is the standard error between rows, which overstates that of a gap.",
+            "MEGABYTE uses Adafactor and the Llama AdamW, both on a cosine schedule.",
+            "Every cell scores the same bytes. ± is the standard deviation between seeds.",
         ],
     )
 
 
-def score(lab: Lab, trained: Run, length: int, spans: int) -> list[tuple[float, float | None]]:
-    """Bits per byte and its error at each multiple of `length`, on `spans` stretches of the held-out text."""
+def score(lab: Lab, trained: Run, length: int, spans: int) -> list[float]:
+    """Bits per byte at each multiple of `length`, on `spans` stretches of the held-out text."""
     model, corpus, longest = load_model(trained), lab.corpora[1], length * MULTIPLES[-1]
     if len(corpus) <= longest:
         raise UserError(f"scoring needs over {longest:,} held-out bytes, but there are {len(corpus):,}")
@@ -81,7 +82,7 @@ def score(lab: Lab, trained: Run, length: int, spans: int) -> list[tuple[float, 
     for size in (length * multiple for multiple in MULTIPLES):
         rows = [Row(corpus, at, at + size + 1) for start in starts for at in range(start, start + longest, size)]
         found = score_rows(model, rows, ByteTokenizer().token_bytes, batch_size=longest // size).score()
-        results.append((found.bits_per_byte, found.bits_per_byte_error))
+        results.append(found.bits_per_byte)
     return results
 
 

@@ -10,8 +10,8 @@ import torch
 from ...eval.synthetic import measure
 from ...models.loading import load_model
 from ...models.state import tensors
-from ...utils.plots import Line, Panel
-from .findings import SEEDS, mean_and_error, with_spread
+from ...utils.plots import Panel
+from .findings import SEEDS, by_seed, line_over_seeds, with_spread
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
 SOLVED = 0.95
@@ -129,14 +129,14 @@ def run(lab: Lab) -> Findings:
     solvers = [label for label, seeds in longest.items() if max(seeds) >= SOLVED]
     expected = {"mamba3", SIGNED}
     published = {"mamba3": "100 %", SIGNED: "100 %", "mamba2": "50.5 %"}
-    by_length = {label: _line(outcome.accuracies) for label, outcome in parity.items()}
+    by_length = {label: line_over_seeds(outcome.accuracies, 100) for label, outcome in parity.items()}
     return Findings(
         claim="Mamba-3 and the gated delta rule with β up to 2 solve parity beyond their training length, and mixers "
         "whose transitions are positive cannot.",
         verdict="held" if {*solvers} == expected else "partly held" if {*solvers} & expected else "did not hold",
         reason=f"At {max(PARITY.tests)} bits, a seed reaches {SOLVED:.0%} for: {'; '.join(solvers) or 'no mixer'}.",
         figures=[
-            Figure(f"Parity at 256, {label}", f"{figure} (best of 16 runs, trained to 160)", _seeds(longest[label]))
+            Figure(f"Parity at 256, {label}", f"{figure} (best of 16 runs, trained to 160)", by_seed(longest[label]))
             for label, figure in published.items()
             if label in longest
         ],
@@ -169,20 +169,11 @@ def run(lab: Lab) -> Findings:
     )
 
 
-def _seeds(shares: Sequence[float]) -> str:
-    return ", ".join(f"{100 * share:.1f}" for share in shares) + " %"
-
-
-def _line(points: Mapping[int, Sequence[float]]) -> Line:
-    figures = (mean_and_error([100 * share for share in points[x]]) for x in sorted(points))
-    return Line(sorted(points), *zip(*figures, strict=True))
-
-
 def _by_state(outcomes: Mapping[str, Outcome], length: int, title: str) -> Panel:
     points: dict[str, dict[int, Sequence[float]]] = {}
     for label, outcome in outcomes.items():
         points.setdefault(label.partition("/")[0], {})[outcome.state_bytes] = outcome.accuracies[length]
-    lines = {label: _line(own) for label, own in points.items()}
+    lines = {label: line_over_seeds(own, 100) for label, own in points.items()}
     return Panel(lines, xlabel="state (bytes)", ylabel="accuracy (%)", title=title, logx=True)
 
 
@@ -190,7 +181,7 @@ def _tables(title: str, outcomes: Mapping[str, Outcome]) -> list[Table]:
     first, results, searches = next(iter(outcomes.values())), [], []
     for label, (state_bytes, search, accuracies) in outcomes.items():
         spreads = (with_spread([100 * share for share in seeds], 1) for seeds in accuracies.values())
-        results.append([label, f"{state_bytes:,}", *spreads, _seeds(accuracies[max(accuracies)])])
+        results.append([label, f"{state_bytes:,}", *spreads, by_seed(accuracies[max(accuracies)])])
         searches.append([label, *(f"{100 * share:.1f}" for share in search.values())])
     lengths = [f"At {length}" for length in first.accuracies]
     return [
