@@ -25,8 +25,8 @@ class Settings:
     """Train, evaluate, and write a report that sets a paper's claim beside our measurement. Run it again to resume."""
 
     paper: Positional[str]
-    """mamba, ramba, amber, d3pm, megabyte or induction. Also compare (all models at equal FLOPs), mixers (parity and
-    associative recall) and recall (exact gradients)."""
+    """mamba, ramba, ramba_reader (text and recall in one model), amber, d3pm, megabyte or induction. Also compare (all
+    models at equal FLOPs), mixers (parity and associative recall) and recall (exact gradients)."""
     scale: Literal["laptop", "paper", "smoke"] = "laptop"
     """paper prints the full-size commands and checks them without training; smoke only tests the wiring."""
     data: tuple[str, ...] = ()

@@ -14,19 +14,22 @@ from longzoo.train.papers.ramba.parts import Answers, MemoryReset, NeedleRows, P
 from longzoo.train.papers.ramba.settings import RambaSettings as Settings
 from longzoo.train.trainer import Parts, Recipe, train
 from longzoo.train.trainer.starting_model import require_causal
+from longzoo.utils.cli import flag
 from longzoo.utils.errors import UserError
+
+_DEMO = dict(
+    seq_length=256, global_batch_size=32, micro_batch_size=32, max_steps=5000, primer_steps=4000, learning_rate=3e-3,
+    lr_schedule="linear", warmup_ratio=0.004, min_lr_ratio=0.02, segment_size=1, needle_margin=0, needle_piece=128,
+    answer_jitter=15, text_fraction=0.0, eval_every=500, eval_tokens=2**15, save_every=500, log_steps=0, num_workers=0,
+)  # fmt: skip
 
 
 class RambaPasskey(Recipe[Settings]):
     name = "ramba_passkey"
     settings_class = Settings
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "demo": dict(
-            seq_length=256, global_batch_size=32, micro_batch_size=32, max_steps=5000, primer_steps=4000,
-            learning_rate=3e-3, lr_schedule="linear", warmup_ratio=0.004, min_lr_ratio=0.02,
-            segment_size=1, needle_margin=0, needle_piece=128, answer_jitter=15, text_fraction=0.0,
-            eval_every=500, eval_tokens=2**15, save_every=500, log_steps=0, num_workers=0,
-        ),
+        "demo": _DEMO,
+        "robust": _DEMO | dict(max_steps=4000, primer_steps=2500, lr_schedule="wsd", warmup_ratio=0.005, decoys=3),
         "paper": dict(
             seq_length=16384, micro_batch_size=2, accumulation_steps=2, total_steps=192_000, learning_rate=5e-5,
             min_lr_ratio=0.2, weight_decay=0.001, eval_batch_size=1, keep_checkpoints=1,
@@ -55,8 +58,11 @@ class RambaPasskey(Recipe[Settings]):
             raise UserError("--total-steps counts rows and --max-tokens tokens; give one of the two")
         if "task_id" in given and "task" in given and s.task != "ruler":
             raise UserError(f"--task-id picks one of RULER's tasks, so it does not go with --task {s.task}")
-        if "primer_steps" in given and s.primer_steps and (s.task != "passkey" or "task_id" in given):
-            raise UserError("--primer-steps is for --task passkey")
+        for name in ("primer_steps", "decoys"):
+            if name in given and getattr(s, name) and (s.task != "passkey" or "task_id" in given):
+                raise UserError(f"{flag(name)} is for --task passkey")
+        if s.answer_weight != 1 and s.task == "lm" and "task_id" not in given:
+            raise UserError("--answer-weight is for rows that have an answer, and those of --task lm have none")
         if s.model is not None and (s.config_path or s.checkpoint_path):
             raise UserError("--model stands for --config-path and --checkpoint-path; give it alone, or those")
         if s.graft is not None and (s.model or s.checkpoint_path):
@@ -74,7 +80,7 @@ class RambaPasskey(Recipe[Settings]):
 
     @classmethod
     def fresh_defaults(cls, s: Settings) -> dict[str, Any]:
-        if s.preset == "demo" and not (s.model or s.checkpoint_path or s.graft):
+        if s.preset != "paper" and not (s.model or s.checkpoint_path or s.graft):
             return {"tokenizer": "bytes"}
         return super().fresh_defaults(dataclasses.replace(s, model=s.model or s.graft))
 

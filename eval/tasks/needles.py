@@ -57,6 +57,15 @@ class Needles:
         ids = hide(filler, [needle], [start - len(self._start)], ending)
         return self._example(ids, self.key_length, self.key_length, 0)
 
+    def decoy(self, text: Ids, rng: np.random.Generator) -> Ids:
+        """`text` with a near miss written over it: a key whose announcement has only half of its tokens."""
+        words = len(self._announcement)
+        needle = np.array(self._announcement + rng.choice(self._key_ids, self.key_length).tolist() + self._delimiter)
+        kept = np.delete(np.arange(len(needle)), rng.permutation(words)[words // 2 :])
+        text = text.copy()
+        text[rng.integers(len(text) - len(needle) + 1) + kept] = needle[kept]
+        return text
+
     def ruler(self, task: str, text: Ids, rng: np.random.Generator) -> Example:
         if task == "single":
             filler, needle, ending = self._draw_key(text, rng, self._key_ids[self._key_ids >= 100], self._end)

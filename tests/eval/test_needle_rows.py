@@ -7,6 +7,7 @@ from corpora import write_jsonl
 from oracle import Oracle, solve
 
 from longzoo.eval.tasks.haystack import gather_text
+from longzoo.eval.tasks.needles import Needles
 from longzoo.train.papers.ramba.rows import Collator
 from longzoo.train.papers.ramba.settings import RambaSettings
 from longzoo.utils.data import DataSettings, load_corpus
@@ -51,6 +52,23 @@ def test_passkey_rows_end_in_the_key_that_their_first_part_hides(corpus):
 def test_needles_can_be_kept_off_the_edges_of_pieces(corpus):
     rows = collator(corpus, seq_length=84, segment_size=1, needle_margin=0, needle_piece=24).batch(1, range(100))
     assert {as_bytes(row).index(b"|Passkey:") for row in rows.input_ids} == {*range(5), *range(24, 29)}
+
+
+def test_a_decoy_is_another_key_after_half_of_the_announcement():
+    text, announcement = np.full(60, 256), np.frombuffer(b"|Passkey:", np.uint8)
+    for seed in range(20):
+        row = Needles(ByteTokenizer()).decoy(text, np.random.default_rng(seed))
+        written = np.flatnonzero(row != 256)
+        start = written[-1] - 19
+        assert (row[start : start + 9] == announcement).sum() == 4 and len(written) == 4 + 10 + 1
+        assert row[written[-1]] == ord("|") and (text == 256).all()
+
+
+def test_decoys_leave_one_needle_and_its_answer(corpus):
+    plain, rows = (collator(corpus, decoys=n).batch(1, range(100)).input_ids for n in (0, 5))
+    for row in map(as_bytes, rows):
+        assert row.count(b"|Passkey:") == 1 and b"|Passkey:" + row[-10:] + b"|" in row
+    assert (rows > 127).sum() > 2 * (plain > 127).sum()  # of keys, as the text is ASCII: seven for two
 
 
 def test_a_row_depends_on_the_seed_the_step_and_its_number_alone(corpus):

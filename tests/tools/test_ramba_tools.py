@@ -2,6 +2,8 @@ import pytest
 from corpora import PROSE
 
 from longzoo.tools import bench_train, reproduce
+from longzoo.tools.comparing.runs import read_run
+from longzoo.utils.inference import training_settings
 
 
 def test_the_recipe_runs_both_models_and_does_not_claim_what_it_did_not_see(tmp_path):
@@ -9,8 +11,19 @@ def test_the_recipe_runs_both_models_and_does_not_claim_what_it_did_not_see(tmp_
     reproduce.main(["ramba", "--scale", "smoke", "--data", str(tmp_path / "prose.txt"), "--output-dir", str(tmp_path)])
     report = " ".join((tmp_path / "report.md").read_text().split())
     assert "did not hold" in report  # after two updates
-    assert "| RAMba | 4,096 | 0 of 1 |" in report and "| Mamba-2 | 4,096 | 0 of 1 |" in report
+    assert all(f"| {name} | 4,096 | 1 | 0.0 % | 0 of 1 |" in report for name in ("RAMba", "Mamba-2"))
     assert "† second-hand" in report
+
+
+def test_the_readers_stages_follow_each_other_and_mamba_gets_their_flops(tmp_path):
+    (text := tmp_path / "prose.txt").write_text(PROSE, encoding="utf-8")
+    reproduce.main(["ramba_reader", "--scale", "smoke", "--data", text, "--valid-data", text, "--output-dir", tmp_path])
+    stages = ("pretrained", "short-rows", "tuned")
+    starts = [training_settings(tmp_path / stage)["checkpoint_path"] for stage in stages]
+    assert starts == [None, *(str(tmp_path / stage) for stage in stages[:-1])]
+    *ours, theirs = (read_run(tmp_path / stage, ()).spent["flops"] for stage in (*stages, "mamba2"))
+    assert theirs[-1] == pytest.approx(sum(own[-1] for own in ours), abs=theirs[0] / 2)
+    assert "It recalls 0.0% of the keys" in (tmp_path / "report.md").read_text()
 
 
 def test_the_full_size_commands_parse(capsys):

@@ -8,6 +8,7 @@ from filelock import FileLock
 
 from longzoo import load_model
 from longzoo.tools import reproduce
+from longzoo.tools.experiments.findings import is_lower, line_over_seeds
 from longzoo.tools.experiments.lab import Experiment, Figure, Findings, Lab, Table
 from longzoo.train import mamba_infinite
 from longzoo.utils.errors import UserError
@@ -118,6 +119,21 @@ def test_the_report_sets_published_figures_beside_ours_and_keeps_their_marks(tex
         assert part in report
     assert "](my%20curve.png)" in report and (text.parent / "out/my curve.png").exists()
     assert "core-minutes" in report and "builtins.max" in report and "unconfirmed" not in report
+
+
+def test_a_comparison_is_decided_only_where_the_seeds_do_not_overlap():
+    assert [is_lower([1, 2, 3], theirs) for theirs in ([4, 5, 6], [2.5, 9, 9], [0, 0, 0])] == [
+        "held", "inconclusive", "did not hold"
+    ]  # fmt: skip
+    line = line_over_seeds({8: [0.1, 0.2, 0.6], 2: [0.5]}, 100)
+    assert list(line.x) == [2, 8] and line.y == pytest.approx((50, 30))
+    assert line.error == (None, pytest.approx(np.std([10, 20, 60], ddof=1) / 3**0.5))
+
+
+@pytest.mark.parametrize(("name", "row"), [("mamba", "| Mamba-2, window 4 | carried |"), ("megabyte", "| Llama (")])
+def test_a_recipe_runs_to_its_report(name, row, text):
+    reproduce.main([name, "--scale", "smoke", "--data", text, "--valid-data", text, "--output-dir", text.parent])
+    assert row in " ".join((text.parent / "report.md").read_text().split())
 
 
 def test_every_paper_has_a_recipe_with_a_full_size_training_command():

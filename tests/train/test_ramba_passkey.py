@@ -77,6 +77,25 @@ def test_the_primer_has_short_rows_and_resumes_exactly(flags, tmp_path):
     assert_identical(tmp_path / "run", tmp_path / "whole")
 
 
+@pytest.mark.parametrize("kind", ["ramba", "mamba2"])
+def test_the_answers_weight_adds_its_loss_to_that_of_every_token(flags, tmp_path, kind):
+    def first_loss(name, *more):
+        main(flags(tmp_path / name, "--model-type", kind, "--max-steps", "1", "--answer-jitter=0", *more, config=None))
+        return updates(tmp_path / name, "loss")[0][0]
+
+    every, answer = (first_loss(share, "--text-fraction", share) for share in "10")
+    weighed = first_loss("weighed", "--text-fraction", "1", "--answer-weight", "4")
+    assert weighed == pytest.approx(every + 3 * answer * 10 / 95, rel=1e-5)
+
+
+def test_the_robust_preset_weighs_chunks_by_softmax_and_resumes_exactly(flags, tmp_path):
+    more = ("--preset", "robust", "--answer-weight", "3", "--set", "segment_size=32")
+    main(flags(tmp_path / "whole", *more, config=None))
+    assert load_model(tmp_path / "whole").config.enable_softmax and not load_model("ramba-tiny").config.enable_softmax
+    main(flags(cut_short(tmp_path / "whole", tmp_path / "run"), *more, config=None))
+    assert_identical(tmp_path / "run", tmp_path / "whole")
+
+
 def test_accumulation_and_activation_checkpointing_change_nothing(flags, whole, tmp_path):
     main(flags(tmp_path, "--micro-batch-size", "1", "--activation-checkpointing"))
     assert_alike(tmp_path, whole)
@@ -176,6 +195,11 @@ def test_the_paper_preset_plans_the_370m_model(capsys):
         ("--total-steps 8", "give one of the two"),
         ("--task lm --task-id 1", "does not go with --task lm"),
         ("--reorg_prob 2", "--reorg-prob must be between 0 and 1"),
+        ("--task lm --decoys 2", "--decoys is for --task passkey"),
+        ("--task lm --answer-weight 2", "--task lm have none"),
+        ("--answer-weight 0", "--answer-weight must be above 0"),
+        ("--answer-weight 2 --context-parallel 2", "does not work with --context-parallel"),
+        ("--decoys 1000000000", "--decoys must be between 0 and 96"),
     ],
 )
 def test_a_mistake_is_named(flags, tmp_path, capsys, more, cause):

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from ....kernels.cross_entropy import cross_entropy
 from ....models.base import LanguageModel
 from ....models.formats.checkpoint import list_checkpoints
 from ....models.ramba.base import PiecewiseModel
@@ -53,14 +54,17 @@ class PassedPieces(Carry[RambaSettings]):
 
 class MemoryReset(NextToken[RambaSettings]):
     def loss(self, model: nn.Module, batch: Batch, carry: Any) -> Loss:
-        plan, ids, targets, seeds = self.recipe.plan.model, batch.input_ids, batch.targets, batch.extra["seeds"]
-        if not isinstance(plan, PiecewiseModel):
-            return super().loss(model, batch, carry)
-        if "segment_size" in batch.extra and plan.config.segment_size > 0:  # primer rows have pieces of their own
-            output = model(ids, targets=targets, segment_size=int(batch.extra["segment_size"][0]), noise_seeds=seeds)
+        plan, ids, targets, extra = self.recipe.plan.model, batch.input_ids, batch.targets, batch.extra
+        options: dict[str, Any] = {"noise_seeds": extra["seeds"]} if isinstance(plan, PiecewiseModel) else {}
+        if options and "segment_size" in extra and plan.config.segment_size > 0:  # primer rows have pieces of their own
+            output = model(ids, targets=targets, segment_size=int(extra["segment_size"][0]), **options)
             return Loss(output.loss_sum, output.count, carry)
-        output = model(ids, carry, targets=targets, noise_seeds=seeds)
-        return Loss(output.loss_sum, output.count, output.state)
+        if "weights" not in extra:
+            output = model(ids, carry, targets=targets, **options)
+            return Loss(output.loss_sum, output.count, output.state)
+        output = model(ids, carry, **options)
+        nats = cross_entropy(output.logits.flatten(0, 1), targets.flatten(), reduction="none")
+        return Loss((nats * extra["weights"].flatten()).sum(), self.count(batch), output.state)
 
 
 class Answers(Validation[RambaSettings]):

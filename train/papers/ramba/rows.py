@@ -31,16 +31,19 @@ class Collator:
         s = self.settings
         inputs = np.zeros((len(rows), s.seq_length), dtype=np.int64)  # padding comes last, where nothing sees it
         targets, seeds = np.full_like(inputs, IGNORE), np.empty(len(rows), dtype=np.int64)
+        weights = torch.ones(inputs.shape)
         for index, (row, ids) in enumerate(zip(rows, self._texts(step, rows), strict=True)):
             rng, prompt = self._rng(TASK, step, row), 0
             if self.needles:
                 text = ids[: s.seq_length - rng.integers(s.answer_jitter + 1)]
                 ids, prompt, _ = self._plant(text, rng, int(rng.integers(4)), training=True)
+                weights[index, prompt - 1 :] = s.answer_weight
             inputs[index, : len(ids)], targets[index, : len(ids) - 1] = ids, ids[1:]
             if prompt and s.text_fraction < 1:
                 targets[index, : prompt - 1][rng.random(prompt - 1) >= s.text_fraction] = IGNORE
             seeds[index] = rng.integers(2**31)
-        return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), extra={"seeds": torch.from_numpy(seeds)})
+        extra = {"seeds": torch.from_numpy(seeds)} | ({} if s.answer_weight == 1 else {"weights": weights})
+        return Batch(torch.from_numpy(inputs), torch.from_numpy(targets), extra=extra)
 
     def primer(self, step: int, rows: range) -> Batch:
         """Rows of two halves, the needle in one and the question filling the other, with a loss on the answer alone.
@@ -91,6 +94,8 @@ class Collator:
         assert self.needles is not None
         s = self.settings
         if s.task == "passkey" and training:
+            for _ in range(s.decoys if len(text) >= self.needles.ending_length else 0):
+                text = self.needles.decoy(text, rng)
             before = s.seq_length // s.segment_size - s.needle_margin
             return self.needles.passkey(text, rng, before=before, piece=s.needle_piece)
         if s.task == "passkey":

@@ -12,6 +12,9 @@ from ...trainer import ModelSettings
 class RambaSettings(ModelSettings):
     """Train RAMba, or one of its baselines, to recall a planted key. With no flags: a tiny byte-level model."""
 
+    preset: Literal["demo", "robust", "paper"] = "demo"  # type: ignore[assignment]
+    """A bundle of defaults that other flags override. robust is the demo made to recall at length whatever the seed.
+    If absent: paper when a flag names a model, else demo."""
     model_type: str | None = None
     """ramba, mamba_nsa, mamba2, llama2-yarn or swa_hsa; or with LoRA, ramba_peft or mamba_peft. Default: what the
     config or checkpoint holds, else ramba."""
@@ -42,6 +45,10 @@ class RambaSettings(ModelSettings):
     """Rows end up to this many tokens early, so that the question falls anywhere in a chunk."""
     text_fraction: float = 1.0
     """The share of the other tokens that the loss covers. It always covers the answer, which so gains weight."""
+    answer_weight: float = 1.0
+    """In the loss, a token of the answer counts as this many others."""
+    decoys: int = 0
+    """Near misses in each training row of passkeys: other keys, after half of the announcement."""
     primer_steps: int = 0
     """The first updates of a longer passkey run use the shortest rows that work, with keys that grow from 2 tokens."""
     enabling_ibs: bool = False
@@ -72,10 +79,13 @@ class RambaSettings(ModelSettings):
         super().check()
         if self.optimizer != "adamw" and not self.optim.startswith("adamw"):
             raise UserError(f"--optim {self.optim} and --optimizer {self.optimizer} disagree; give one of the two")
-        self.require_positive("key_length", "needle_piece", "segment_size", "total_steps")
+        self.require_positive("key_length", "needle_piece", "segment_size", "total_steps", "answer_weight")
         self.require_between(2, math.inf, "seq_length")
         self.require_between(0, math.inf, "needle_margin", "primer_steps", "log_steps")
         self.require_between(0, 64, "num_workers")
+        self.require_between(0, self.seq_length, "decoys")
+        if self.answer_weight != 1 and self.context_parallel > 1:
+            raise UserError("--answer-weight does not work with --context-parallel; use --text-fraction")
         self.require_between(0, self.seq_length - 2, "answer_jitter")
         self.require_between(-1, math.inf, "reset_state_samples")
         self.require_between(0, 1, "text_fraction", "reorg_prob", "warmup_ratio")

@@ -1,0 +1,106 @@
+"""One RAMba that both models text and recalls a passkey: pre-trained, then tuned with a loss on every token."""
+
+from typing import Any
+
+from ...eval.scoring.held_out import tile
+from ...eval.scoring.rows import score_rows
+from ...models.loading import load_model, plan_model
+from ...utils.tokenizer import ByteTokenizer
+from ..comparing.runs import read_run
+from .lab import Experiment, Figure, Findings, Lab, Run, Table
+from .ramba import FEW_DEPTHS, NEEDED, hide_keys, share
+
+MARGIN = 0.05  # bits per byte behind Mamba-2
+SHARED = dict(preset="robust", seq_length=512, global_batch_size=8, weight_decay=0.05, eval_every=0, eval_tokens=2**17)
+RAMBA = "hidden_size=96 num_heads=6 num_lower_layers=2 num_upper_layers=2 num_mamba_per_gca=2 segment_size=256"
+TUNING = dict(primer_steps=0, text_fraction=1, needle_piece=256, warmup_steps=30)
+STAGES: dict[str, dict[str, Any]] = {
+    "pretrained": dict(
+        task="lm", set=RAMBA.split(), max_steps=2500, learning_rate=6e-3, warmup_steps=100, lr_schedule="constant"
+    ),
+    # Copying is found sooner where there is little else to attend to.
+    "short-rows": dict(
+        TUNING, seq_length=96, global_batch_size=24, answer_weight=10, decoys=0, max_steps=700, lr_schedule="constant"
+    ),
+    "tuned": dict(TUNING, answer_weight=8, decoys=2, max_steps=5000, learning_rate=4e-3, lr_schedule="linear"),
+}
+SMOKE = dict(max_steps=2, global_batch_size=2, eval_tokens=128)
+
+
+def train_ramba(lab: Lab) -> dict[str, Run]:
+    runs: dict[str, Run] = {}
+    for stage, flags in STAGES.items():
+        start = {"checkpoint_path": [*runs.values()][-1]} if runs else {}
+        runs[stage] = lab.train(stage, "ramba_passkey", **SHARED | flags | start | lab.pick({}, smoke=SMOKE))
+    return runs
+
+
+def train_mamba(lab: Lab, flops: float) -> Run:
+    """On text alone, in one run with carried state. A fifth block takes the place of retrieval."""
+    sizes: dict[str, Any] = dict(hidden_size=96, num_heads=6, num_hidden_layers=5)
+    rows, length = lab.pick(8, smoke=2), 512
+    steps = round(flops / (rows * length * plan_model("mamba2-tiny", **sizes).flops_per_token(length)))
+    return lab.train(
+        "mamba2", "lm", model="mamba2-tiny", set=[f"{key}={size}" for key, size in sizes.items()], max_steps=steps,
+        seq_length=length, global_batch_size=rows, initial_state="carried", learning_rate=6e-3, warmup_steps=100,
+        lr_schedule="linear", min_lr_ratio=0.02, eval_every=0, eval_tokens=length, sample_tokens=0,
+    )  # fmt: skip
+
+
+def bits_per_byte(lab: Lab, trained: Run) -> float:
+    """Of the held-out text, in rows of 1,024 bytes."""
+    rows = tile(lab.corpora[1], 1024, lab.pick(None, smoke=1024))
+    return score_rows(load_model(trained), rows, ByteTokenizer().token_bytes).score().bits_per_byte
+
+
+def spent(trained: Run) -> float:
+    return float(read_run(trained.folder, ()).spent["flops"][-1])
+
+
+def run(lab: Lab) -> Findings:
+    stages = train_ramba(lab)
+    runs = stages | {"Mamba-2": train_mamba(lab, flops := sum(map(spent, stages.values())))}
+    bits = {name: lab.measure(f"{name}-bits", bits_per_byte, lab, trained) for name, trained in runs.items()}
+    plan = lab.pick({1024: 40, 16_384: 20, 131_072: 8, 1_048_576: 8}, smoke={256: 1})
+    recalled = {
+        n: hide_keys(lab, f"keys-{n}", runs["tuned"], n, trials, depths=FEW_DEPTHS) for n, trials in plan.items()
+    }
+
+    gap, farthest = bits["tuned"] - bits["Mamba-2"], share(recalled[longest := max(plan)])
+    held = (gap <= MARGIN) + (farthest >= NEEDED)
+    minutes = sum(trained.cpu_seconds for trained in stages.values()) / 60
+    return Findings(
+        claim="One RAMba, trained on short rows, models text about as well as Mamba-2 and recalls a passkey at lengths "
+        "a thousand times as great.",
+        verdict="held" if held == 2 else "partly held" if held else "did not hold",
+        reason=f"After {flops:.2e} FLOPs ({minutes:.0f} core-minutes) RAMba needs {bits['tuned']:.3f} bits per byte, "
+        f"and Mamba-2 {bits['Mamba-2']:.3f}, where {MARGIN} more is allowed. It recalls {farthest:.1%} of the keys at "
+        f"{longest:,} tokens, where {NEEDED:.0%} is needed.",
+        figures=[
+            Figure(
+                "Passkey at the longest length tried",
+                "100 % at 64M tokens (370M, pre-trained at 4K)",
+                f"{farthest:.1%} at {longest:,} tokens (trained at 512)",
+                mark="second-hand",
+            )
+        ],
+        tables=[
+            Table(
+                "Held-out bits per byte in rows of 1,024",
+                ["Run", "TFLOP", "Bits per byte"],
+                [[name, spent(trained) / 1e12, f"{bits[name]:.3f}"] for name, trained in runs.items()],
+            ),
+            Table(
+                "Whole keys recalled, by depth",
+                ["Tokens", "Keys at each", *(f"{depth:.0%}" for depth in FEW_DEPTHS)],
+                [[f"{n:,}", plan[n], *(cell.hits for cell in cells)] for n, cells in recalled.items()],
+            ),
+        ],
+        notes=[
+            "Each of RAMba's stages goes on from the one before. Mamba-2 spends the FLOPs of all three on text.",
+            "Selection is exact, which takes most of the time at a million tokens. One seed each.",
+        ],
+    )
+
+
+EXPERIMENT = Experiment("A RAMba that reads and recalls", run)
