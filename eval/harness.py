@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from longzoo.files import claim, finite, write_file, write_json
+from longzoo.files import claim, write_file, write_json
 from longzoo.models.base import LanguageModel
 from longzoo.utils.cli import parse, script
 from longzoo.utils.errors import UserError
@@ -173,7 +173,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 print(printable(f"{task:<24} {name:<24} {value:.4f}" + ("" if error is None else f" ± {error:.4f}")))
     if settings.output_file:
         report = {"format_version": FORMAT_VERSION, "settings": vars(settings), "scores": scores}
-        write_json(settings.output_file, finite(report))
+        write_json(settings.output_file, report)
 
 
 if __name__ == "__main__":

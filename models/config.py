@@ -78,6 +78,18 @@ def require_multiple(config: Any, name: str, factor: str) -> None:
         raise ModelError(f"{factor} ({divisor}) must divide {name} ({value})")
 
 
+def require_silu(raw: Mapping[str, Any]) -> None:
+    if (activation := raw.get("hidden_act", "silu")) not in ("silu", "swish"):
+        raise ModelError(f'hidden_act must be "silu", not {activation!r}')
+
+
+def count_heads(width: int, size: Any, key: str) -> int:
+    """The heads of `size` channels, the value of `key`, that fill `width`."""
+    if convert(key, size, int) < 1 or width % size:
+        raise ModelError(f"heads of {size} channels do not fill a width of {width}; change d_model or {key}")
+    return int(width // size)
+
+
 def convert(key: str, value: Any, hint: Any) -> Any:
     """A JSON value as the type `hint`."""
     origin, options = typing.get_origin(hint), typing.get_args(hint)

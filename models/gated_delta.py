@@ -15,7 +15,7 @@ from ..kernels.delta import gated_delta_rule
 from ..kernels.norm import rms_norm
 from ..kernels.runtime import compute_dtype
 from ..kernels.step import Program
-from .config import build_config, convert, require_multiple, require_positive
+from .config import build_config, count_heads, require_multiple, require_positive
 from .errors import ModelError
 from .layers import CausalConv1d, Context, Linear, Mixer, register_mixer
 from .layers.mixer import matrix_flops
@@ -153,9 +153,6 @@ def init_decay(A_log: Tensor, dt_bias: Tensor) -> None:
 @register_mixer("gated_delta")
 def gated_delta(d_model: int, key_dim: int = 32, key_heads: int | None = None, **options: Any) -> Mixer:
     """`options` are fields of `GatedDeltaConfig`. By default the keys fill `d_model`, and the values are like them."""
-    if key_heads is None:
-        if convert("key_dim", key_dim, int) < 1 or d_model % key_dim:
-            raise ModelError(f"keys of {key_dim} channels do not fill a width of {d_model}; set key_dim or key_heads")
-        key_heads = d_model // key_dim
+    key_heads = count_heads(d_model, key_dim, "key_dim") if key_heads is None else key_heads
     sizes = dict(d_model=d_model, key_dim=key_dim, key_heads=key_heads, value_dim=key_dim, value_heads=key_heads)
     return GatedDeltaMixer(build_config(GatedDeltaConfig, sizes | options))

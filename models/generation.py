@@ -16,7 +16,7 @@ from .decoding import Decoder
 from .errors import ModelError
 from .layers import Attention
 from .limits import MAX_BATCH, MAX_LENGTH, require_memory
-from .state import select, tensors
+from .state import select, state_bytes, tensors
 
 Tokens: TypeAlias = Sequence[int] | NDArray[np.integer[Any]] | Tensor
 Prompts: TypeAlias = Sequence[Tokens] | NDArray[np.integer[Any]] | Tensor
@@ -148,7 +148,7 @@ def require_room(model: LanguageModel, rows: int, length: int, at_once: int = 1)
     size = 16 * model.vocab_size * (1 if model.causal else length)  # logits, and their probabilities
     if isinstance(model, CausalModel):
         mixers = model.backbone.mixers()
-        size += sum(tensor.nbytes for mixer in mixers for tensor in tensors(mixer.blank_state))
+        size += state_bytes([mixer.blank_state for mixer in mixers])
         caches = [mixer.config for mixer in mixers if isinstance(mixer, Attention)]
         cached = sum(2 * c.kv_heads * c.head_dim for c in caches if c.window is None)
         size += (cached * length + 4 * model.width * at_once) * weight.element_size()

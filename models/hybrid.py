@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .base import named_weights
 from .causal import CausalModel, blank_embeddings
-from .config import build_config, convert, require_positive
+from .config import build_config, convert, count_heads, require_positive
 from .errors import ModelError
 from .layers import MLP, Attention, AttentionConfig, Block, Mixer, RMSNorm, Stack, register_mixer
 from .layers.norms import ZeroCenteredRMSNorm
@@ -135,7 +135,7 @@ def mamba2(
     **options: Any,
 ) -> Mixer:  # fmt: skip
     """`options` are fields of `Mamba2Config`, such as delta_ratio."""
-    heads = _heads(int(convert("expand", expand, float) * d_model), head_dim)
+    heads = count_heads(int(convert("expand", expand, float) * d_model), head_dim, "head_dim")
     sizes = dict(hidden_size=d_model, state_size=d_state, conv_kernel=d_conv, expand=expand, num_heads=heads)
     sizes |= dict(head_dim=head_dim, n_groups=groups)
     return _initialised(Mamba2Mixer(build_config(Mamba2Config, options | sizes)), init_mamba2_weight)
@@ -153,7 +153,7 @@ def mamba3(
 @register_mixer("attention")
 def attention(d_model: int, head_dim: int = 32, rope_theta: float = 10_000.0, **options: Any) -> Mixer:
     """`options` are fields of `AttentionConfig`."""
-    heads = options.get("heads") or _heads(d_model, head_dim)
+    heads = options.get("heads") or count_heads(d_model, head_dim, "head_dim")
     rope = Rope(convert("rope_theta", rope_theta, float), precise=True)
     sizes = dict(d_model=d_model, heads=heads, kv_heads=heads, head_dim=head_dim, rope=rope)
     if not options.get("causal", True):
@@ -167,12 +167,6 @@ def window(d_model: int, size: int = 128, **options: Any) -> Mixer:
     if convert("size", size, int) < 1:
         raise ModelError(f"a window's size must be positive, not {size}")
     return attention(d_model, **options | {"window": size})
-
-
-def _heads(width: int, head_dim: int) -> int:
-    if convert("head_dim", head_dim, int) < 1 or width % head_dim:
-        raise ModelError(f"heads of {head_dim} channels do not fill a width of {width}; change d_model or head_dim")
-    return width // head_dim
 
 
 @torch.no_grad()

@@ -60,6 +60,10 @@ def tensors(state: Any) -> list[Tensor]:
     return [tensor for _, tensor in named_tensors(state)]
 
 
+def state_bytes(state: Any) -> int:
+    return sum(tensor.nbytes for tensor in tensors(state))
+
+
 def memories(state: Any) -> dict[str, Tensor]:
     """The real tensors as (rows, channels or heads, rest), but for fields that only hold recent inputs or a phase."""
     return {

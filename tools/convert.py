@@ -13,7 +13,7 @@ import torch
 
 from longzoo.files import publishing, spelled, write_file, write_json
 from longzoo.models.base import LanguageModel, named_weights
-from longzoo.models.formats.checkpoint import list_checkpoints
+from longzoo.models.formats.checkpoint import list_checkpoints, step_of
 from longzoo.models.formats.folder import GENERATION_CONFIG
 from longzoo.models.loading import ModelPlan, load_model
 from longzoo.utils.cli import parse, script
@@ -41,7 +41,7 @@ class Settings:
 
 def read_source(source: str, step: int | None) -> tuple[LanguageModel, str]:
     """The model, and where it came from."""
-    saved = {int(folder.name.removeprefix("step-")): folder for folder in list_checkpoints(Path(source).expanduser())}
+    saved = {step_of(folder): folder for folder in list_checkpoints(Path(source).expanduser())}
     if step is not None and step not in saved:
         raise UserError(f"{source} has no checkpoint of step {step}; it has {', '.join(map(str, saved)) or 'none'}")
     origin = str(saved[max(saved) if step is None else step]) if saved else source

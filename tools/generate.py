@@ -25,6 +25,7 @@ from longzoo.train.papers.d3pm.pages import denoising_page
 from longzoo.utils.cli import flag, parse, require_at_least, require_between, script
 from longzoo.utils.data.text import as_document, read_text
 from longzoo.utils.errors import UserError
+from longzoo.utils.generation import encode_prompt
 from longzoo.utils.inference import Dtype, banned_ids, open_model, require_extension
 from longzoo.utils.text import printable
 from longzoo.utils.tokenizer import Tokenizer
@@ -84,20 +85,16 @@ class Prompt:
 
 
 def read_prompts(settings: Settings, model: LanguageModel, tokenizer: Tokenizer) -> list[Prompt]:
+    texts = settings.prompt or [""] * (not settings.prompt_file)
+    prompts = [Prompt(text, encode_prompt(_readable(text, tokenizer), tokenizer, model)) for text in texts]
     head = tokenizer.prompt_start if model.causal else []
-    prompts = [Prompt(text, head + _encode(text, tokenizer)) for text in settings.prompt]
     prompts += [Prompt("", _encode_file(path, tokenizer, head)) for path in settings.prompt_file]
-    prompts = prompts or [Prompt("", head + tokenizer.encode(""))]
-    if model.causal and not model.predicts_first and (start := tokenizer.start_id) is not None:
-        prompts = [prompt if len(prompt.ids) else Prompt("", [start]) for prompt in prompts]
     return [prompt for prompt in prompts for _ in range(settings.num_samples)]
 
 
-def _encode(text: str, tokenizer: Tokenizer) -> list[int]:
+def _readable(text: str, tokenizer: Tokenizer) -> str:
     """An argument that is not UTF-8 arrives with surrogates, which only a byte tokenizer can take."""
-    return tokenizer.encode(
-        text if tokenizer.is_bytes else text.encode(errors="surrogateescape").decode(errors="replace")
-    )
+    return text if tokenizer.is_bytes else text.encode(errors="surrogateescape").decode(errors="replace")
 
 
 def _encode_file(path: Path, tokenizer: Tokenizer, head: list[int]) -> Tokens:
@@ -141,7 +138,7 @@ def continue_left_to_right(
 def fill_by_diffusion(
     settings: Settings, model: D3PM, tokenizer: Tokenizer, prompts: Sequence[Prompt]
 ) -> Iterator[list[int | None]]:
-    suffix, trained = _encode(settings.suffix or "", tokenizer), model.config.seq_length
+    suffix, trained = tokenizer.encode(_readable(settings.suffix or "", tokenizer)), model.config.seq_length
     known = max(len(prompt.ids) for prompt in prompts) + len(suffix)
     gap = trained - known if settings.max_new_tokens is None else settings.max_new_tokens
     if gap < 1:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ...files import finite, write_json
+from ...files import write_json
 from ...utils.plots import Line, Panel, PlotFormat, plot_panels
 from ...utils.tables import write_csv
 from ...utils.text import printable
@@ -101,4 +101,4 @@ def _with_error(value: float, error: float | None) -> str:
 
 
 def _as_json(score: Score) -> Any:
-    return finite({**score._asdict(), "perplexity": score.perplexity})
+    return {**score._asdict(), "perplexity": score.perplexity}

@@ -48,6 +48,10 @@ def compute_dtype(*tensors: Tensor | None) -> torch.dtype:
     return torch.float64 if float64 else torch.float32
 
 
+def widened(x: Tensor) -> Tensor:
+    return x.to(compute_dtype(x))
+
+
 def bounded_rates(A: Tensor) -> Tensor:
     """A recurrence's `A` in at least float32, kept a factor of 2²⁸ from overflow: above about −1.3e30.
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ...kernels.runtime import widened
 from ..base import IGNORE, Output, check_inputs, logits_output
 from ..config import require_positive
 from ..errors import ModelError
@@ -183,7 +184,7 @@ class Head(nn.Module):
         """The noisy symbol's own logit is raised by 1, or by a learnt |1 + γ|. A mask symbol raises none."""
         shift, scale = self.adaLN_modulation(time).to(hidden.dtype).chunk(2, -1)
         logits: Tensor = self.linear(modulate(F.layer_norm(hidden, hidden.shape[-1:], eps=1e-6), shift, scale))
-        logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        logits = widened(logits)
         index = noisy.long().clamp(max=self.symbols - 1)[..., None]
         skip = (noisy < self.symbols).to(logits.dtype)[..., None]
         if self.gated:

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
+from ...kernels.runtime import widened
 from ..errors import ModelError
 
 Chain = Literal["uniform", "absorbing"]
@@ -123,7 +124,7 @@ class Diffusion:
 
     def step_term(self, logits: Tensor, clean: Tensor, noisy: Tensor, s: Tensor, t: Tensor) -> Tensor:
         """KL(q(x_s | x_t, x_0) ‖ p(x_s | x_t)) per position, in float64. At s = 0 it is the reconstruction term."""
-        logits = _widened(logits)
+        logits = widened(logits)
         return self._step_term(logits, _cross_entropy(logits, clean), clean, noisy, s, t)
 
     def losses(
@@ -135,7 +136,7 @@ class Diffusion:
         """
         if objective not in get_args(Objective):
             raise ModelError(f"the loss must be one of {', '.join(get_args(Objective))}, not {objective!r}")
-        logits = _widened(logits)
+        logits = widened(logits)
         cross_entropy = _cross_entropy(logits, clean)
         with torch.set_grad_enabled(torch.is_grad_enabled() and objective != "ce"):
             step = self._step_term(logits, cross_entropy, clean, noisy, t - 1, t).to(logits.dtype)
@@ -185,10 +186,6 @@ class Diffusion:
         redrawn_part = (1 - kept) / self.symbols * (floor_s * summed + alpha_s * of_clean)
         kept_part = kept * (alpha_s * unchanged + floor_s) * of_noisy
         return (redrawn_part + kept_part) / true_normaliser + ((alpha_t * at_noisy + floor_t) / true_normaliser).log()
-
-
-def _widened(logits: Tensor) -> Tensor:
-    return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
 def _cross_entropy(logits: Tensor, clean: Tensor) -> Tensor:

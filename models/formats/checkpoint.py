@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ...files import write_json
-from ..errors import ModelError
+from ..errors import ModelError, require_known_format
 
 FORMAT_VERSION = 2  # which adds adapters. A checkpoint without them is still written as version 1
 MANIFEST, LAYOUT = "manifest.json", ".metadata"
@@ -103,10 +103,14 @@ def _read_layout(folder: Path) -> Any:
         raise ModelError(f"{folder / LAYOUT} is not a checkpoint's layout, so it is not opened: {error}") from None
 
 
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
 def list_checkpoints(run_folder: Path) -> list[Path]:
     """A run's published checkpoints, oldest first."""
     found = [path for path in (run_folder / "checkpoints").glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(found, key=lambda path: int(path.name.removeprefix("step-")))
+    return sorted(found, key=step_of)
 
 
 def write_manifest(
@@ -126,8 +130,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
             raise ValueError
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise DamagedCheckpoint(f"{folder / MANIFEST} is missing or damaged") from error
-    if version > FORMAT_VERSION:
-        raise ModelError(f"{folder} has checkpoint format {version}, from a newer longzoo; upgrade to open it")
+    require_known_format(folder, "checkpoint", version, FORMAT_VERSION)
     return manifest
 
 

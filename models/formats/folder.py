@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ...files import discard, publishing, spelled, write_file, write_json
-from ..errors import ModelError
+from ..errors import ModelError, require_known_format
 from .checkpoint import LAYOUT, Checkpoint, DamagedCheckpoint, list_checkpoints
 
 FORMAT_VERSION = 1
@@ -71,8 +71,7 @@ class ModelFolder:
         stamp = self.config.pop("longzoo", None) or {"format": FORMAT_VERSION}
         if not isinstance(stamp, dict) or not isinstance(stamp.get("format"), int | float):
             raise ModelError(f"{config_file}: the 'longzoo' key must hold the format's version, not {stamp!r}")
-        if stamp["format"] > FORMAT_VERSION:
-            raise ModelError(f"{path} has model format {stamp['format']}, from a newer longzoo; upgrade to open it")
+        require_known_format(path, "model", stamp["format"], FORMAT_VERSION)
         self.family: str | None = stamp.get("family")
         self.tokenizer_files = read_tokenizer_files(folder)
         self.generation_config = read_generation_config(folder)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
@@ -13,7 +12,7 @@ from ..errors import ModelError
 from ..hybrid import Hybrid, HybridConfig
 from ..layers.rope import RopeScaling
 from .folder import Shapes
-from .llama import import_rope
+from .llama import DecoderFormat, import_rope
 
 _READ = frozenset({"hidden_act", "attention_dropout", "rope_parameters"})
 
@@ -92,7 +91,7 @@ class WithMamba2(PublishedConfig):
         return {"mamba2": options}
 
 
-class PublishedHybrid(Hybrid):
+class PublishedHybrid(DecoderFormat, Hybrid):
     """A `Hybrid` whose config and weights go by another program's names."""
 
     model_types: ClassVar[tuple[str, ...]]  # the first is written
@@ -114,10 +113,7 @@ class PublishedHybrid(Hybrid):
     def import_config(cls, raw: Mapping[str, Any], shapes: Shapes) -> Any:
         for key in (key for key in ("num_experts", "num_local_experts") if raw.get(key)):
             raise ModelError(f"mixtures of experts are not supported, and {key} is {raw[key]}; use a dense model")
-        if raw.get("hidden_act", "silu") not in ("silu", "swish"):
-            raise ModelError(f"hidden_act {raw['hidden_act']!r} is not supported; this model uses silu")
-        if raw.get("attention_dropout"):
-            warnings.warn("attention_dropout is ignored: longzoo trains without dropout", stacklevel=2)
+        cls.check_keys(raw)
         ignored = _READ | cls.ignored_keys | {"initializer_range", "num_experts", "num_local_experts"}
         return build_config(cls.config_class, {**raw, **import_rope(raw)}, ignored)
 
@@ -137,9 +133,3 @@ class PublishedHybrid(Hybrid):
         if name.startswith("backbone.layers."):
             own[r"\.mixer\."] = f".{self.mixer_names[self.layout.layers[int(name.split('.')[2])]]}."
         return rename(name, {**own, **self.renames})
-
-    def import_name(self, key: str) -> str | None:
-        return None if key.endswith("rotary_emb.inv_freq") else key.removeprefix("model.")
-
-    def export_name(self, name: str) -> str:
-        return name if name.startswith("lm_head.") else f"model.{self.stored_name(name)}"

@@ -8,7 +8,7 @@ from operator import attrgetter
 from typing import Any, ClassVar
 
 from ..base import LanguageModel
-from ..config import build_config
+from ..config import build_config, require_silu
 from ..errors import ModelError
 from ..layers.rope import Rope, RopeScaling
 from .folder import Shapes
@@ -21,7 +21,23 @@ BLOCK_NAMES = {
 }
 
 
-class LlamaFormat(LanguageModel):
+class DecoderFormat(LanguageModel):
+    """What transformers' models with attention share."""
+
+    @staticmethod
+    def check_keys(raw: Mapping[str, Any]) -> None:
+        require_silu(raw)
+        if raw.get("attention_dropout"):
+            warnings.warn("attention_dropout is ignored: longzoo trains without dropout", stacklevel=3)
+
+    def import_name(self, key: str) -> str | None:
+        return None if key.endswith("rotary_emb.inv_freq") else key.removeprefix("model.")
+
+    def export_name(self, name: str) -> str:
+        return name if name.startswith("lm_head.") else f"model.{self.stored_name(name)}"
+
+
+class LlamaFormat(DecoderFormat):
     renames: ClassVar = {r"^backbone\.": "", "^embeddings": "embed_tokens", **BLOCK_NAMES}
     embed_tokens, layers, norm = (
         property(attrgetter(f"backbone.{name}")) for name in ("embeddings", "layers", "norm_f")
@@ -33,10 +49,7 @@ class LlamaFormat(LanguageModel):
 
     @classmethod
     def import_config(cls, raw: Mapping[str, Any], shapes: Shapes) -> Any:
-        if raw.get("hidden_act", "silu") not in ("silu", "swish"):
-            raise ModelError(f"hidden_act {raw['hidden_act']!r} is not supported; a Llama uses silu")
-        if raw.get("attention_dropout"):
-            warnings.warn("attention_dropout is ignored: this Llama trains without dropout", stacklevel=2)
+        cls.check_keys(raw)
         if (rope := import_rope(raw)).pop("partial_rotary_factor", 1) != 1:
             raise ModelError("partial_rotary_factor is not supported; a Llama turns every channel")
         return build_config(cls.config_class, {**raw, **rope}, _IGNORED_KEYS)
@@ -52,12 +65,6 @@ class LlamaFormat(LanguageModel):
             "head_dim": config.head_width,
             "rope_scaling": config.rope_scaling and config.rope_scaling.to_json(),  # transformers 4 and 5 read this
         }
-
-    def import_name(self, key: str) -> str | None:
-        return None if key.endswith("rotary_emb.inv_freq") else key.removeprefix("model.")
-
-    def export_name(self, name: str) -> str:
-        return name if name.startswith("lm_head.") else f"model.{self.stored_name(name)}"
 
 
 # Keys of published Llamas that are read above, or that transformers does not read either.

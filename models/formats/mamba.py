@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ..base import LanguageModel
-from ..config import build_config
+from ..config import build_config, require_silu
 from ..errors import ModelError
 from .folder import Shapes
 
@@ -40,7 +40,7 @@ TRANSFORMERS_NAMES = {
 # Derived sizes, choices of kernel or initialisation, and state-spaces' keys that published conversions still carry.
 _TRANSFORMERS_IGNORED = frozenset(
     {"intermediate_size", "layer_types", "use_mambapy", "use_associative_scan", "initializer_range"}
-    | {"rescale_prenorm_residual", "d_inner", "ssm_cfg", "d_intermediate", "attn_layer_idx", "attn_cfg"}
+    | {"rescale_prenorm_residual", "d_inner", "ssm_cfg", "d_intermediate", "attn_layer_idx", "attn_cfg", "hidden_act"}
     | TRANSFORMERS_NAMES.keys()
 )
 
@@ -130,8 +130,7 @@ def _from_transformers(raw: Mapping[str, Any]) -> dict[str, Any]:
     ours = {theirs: name for name, theirs in TRANSFORMERS_NAMES.items()}
     values: dict[str, Any] = {"d_model": 768, "n_layer": 32, "vocab_size": 50280}  # their defaults
     values |= {ours.get(key, key): value for key, value in raw.items() if key not in _TRANSFORMERS_IGNORED}
-    if (activation := values.pop("hidden_act", "silu")) not in ("silu", "swish"):
-        raise ModelError(f'hidden_act must be "silu", not {activation!r}')
+    require_silu(raw)
     return unpad_vocabulary(values)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from ..base import LanguageModel, rename
-from ..config import build_config
+from ..config import build_config, require_silu
 from ..errors import ModelError
 from ..layers.mixer import mixer_of
 from .folder import Shapes
@@ -27,8 +27,7 @@ class CommonFormat(LanguageModel):
     @classmethod
     def import_config(cls, raw: Mapping[str, Any], shapes: Shapes) -> Any:
         values = dict(raw)
-        if values.get("hidden_act", "silu") not in ("silu", "swish"):
-            raise ModelError(f'hidden_act must be "silu", not {values["hidden_act"]!r}')
+        require_silu(raw)
         if (breaks := values.pop("stick_breaking", None)) is not None:
             if not isinstance(breaks, bool):
                 raise ModelError(f"config key 'stick_breaking' must be bool, not {breaks!r}")

@@ -12,7 +12,7 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ...files import write_file
-from ..errors import ModelError
+from ..errors import ModelError, require_known_format
 from ..state import from_named, named_tensors
 
 FORMAT_VERSION = 1
@@ -30,8 +30,7 @@ def read_state(file: Path, model: Any) -> Any:
     """The state, on the model's device."""
     if not (stamp := _read_stamp(file)):
         raise ModelError(f"{file} is missing, damaged or not a state that `save_state` wrote")
-    if stamp["format"] > FORMAT_VERSION:
-        raise ModelError(f"{file} has state format {stamp['format']}, from a newer longzoo; upgrade to open it")
+    require_known_format(file, "state", stamp["format"], FORMAT_VERSION)
     for key, value in _describe(model).items():
         if (theirs := stamp["model"].get(key, value)) != value:
             raise ModelError(f"{file} is another model's state: its {key} is {theirs!r}, not {value!r}")

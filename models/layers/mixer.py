@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..errors import ModelError
 from ..registry import MIXERS
-from ..state import tensors
+from ..state import state_bytes, tensors
 from .split import Split
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ class Mixer(nn.Module):
 
     def shared_bytes(self, length: int, itemsize: int) -> int:
         """What a segment of `length` tokens of one split row gives each peer, as the mean of forward and backward."""
-        return sum(tensor.nbytes for tensor in tensors(self.blank_state))
+        return state_bytes(self.blank_state)
 
 
 def matrix_flops(module: nn.Module) -> float:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import layer_norm
 
 from ...kernels.norm import add_rms_norm, rms_norm
+from ...kernels.runtime import widened
 from ...kernels.step import Program
 
 
@@ -34,7 +35,7 @@ class ZeroCenteredRMSNorm(nn.Module):
         self.weight = nn.Parameter(torch.zeros(width))
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
-        scale = 1 + self.weight.to(torch.promote_types(self.weight.dtype, torch.float32))
+        scale = 1 + widened(self.weight)
         return rms_norm(x, scale, eps=self.eps) if residual is None else add_rms_norm(x, residual, scale, eps=self.eps)
 
     def record_step(self, p: Program, x: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...kernels.runtime import compute_dtype
 from ...kernels.step import Program
 from .mixer import Context, Mixer, matrix_flops, mixer_of
 
@@ -68,7 +69,7 @@ class Stack(nn.Module):
 
     def forward(self, hidden: Tensor, state: Any, context: Context, keep_state: bool = True) -> tuple[Tensor, Any]:
         """`hidden` is (batch, length, width). A state that is not kept is freed layer by layer, and None returned."""
-        dtype = torch.promote_types(hidden.dtype, torch.float32) if self.residual_in_fp32 else hidden.dtype
+        dtype = compute_dtype(hidden) if self.residual_in_fp32 else hidden.dtype
         residual = hidden.new_zeros(hidden.shape[-1], dtype=dtype).expand_as(hidden)
         after = []
         for layer, own in zip(self.layers, state or self.zero_state(len(hidden), hidden.device), strict=True):

@@ -71,9 +71,12 @@ class CommonConfig:
     @cached_property
     def mamba2(self) -> Mamba2Config:
         """The same model with its Mamba-2 blocks alone."""
-        shared = CommonConfig.__dataclass_fields__.keys() & Mamba2Config.__dataclass_fields__.keys()
-        values = {name: getattr(self, name) for name in shared - {"chunk_size"}}
+        values = {name: getattr(self, name) for name in MAMBA2_KEYS}
         return Mamba2Config(**values, chunk_size=self.mamba_chunk_size, num_hidden_layers=self.mamba_blocks)
+
+
+# Those that mean the same in both configs
+MAMBA2_KEYS = CommonConfig.__dataclass_fields__.keys() & Mamba2Config.__dataclass_fields__.keys() - {"chunk_size"}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,8 +9,8 @@ from torch import Tensor
 from ..errors import ModelError
 from ..layers.mixer import mixer_of
 from ..loading import ModelPlan
-from ..mamba2 import Mamba2, Mamba2Config, Mamba2Mixer
-from .config import CommonConfig, RambaConfig
+from ..mamba2 import Mamba2, Mamba2Mixer
+from .config import MAMBA2_KEYS, RambaConfig
 from .model import Ramba
 
 
@@ -50,8 +50,7 @@ def grafted_sizes(config: RambaConfig, trunk: ModelPlan) -> dict[str, Any]:
     theirs = trunk.model.config
     if not isinstance(trunk.model, Mamba2) or theirs.n_groups != 1 or theirs.delta_ratio != 1:
         raise ModelError("retrieval layers can be grafted onto a Mamba-2 with n_groups 1 and delta_ratio 1 only")
-    shared = CommonConfig.__dataclass_fields__.keys() & Mamba2Config.__dataclass_fields__.keys()
-    sizes = {name: getattr(theirs, name) for name in shared - {"chunk_size", "initializer_range"}}
+    sizes = {name: getattr(theirs, name) for name in MAMBA2_KEYS - {"initializer_range"}}
     heads = math.gcd(config.num_attention_heads, theirs.hidden_size // 2)
     sizes |= {"vocab_size": theirs.padded_vocab_size, "num_attention_heads": heads}
     if (depth := theirs.num_hidden_layers) != config.mamba_blocks:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ...kernels.runtime import widened
 from ..formats.ramba import NSAFormat
 from ..layers import Attention, AttentionConfig, Block, Linear, Mixer, RMSNorm
 from ..layers.attend import split_heads
@@ -87,7 +88,7 @@ class NSA(Mixer):
         size = self.config.chunk_size
         block = torch.arange(means.shape[1], device=q.device) - first[..., None]  # counted within the document
         hidden = ((block < 0) | (block >= (positions[..., None] + 1) // size))[:, :, None, None]
-        scores = _widen(torch.einsum("blghd,bcgd->blghc", q, means[:, :, 0]))
+        scores = widened(torch.einsum("blghd,bcgd->blghc", q, means[:, :, 0]))
         log_shares = scores.masked_fill(hidden, torch.finfo(scores.dtype).min).log_softmax(-1)
         shares = log_shares.exp().masked_fill(hidden, 0).to(q.dtype)
         barred = ((block < 0) | (block >= positions[..., None] // size))[:, :, None]
@@ -103,7 +104,3 @@ class NSA(Mixer):
     def flops_per_token(self, length: int) -> float:
         c, seen = self.config, length / 2
         return matrix_flops(self) + 12 * c.hidden_size * (seen / c.chunk_size + min(c.chunk_topk * c.chunk_size, seen))
-
-
-def _widen(scores: Tensor) -> Tensor:
-    return scores.to(torch.promote_types(scores.dtype, torch.float32))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...files import finite, write_file, write_json
+from ...files import write_file, write_json
 from ...utils.plots import line_plot
 from ...utils.tables import markdown_table, number
 from .contest import Row
@@ -73,7 +73,7 @@ def write_results(folder: Path, about: Mapping[str, Any], outcomes: Sequence[Out
         "limits": machine.rates,
         "results": [dataclasses.asdict(outcome) for outcome in outcomes],
     }
-    write_json(folder / "results.json", finite(record))
+    write_json(folder / "results.json", record)
     heading = f"# Benchmarks\n\n`{about['command']}`\n\n{format_setting(about)}\n"
     page = "\n".join([heading, *map(format_outcome, outcomes), format_limits(machine)])
     write_file(folder / "results.md", page)

@@ -9,7 +9,7 @@ import torch
 
 from ...eval.synthetic import measure
 from ...models.loading import load_model
-from ...models.state import tensors
+from ...models.state import state_bytes
 from ...utils.plots import Panel
 from .findings import SEEDS, by_seed, line_over_seeds, with_spread
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
@@ -93,7 +93,7 @@ def score(trained: Run, tests: Sequence[tuple[int, str]], rows: int) -> dict[str
     model = load_model(trained)
     state = model(torch.zeros(1, tests[0][0], dtype=torch.int64)).state
     accuracies = [measure(model, task, length, rows).accuracy for length, task in tests]
-    return {"accuracies": accuracies, "state_bytes": sum(tensor.nbytes for tensor in tensors(state))}
+    return {"accuracies": accuracies, "state_bytes": state_bytes(state)}
 
 
 def attempt(lab: Lab, trial: Trial, mixer: str, rate: float, seed: int) -> dict[str, Any]:
@@ -179,9 +179,9 @@ def _by_state(outcomes: Mapping[str, Outcome], length: int, title: str) -> Panel
 
 def _tables(title: str, outcomes: Mapping[str, Outcome]) -> list[Table]:
     first, results, searches = next(iter(outcomes.values())), [], []
-    for label, (state_bytes, search, accuracies) in outcomes.items():
+    for label, (size, search, accuracies) in outcomes.items():
         spreads = (with_spread([100 * share for share in seeds], 1) for seeds in accuracies.values())
-        results.append([label, f"{state_bytes:,}", *spreads, by_seed(accuracies[max(accuracies)])])
+        results.append([label, f"{size:,}", *spreads, by_seed(accuracies[max(accuracies)])])
         searches.append([label, *(f"{100 * share:.1f}" for share in search.values())])
     lengths = [f"At {length}" for length in first.accuracies]
     return [

@@ -9,6 +9,7 @@ import torch
 
 from ...files import write_file
 from ...models.loading import load_model
+from .findings import SEEDS
 from .lab import Experiment, Findings, Lab, Run, Table
 
 LETTERS = "abcdefgh"
@@ -32,7 +33,7 @@ def write_documents(file: Path, count: int, seed: int) -> str:
 
 def run(lab: Lab) -> Findings:
     # An odd number of updates staggers the truncated lanes, so that each of its updates holds as many answers.
-    steps, rows, seeds = lab.pick((1501, 16, (0, 1, 2)), smoke=(3, 2, (0,)))
+    steps, rows, seeds = lab.pick((1501, 16, SEEDS), smoke=(3, 2, SEEDS[:1]))
     data = write_documents(lab.folder / "train.jsonl", steps * rows + 1, seed=0)
     valid = write_documents(lab.folder / "valid.jsonl", 8, seed=1)
     shared = {"data": [data], "valid_data": [valid], "seq_length": WINDOW, "max_steps": steps, "learning_rate": 0.01}

@@ -12,7 +12,7 @@ from ...kernels.runtime.backend import assuming, default_backend
 from ...models.base import named_weights
 from ...models.layers.mixer import mixer_of
 from ...models.limits import MAX_LENGTH, require_memory
-from ...models.state import tensors
+from ...models.state import state_bytes
 from ...utils.errors import UserError
 from .engines.base import narrow_weights, prepare
 from .recipe import Recipe
@@ -51,7 +51,7 @@ def estimate_memory(recipe: Recipe[Any], count: bool = True) -> dict[str, float]
         "activations" + " (guessed from the widths)" * (not counted): counted or _guess_activations(recipe),
     }
     if model.fixed_state and (windows := recipe.row_length // s.seq_length) > 1:
-        memory["states between windows"] = windows * _size(model.zero_state(s.rows_per_pass, "meta"))
+        memory["states between windows"] = windows * state_bytes(model.zero_state(s.rows_per_pass, "meta"))
     if shared := shared_bytes(recipe):
         held = max(shared) if s.activation_checkpointing else sum(shared)
         memory["other segments' summaries and keys"] = s.standard.context_parallel * held
@@ -134,7 +134,3 @@ def _guess_activations(recipe: Recipe[Any]) -> float:
     if s.activation_checkpointing:  # each block's input, in float32, and one block in full
         widths = [max(widths), *(2 * block[0][1] / stride for block, stride in blocks if block)]
     return float(s.rows_per_pass * s.segment_length * (2 if s.precision == "bf16-mixed" else 4) * sum(widths))
-
-
-def _size(state: Any) -> int:
-    return sum(tensor.nbytes for tensor in tensors(state))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ....kernels.runtime import widened
 from ....kernels.scan import selective_scan
 from .. import Case, Entrant, Setup, Work, benchmark, channel_first, compiled, forward_backward, relative_error
 
@@ -91,7 +92,7 @@ def _error_at_the_end(results: Sequence[Tensor], inputs: Sequence[Tensor], upstr
 
 
 def _unfused(scan: Scan, *inputs: Tensor) -> Tensor:
-    u, delta, z, B, C, A, D, bias = (x.to(torch.promote_types(x.dtype, torch.float32)) for x in inputs)
+    u, delta, z, B, C, A, D, bias = map(widened, inputs)
     return (scan(u, F.softplus(delta + bias), A, B, C, D) * F.silu(z)).to(inputs[0].dtype)
 
 

@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
+from torch.nn.functional import pad
 
 from ....eval.chunks.held_out import ChunkSettings, score_sources
 from ....eval.chunks.snapshots import list_snapshots, refuse_foreign_snapshots, save_snapshot
 from ....eval.scoring.held_out import score_metrics
-from ....models.base import IGNORE, LanguageModel
-from ....models.formats.checkpoint import list_checkpoints
+from ....models.base import LanguageModel
+from ....models.formats.checkpoint import list_checkpoints, step_of
 from ....utils.data import Corpus
 from ....utils.errors import UserError
 from ....utils.shuffle import shuffled
 from ...trainer import Batch, Engine, ModelSettings, Recipe, Rows, Validation
+from ...trainer.lanes import read_rows
 from .chunks import RECORD, open_chunks
 from .timetable import Timetable
 
@@ -43,7 +43,7 @@ class ChunkRows(Rows[RowSettings]):
             raise UserError("--mask-documents finds documents by their end token; name a --tokenizer that has one")
         self.chunks = open_chunks(s, tokenizer, model.vocab_size, s.rows_per_step, self.ranks.local_rank == 0)
         self.timetable = Timetable(self.chunks.rows, s.rows_per_step, s.drop_remainder)
-        saved = max((int(path.name.removeprefix("step-")) for path in list_checkpoints(s.folder)), default=0)
+        saved = max(map(step_of, list_checkpoints(s.folder)), default=0)
         ended = [snapshot.chunk + 1 for snapshot in list_snapshots(s.folder)]  # their checkpoints may be gone
         self.chunks.check_unchanged(s.folder, max([self.timetable.chunks_begun(saved), *ended]))
         if saved < min(self.available_steps(), s.max_steps or math.inf):  # converted before any rank waits for another
@@ -78,17 +78,13 @@ class ChunkRows(Rows[RowSettings]):
         order = shuffled(
             positions[rows.start : rows.stop], self.chunks.rows[chunk], int(self.recipe.rng(chunk).integers(2**62))
         )
-        self.chunks.locate(chunk, 0)  # a rank with only filler must meet a chunk's faults too
-        ids = np.zeros((len(rows), self.settings.seq_length + 1), np.int64)
-        ignored = np.ones(ids.shape, np.bool_)  # the rest is filler in a chunk's last update
-        for at, row in enumerate(order):
-            corpus, start = self.chunks.locate(chunk, row)
-            ids[at], ignored[at] = corpus.read(start, ids.shape[1])[0], corpus.ignored(start, ids.shape[1])
-        inputs, targets = torch.tensor(ids[:, :-1]), torch.tensor(np.where(ignored, IGNORE, ids)[:, 1:])
+        corpus, length = self.chunks.locate(chunk, 0)[0], self.settings.seq_length  # a rank of filler meets its faults
+        spans = [(corpus, start, start + length + 1) for _, start in (self.chunks.locate(chunk, row) for row in order)]
+        batch = read_rows(spans + [(corpus, 0, 0)] * (len(rows) - len(spans)), length, resets=False)
         if not self.settings.mask_documents:
-            return Batch(inputs, targets)
-        follows_an_end = np.pad(ids[:, :-2] == self.recipe.tokenizer.eos_id, ((0, 0), (1, 0)))
-        return Batch(inputs, targets, torch.from_numpy(follows_an_end))
+            return batch
+        ends: Any = batch.input_ids[:, :-1] == self.recipe.tokenizer.eos_id
+        return Batch(batch.input_ids, batch.targets, pad(ends, (1, 0)))
 
     def after_update(self, step: int, engine: Engine, carry: Any) -> Mapping[str, float]:
         s, (chunk, _) = self.settings, self.timetable.place(step)
