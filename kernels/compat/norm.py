@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from ..norm import add_rms_norm, rms_norm
-from ..runtime import check_floats, check_rank, compute_dtype
+from ..runtime import check_floats, check_rank
+from ..runtime.checks import widened
 
 
 def layernorm_fn(
@@ -26,7 +27,7 @@ def layernorm_fn(
     before, after = (None, z) if norm_before_gate else (z, None)
     if is_rms_norm and bias is None and after is None:
         return rms_norm(x, weight, eps=eps, gate=before, groups=groups)
-    v = _gated(x.to(compute_dtype(x)), before).unflatten(-1, (groups, -1))
+    v = _gated(widened(x), before).unflatten(-1, (groups, -1))
     centred = v if is_rms_norm else v - v.mean(-1, keepdim=True)
     y = rms_norm(centred.flatten(-2), weight, eps=eps, groups=groups)
     return _gated(y if bias is None else y + bias, after).to(x.dtype)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime import compute_dtype
+from ..runtime.checks import widened
 from ..runtime.recompute import recomputed
 from .options import Options
 
@@ -14,7 +15,7 @@ BLOCK = 1 << 23  # logits that exist at one time
 def cross_entropy(logits: Tensor, target: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """The loss and the log-sum-exp of each row of (rows, classes) logits. Both are 0 on ignored rows."""
     kept = target != options.ignore_index
-    v = options.scale * logits.to(compute_dtype(logits)).masked_fill(~kept[:, None], 0)
+    v = options.scale * widened(logits).masked_fill(~kept[:, None], 0)
     if options.cap:
         v = options.cap * torch.tanh(v / options.cap)
     lse = v.logsumexp(1)

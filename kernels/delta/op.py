@@ -27,6 +27,7 @@ from torch import Tensor
 from ..runtime import Kernel, check_flags, check_floats, check_rank, choose_backend, compute_dtype
 from ..runtime.autocast import without_autocast
 from ..runtime.backend import implementation
+from ..runtime.checks import check_groups
 from . import reference
 
 LONGEST_GPU_KEY = 256  # a program holds whole columns of the state
@@ -69,8 +70,7 @@ def gated_delta_rule(
         initial_state=(initial_state, (batch, heads, K, V)),
     )
     check_flags(q.device, (batch, length), reset=reset, mask=mask)
-    if key_heads == 0 or heads % key_heads:
-        raise ValueError(f"the {key_heads} heads of q and k must divide the {heads} heads of v")
+    check_groups(key_heads, heads, "heads of q and k", "heads of v")
     scale = max(K, 1) ** -0.5 if scale is None else scale
     if not -math.inf < scale < math.inf:
         raise ValueError(f"scale must be finite, not {scale}")

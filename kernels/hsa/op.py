@@ -22,6 +22,7 @@ from torch import Tensor
 
 from ..runtime import Kernel, check_floats, check_rank, choose_backend, compute_dtype
 from ..runtime.backend import implementation
+from ..runtime.checks import check_groups
 from . import reference
 from .select import check_integers
 
@@ -54,8 +55,7 @@ def hsa(
     store, chosen = (batch, chunks, size, groups, d), (batch, length, 1 if choices == 1 else groups, slots)
     check_integers("indices", indices, chosen, q.device)
     check_floats(q.device, q=(q, q.shape), k=(k, store), v=(v, store), weights=(weights, chosen))
-    if groups == 0 or heads % groups:
-        raise ValueError(f"the {groups} groups of k and v must divide the {heads} heads of q")
+    check_groups(groups, heads, "groups of k and v", "heads of q")
 
     scale = max(d, 1) ** -0.5 if scale is None else float(scale)
     backend = choose_backend("hsa", backend, q, k, v, weights)

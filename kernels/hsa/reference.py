@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from ..runtime import compute_dtype
 from ..runtime.autocast import without_autocast
 from ..runtime.registration import needs_grad
 
@@ -31,7 +32,7 @@ def top_chunks(
     batch, length, groups, _ = query.shape
     count = landmarks.shape[1]
     indices = torch.full((batch, length, groups, top_k), -1, dtype=torch.int32, device=query.device)
-    wide = torch.promote_types(query.dtype, torch.float32)
+    wide = compute_dtype(query)
     # Most recent first, so that a stable sort gives a tie to the later chunk.
     chunks, landmarks = torch.arange(count - 1, -1, -1, device=query.device), landmarks.flip(1).to(wide)
     block = max(1, BLOCK_ELEMENTS // max(1, batch * groups * count))
@@ -51,7 +52,7 @@ def top_chunks(
 
 def chosen_scores(query: Tensor, landmarks: Tensor, indices: Tensor, scale: float) -> Tensor:
     """The scores of a backend's `select`, differentiable."""
-    wide = torch.promote_types(query.dtype, torch.float32)
+    wide = compute_dtype(query)
     landmarks = _widen_for_gradient(landmarks, wide)
 
     def score(query: Tensor, indices: Tensor) -> Tensor:

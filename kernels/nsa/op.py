@@ -4,7 +4,7 @@ from torch import Tensor
 
 from ..attention.op import allocate
 from ..runtime import check_floats, choose_backend
-from ..runtime.checks import check_placement
+from ..runtime.checks import check_groups, check_placement
 from ..runtime.registration import KeepsOutputs
 from . import reference
 
@@ -17,8 +17,7 @@ def block_attention(
     store = batch, blocks, size, groups, d
     check_floats(q.device, k=(k, store), v=(v, store))
     check_placement("indices", indices, (batch, length, groups, indices.shape[-1]), q.device)
-    if heads % groups:
-        raise ValueError(f"the {groups} groups of k and v must divide the {heads} heads of q")
+    check_groups(groups, heads, "groups of k and v", "heads of q")
     if (backend := choose_backend("nsa", backend, q, k, v)) == "reference":
         return reference.block_attention(q, k, v, indices, scale)
     out, lse = KERNEL(backend, q, k, v.to(k.dtype), indices.int().contiguous(), None, None, float(scale))

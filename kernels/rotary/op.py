@@ -9,13 +9,13 @@ A GPU runs the reference. `cpu.py` follows `runtime.Kernel`, with no axis empty:
 Shapes are those of `rotate`. B and C have one type. The other tensors are contiguous, and float32 but for `reset`.
 """
 
-import os
 from typing import Any
 
 from torch import Tensor
 
 from ..runtime import Kernel, check_flags, check_floats, check_rank, choose_backend, compute_dtype
-from ..ssd.op import check_groups
+from ..runtime.backend import named_backend
+from ..runtime.checks import check_groups
 from . import reference
 
 
@@ -62,7 +62,7 @@ def rotate(
     if initial_phase is None:
         initial_phase = step.new_zeros(batch, heads, angles)
     small = (B_bias, C_bias, rate, step, initial_phase)
-    on_gpu = not B.is_cpu or (backend or os.environ.get("LONGZOO_BACKEND")) == "triton"  # which has no kernel
+    on_gpu = not B.is_cpu or (backend or named_backend()) == "triton"  # which has no kernel
     backend, wide = (
         choose_backend("rotary", "reference" if on_gpu else backend, B, C, *small),
         compute_dtype(B, C, *small),

@@ -42,6 +42,11 @@ def check_placement(name: str, tensor: Tensor, shape: Sequence[int], device: tor
         raise ValueError(f"{name} is on {tensor.device}, but the first argument is on {device}")
 
 
+def check_groups(groups: int, count: int, shared: str = "groups of B and C", served: str = "heads") -> None:
+    if groups == 0 or count % groups:
+        raise ValueError(f"the {groups} {shared} must divide the {count} {served}")
+
+
 def compute_dtype(*tensors: Tensor | None) -> torch.dtype:
     """The type of sums and states: float32, unless an input is float64."""
     float64 = torch.float64 in [tensor.dtype for tensor in tensors if tensor is not None]

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from ..runtime import Kernel, bounded_rates, check_flags, check_floats, check_rank, choose_backend
 from ..runtime.backend import implementation
+from ..runtime.checks import check_groups
 from . import reference
 
 
@@ -71,8 +72,7 @@ def selective_scan(
         initial_state=(initial_state, (batch, channels, n)),
     )
     check_flags(u.device, (batch, length), reset=reset, mask=mask)
-    if groups == 0 or channels % groups:
-        raise ValueError(f"the {groups} groups of B and C must divide the {channels} channels")
+    check_groups(groups, channels, served="channels")
     if not 0 < delta_ratio < math.inf:
         raise ValueError(f"delta_ratio must be positive and finite, not {delta_ratio}")
 

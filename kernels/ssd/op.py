@@ -28,6 +28,7 @@ from torch import Tensor
 from ..runtime import Kernel, bounded_rates, check_flags, check_floats, check_rank, choose_backend, compute_dtype
 from ..runtime.autocast import without_autocast
 from ..runtime.backend import implementation
+from ..runtime.checks import check_groups
 from . import reference
 
 
@@ -141,11 +142,6 @@ def general_ssd(
     y, state = _run(backend, wide, x, step, None, B, C, D, initial_state, log_decay, None, reset)
     similarity = (B.to(wide) * C).sum(-1).repeat_interleave(heads // groups, 2)
     return (y + ((own_step - step) * similarity)[..., None] * x).to(x.dtype), state
-
-
-def check_groups(groups: int, heads: int) -> None:
-    if groups == 0 or heads % groups:
-        raise ValueError(f"the {groups} groups of B and C must divide the {heads} heads")
 
 
 def _run(

@@ -63,10 +63,10 @@ class Run:
     def __truediv__(self, name: str) -> "Run":
         return Run(self.folder / name, self.key, self.cpu_seconds)
 
-    def curve(self, metric: str, errors: bool = False) -> tuple[list[Any], ...]:
-        """The steps at which training logged `metric`, its values and, if asked, their standard errors."""
+    def curve(self, metric: str) -> tuple[list[int], list[float]]:
+        """The steps at which training logged `metric`, and its values."""
         lines = [line for line in read_metrics(self.folder) if line.get(metric) is not None]
-        return tuple([line.get(key) for line in lines] for key in ("step", metric, f"{metric}_error")[: 2 + errors])
+        return [line["step"] for line in lines], [line[metric] for line in lines]
 
 
 @dataclass
