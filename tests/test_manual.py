@@ -51,6 +51,7 @@ def test_the_code_on_models():
 SHORTER = {
     "train mamba-infinite": "--max-steps 2 --eval-tokens 256 --eval-windows 2 --sample-tokens 4",
     "train lm": "--max-steps 2 --global-batch-size 2 --eval-tokens 256",
+    "train ramba_passkey": "--max-steps 2 --global-batch-size 2 --eval-tokens 256",
     "eval perplexity": "--max-tokens 8192",
     "eval passkey": "--lengths 256",
 }
@@ -95,6 +96,7 @@ def run_commands(page):
         ("fine-tuning", "chat", "chat-hf"),
         ("long-context", "long", "perplexity"),
         ("cluster", "ranks", "between segments"),
+        ("ramba", "ramba_passkey-robust", "depth"),
     ],
 )
 def test_a_task_pages_commands(users_folder, capsys, page, run, printed):
