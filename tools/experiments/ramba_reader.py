@@ -36,14 +36,14 @@ def train_ramba(lab: Lab) -> dict[str, Run]:
 
 
 def train_mamba(lab: Lab, flops: float) -> Run:
-    """On text alone, in one run with carried state. A fifth block takes the place of retrieval."""
+    """On text alone, in one run, with rows drawn as RAMba's are. A fifth block takes the place of retrieval."""
     sizes: dict[str, Any] = dict(hidden_size=96, num_heads=6, num_hidden_layers=5)
     rows, length = lab.pick(8, smoke=2), 512
     steps = round(flops / (rows * length * plan_model("mamba2-tiny", **sizes).flops_per_token(length)))
     return lab.train(
-        "mamba2", "lm", model="mamba2-tiny", set=[f"{key}={size}" for key, size in sizes.items()], max_steps=steps,
-        seq_length=length, global_batch_size=rows, initial_state="carried", learning_rate=6e-3, warmup_steps=100,
-        lr_schedule="linear", min_lr_ratio=0.02, eval_every=0, eval_tokens=length, sample_tokens=0,
+        "mamba2", "ramba_passkey", **SHARED | dict(global_batch_size=rows, eval_tokens=length), task="lm",
+        model_type="mamba2", config_path="mamba2-tiny", set=[f"{key}={size}" for key, size in sizes.items()],
+        max_steps=steps, learning_rate=6e-3, warmup_steps=100, lr_schedule="linear",
     )  # fmt: skip
 
 

@@ -13,7 +13,7 @@ class RambaSettings(ModelSettings):
     """Train RAMba, or one of its baselines, to recall a planted key. With no flags: a tiny byte-level model."""
 
     preset: Literal["demo", "robust", "paper"] = "demo"  # type: ignore[assignment]
-    """A bundle of defaults that other flags override. robust is the demo made to recall at length whatever the seed.
+    """A bundle of defaults that other flags override. robust is the demo made to recall at length with less luck.
     If absent: paper when a flag names a model, else demo."""
     model_type: str | None = None
     """ramba, mamba_nsa, mamba2, llama2-yarn or swa_hsa; or with LoRA, ramba_peft or mamba_peft. Default: what the
