@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from ..norm import add_rms_norm, rms_norm
-from ..runtime import check_floats, check_rank
-from ..runtime.checks import widened
+from ..runtime import check_floats, check_rank, widened
 
 
 def layernorm_fn(

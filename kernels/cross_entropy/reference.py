@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..runtime import compute_dtype
-from ..runtime.checks import widened
+from ..runtime import compute_dtype, widened
 from ..runtime.recompute import recomputed
 from .options import Options
 

@@ -12,7 +12,7 @@ from ...files import remove
 from ...utils.data import DataSettings, load_corpus, write_store
 from ...utils.errors import UserError
 from ...utils.tokenizer import ByteTokenizer
-from .findings import SEEDS, is_lower, line_over_seeds, with_spread
+from .findings import is_lower, line_over_seeds, with_spread
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
 SOURCES = ("text", "code")
@@ -59,7 +59,7 @@ def run(lab: Lab) -> Findings:
     length, chunks = lab.pick(256, smoke=16), lab.pick(10, smoke=2)
     shares = lab.measure("chunks", make_chunks, lab, length, chunks, 100 * BATCH)
     paths: dict[str, list[dict[str, list[float]]]] = {order: [] for order in ORDERS}  # by seed
-    for order, seed in itertools.product(ORDERS, lab.pick(SEEDS, smoke=SEEDS[:1])):
+    for order, seed in itertools.product(ORDERS, lab.seeds):
         trained = lab.train(
             f"{order}-seed-{seed}", "amber", data=lab.folder / "data" / order, valid_data=(), n_chunks=chunks,
             seq_length=length, model="llama-tiny", global_batch_size=lab.pick(BATCH, smoke=64), seed=seed,

@@ -9,7 +9,7 @@ from ...eval.scoring.bound import Pieces, score_bound
 from ...utils.data import DataSettings, load_corpora
 from ...utils.inference import open_model
 from ...utils.ranks import Ranks
-from .findings import SEEDS, is_lower, line_over_seeds, with_spread
+from .findings import is_lower, line_over_seeds, with_spread
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
 STEPS = (1000, 256, 20)
@@ -39,7 +39,7 @@ def run(lab: Lab) -> Findings:
     flags |= {"eval_every": 300, "eval_tokens": lab.pick(8192, smoke=128), "sample_every": 0}
     bits, curves, rows = {}, {}, lab.pick(2048, smoke=4)
     for chain in TEXT8:
-        stages = {f"{chain}-seed-{seed}": seed for seed in lab.pick(SEEDS, smoke=SEEDS[:1])}
+        stages = {f"{chain}-seed-{seed}": seed for seed in lab.seeds}
         runs = {stage: lab.train(stage, "d3pm", chain=chain, seed=seed, **flags) for stage, seed in stages.items()}
         scores = [lab.measure(f"{stage}-bounds", bounds, lab, runs[stage], rows, stages[stage]) for stage in runs]
         bits[chain] = list(zip(*scores, strict=True))  # by steps, then seed

@@ -70,7 +70,7 @@ def with_spread(values: Sequence[float], digits: int = 3) -> str:
 
 
 def is_lower(ours: Sequence[float], theirs: Sequence[float]) -> Verdict:
-    """Decided only if the seeds of the two do not overlap, which three of each do by chance nine times in ten."""
+    """Decided only if the seeds of the two do not overlap. With three of each, chance parts them one time in ten."""
     return "held" if max(ours) < min(theirs) else "did not hold" if min(ours) > max(theirs) else "inconclusive"
 
 

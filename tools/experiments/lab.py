@@ -30,7 +30,7 @@ from ...utils.inference import choose_device
 from ...utils.metrics import read_metrics
 from ...utils.plots import Panel, PlotFormat, plot_panels, plots_in
 from ..benchmarks.machine import describe_hardware
-from .findings import Cost, Figure, Findings, Table
+from .findings import SEEDS, Cost, Figure, Findings, Table
 
 if TYPE_CHECKING:
     from ...utils.data import Corpus
@@ -82,6 +82,10 @@ class Lab:
 
     def pick(self, laptop: T, *, smoke: T) -> T:
         return smoke if self.smoke else laptop
+
+    @property
+    def seeds(self) -> Sequence[int]:
+        return self.pick(SEEDS, smoke=SEEDS[:1])
 
     @functools.cached_property
     def corpora(self) -> tuple["Corpus", "Corpus"]:

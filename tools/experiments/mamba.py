@@ -9,7 +9,7 @@ from ...eval.scoring.rows import Row, position_buckets, score_rows
 from ...models.loading import load_model
 from ...utils.errors import UserError
 from ...utils.tokenizer import ByteTokenizer
-from .findings import SEEDS, is_lower, line_over_seeds, with_spread
+from .findings import is_lower, line_over_seeds, with_spread
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
 
@@ -60,7 +60,7 @@ def run(lab: Lab) -> Findings:
     stops = [stop for _, stop in position_buckets(length, first=4)]
     near, far, table, plots = {}, {}, [], []
     for name, s in settings.items():
-        seeds, curves = [train_and_score(lab, s, seed, length) for seed in lab.pick(SEEDS, smoke=SEEDS[:1])], {}
+        seeds, curves = [train_and_score(lab, s, seed, length) for seed in lab.seeds], {}
         for label in seeds[0]:
             near[name, label], far[name, label], *curve = zip(*(own[label] for own in seeds), strict=True)
             curves[label] = line_over_seeds(dict(zip(stops, curve, strict=True)))

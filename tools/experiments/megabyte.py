@@ -5,7 +5,7 @@ from ...eval.scoring.rows import Row, score_rows
 from ...models.loading import load_model, plan_model
 from ...utils.errors import UserError
 from ...utils.tokenizer import ByteTokenizer
-from .findings import SEEDS, is_lower, line_over_seeds, with_spread
+from .findings import is_lower, line_over_seeds, with_spread
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
 MULTIPLES = (1, 2, 8)
@@ -26,7 +26,7 @@ def run(lab: Lab) -> Findings:
     scores = {}
     for name, (script, rate) in scripts.items():
         seeds = []
-        for seed in lab.pick(SEEDS, smoke=SEEDS[:1]):
+        for seed in lab.seeds:
             stage, own = f"{name.lower()}-seed-{seed}", {"max_steps": updates[name], "learning_rate": rate}
             trained = lab.train(stage, script, model=models[name], seed=seed, **own, **shared)
             seeds.append(lab.measure(f"{stage}-score", score, lab, trained, length, lab.pick(48, smoke=2)))

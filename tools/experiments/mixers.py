@@ -11,7 +11,7 @@ from ...eval.synthetic import measure
 from ...models.loading import load_model
 from ...models.state import state_bytes
 from ...utils.plots import Panel
-from .findings import SEEDS, by_seed, line_over_seeds, with_spread
+from .findings import by_seed, line_over_seeds, with_spread
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
 SOLVED = 0.95
@@ -112,7 +112,7 @@ def attempt(lab: Lab, trial: Trial, mixer: str, rate: float, seed: int) -> dict[
 
 def contest(lab: Lab, trial: Trial) -> dict[str, Outcome]:
     """The first seed tries every rate, and the others the best."""
-    outcomes, (first, *others) = {}, lab.pick(SEEDS, smoke=SEEDS[:1])
+    outcomes, (first, *others) = {}, lab.seeds
     for label, mixer in list(trial.mixers.items())[: lab.pick(None, smoke=2)]:
         tried = {rate: attempt(lab, trial, mixer, rate, first) for rate in trial.rates[: lab.pick(None, smoke=1)]}
         search = {rate: fmean(scores["accuracies"]) for rate, scores in tried.items()}
