@@ -29,7 +29,9 @@ class RambaPasskey(Recipe[Settings]):
     settings_class = Settings
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "demo": _DEMO,
-        "robust": _DEMO | dict(max_steps=4000, primer_steps=2500, lr_schedule="wsd", warmup_ratio=0.005, decoys=3),
+        "robust": _DEMO | dict(
+            max_steps=4000, primer_steps=2500, lr_schedule="wsd", warmup_ratio=0.005, decoys=3, zero_first_piece=True,
+        ),
         "paper": dict(
             seq_length=16384, micro_batch_size=2, accumulation_steps=2, total_steps=192_000, learning_rate=5e-5,
             min_lr_ratio=0.2, weight_decay=0.001, eval_batch_size=1, keep_checkpoints=1,

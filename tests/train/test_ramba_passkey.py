@@ -12,6 +12,7 @@ from launch import read_metrics, run_script, updates
 from run_checks import assert_alike, assert_identical, refusal
 
 from longzoo import load_model
+from longzoo.files import LEDGER
 from longzoo.models.loading import plan_model
 from longzoo.train.ramba_passkey import main
 
@@ -66,6 +67,33 @@ def test_passing_and_its_reset_change_the_updates_that_they_should(flags, whole,
     assert never == always
     assert never[0] == passed[0] and never[1] != passed[1]
     assert third[:2] == passed[:2] and third[2] != passed[2]
+
+
+def test_only_the_first_piece_loses_its_passed_state(flags, whole, tmp_path):
+    def losses(name, *more):
+        main(flags(tmp_path / name, *more))
+        return updates(tmp_path / name, "loss")
+
+    zeroed, unpassed, passed = (
+        losses("a", "--zero-first-piece"),
+        losses("b", "--no-pass-init-state"),
+        updates(whole, "loss"),
+    )
+    assert len({zeroed[1][0], unpassed[1][0], passed[1][0]}) == 3
+    one_piece = ("--set", "segment_size=96")
+    assert losses("c", "--zero-first-piece", *one_piece) == losses("d", "--no-pass-init-state", *one_piece)
+
+
+def test_a_robust_run_that_passed_to_every_piece_resumes_as_it_began(flags, tmp_path):
+    more = ("--preset", "robust", "--set", "segment_size=32")
+    main(flags(tmp_path / "whole", *more, "--no-zero-first-piece", config=None))
+    file = cut_short(tmp_path / "whole", tmp_path / "run") / "run.json"
+    record = json.loads(file.read_text())
+    del record["settings"]["zero_first_piece"]
+    file.write_text(json.dumps(record))
+    (file.parent / LEDGER).unlink()
+    main(flags(file.parent, *more, config=None))
+    assert_identical(file.parent, tmp_path / "whole")
 
 
 def test_the_primer_has_short_rows_and_resumes_exactly(flags, tmp_path):

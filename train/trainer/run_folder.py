@@ -33,8 +33,9 @@ FORMAT_VERSION = 1
 _KEYS = {"format", "script", "settings", "model", "data", "id"}
 # What every run did before there was a choice.
 _UNRECORDED = dict(
-    keep_repeats=True, loss_masks=False, data_weights=[], optimizer="adamw", lora_rank=None, branch_from=None
-)
+    keep_repeats=True, loss_masks=False, data_weights=[], optimizer="adamw", lora_rank=None, branch_from=None,
+    zero_first_piece=False,
+)  # fmt: skip
 
 
 def read_record(folder: Path) -> dict[str, Any] | None:

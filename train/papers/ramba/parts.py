@@ -4,12 +4,14 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from ....kernels.cross_entropy import cross_entropy
 from ....models.base import LanguageModel
 from ....models.formats.checkpoint import list_checkpoints
 from ....models.ramba.base import PiecewiseModel
+from ....models.state import map_tensors
 from ....utils.data import Corpus
 from ....utils.errors import UserError
 from ...trainer import Batch, Carry, Loss, NextToken, Recipe, Rows, Validation
@@ -49,7 +51,11 @@ class PassedPieces(Carry[RambaSettings]):
 
     def carry_in(self, step: int, rows: range, carry: Any) -> Any:
         every = self.settings.reset_state_samples
-        return self.new_carry(len(rows)) if every > 0 and (step - 1) % every == 0 else carry
+        if every > 0 and (step - 1) % every == 0:
+            return self.new_carry(len(rows))
+        if self.settings.zero_first_piece:  # (rows, pieces, ...)
+            return map_tensors(lambda ssm: torch.cat((torch.zeros_like(ssm[:, :1]), ssm[:, 1:]), 1), carry)
+        return carry
 
 
 class MemoryReset(NextToken[RambaSettings]):

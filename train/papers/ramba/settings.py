@@ -59,6 +59,8 @@ class RambaSettings(ModelSettings):
     """Under memory reset, each piece starts from the SSM state in which its slot ended the previous update."""
     reset_state_samples: int = 64
     """Updates between those that start from zero instead; -1 for never."""
+    zero_first_piece: bool = False
+    """A row's first piece always starts from zero, as a text does. The others keep their old states."""
 
     total_steps: int | None = None
     """Rows to train on, as in the original; --max-steps counts updates instead."""
