@@ -12,7 +12,7 @@ from ...files import remove
 from ...utils.data import DataSettings, load_corpus, write_store
 from ...utils.errors import UserError
 from ...utils.tokenizer import ByteTokenizer
-from .findings import is_lower, line_over_seeds, with_spread
+from .findings import is_lower, line_over_seeds, verdict_of, with_spread
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
 SOURCES = ("text", "code")
@@ -81,13 +81,12 @@ def run(lab: Lab) -> Findings:
         return [sum(shares[name] * path[f"loss/{name}"][-1] for name in SOURCES) for path in paths[order]]
 
     moves, mixed = len(paths["mixed"]) * len(SOURCES) * (chunks - 1), paths["mixed"][0]
-    held = [falls("mixed") == moves, is_lower(final("mixed"), final("sorted")) == "held"]
     columns = {f"{name}, {ORDERS[order]}": losses(order, name) for order, name in itertools.product(ORDERS, SOURCES)}
     curves = {name: line_over_seeds(dict(zip(mixed["tokens"], own, strict=True))) for name, own in columns.items()}
     return Findings(
         claim="With a loadable model after each of many equally mixed chunks, a pre-training run can be followed as "
         "one steady trajectory: it improves from checkpoint to checkpoint, on every source.",
-        verdict="held" if all(held) else "partly held" if any(held) else "did not hold",
+        verdict=verdict_of(falls("mixed") == moves, is_lower(final("mixed"), final("sorted")) == "held"),
         reason=f"With mixed chunks, a source's held-out loss fell in {falls('mixed')} of {moves} moves from one "
         f"checkpoint to the next, and ended at {with_spread(final('mixed'))} nats per token, weighted by the mix. With "
         f"the same rows sorted by source it fell in {falls('sorted')} and ended at {with_spread(final('sorted'))}.",

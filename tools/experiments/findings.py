@@ -69,6 +69,11 @@ def with_spread(values: Sequence[float], digits: int = 3) -> str:
     return f"{statistics.fmean(values):.{digits}f}{spread}"
 
 
+def verdict_of(*parts: bool) -> Verdict:
+    """On a claim of several parts."""
+    return "held" if all(parts) else "partly held" if any(parts) else "did not hold"
+
+
 def is_lower(ours: Sequence[float], theirs: Sequence[float]) -> Verdict:
     """Decided only if the seeds of the two do not overlap. With three of each, chance parts them one time in ten."""
     return "held" if max(ours) < min(theirs) else "did not hold" if min(ours) > max(theirs) else "inconclusive"

@@ -5,7 +5,7 @@ from ...eval.scoring.rows import Row, score_rows
 from ...models.loading import load_model, plan_model
 from ...utils.errors import UserError
 from ...utils.tokenizer import ByteTokenizer
-from .findings import is_lower, line_over_seeds, with_spread
+from .findings import is_lower, line_over_seeds, verdict_of, with_spread
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
 MULTIPLES = (1, 2, 8)
@@ -33,7 +33,7 @@ def run(lab: Lab) -> Findings:
         scores[name] = list(zip(*seeds, strict=True))  # by length, then seed
 
     (short, _, long), rival = scores["MEGABYTE"], scores["Llama"][0]
-    held = (is_lower(short, rival) == "held") + all(far <= near for near, far in zip(short, long, strict=True))
+    extrapolates = all(far <= near for near, far in zip(short, long, strict=True))
     table = [
         [
             f"{name} ({models[name]})",
@@ -49,7 +49,7 @@ def run(lab: Lab) -> Findings:
     return Findings(
         claim="At equal compute MEGABYTE beats a byte-level Transformer, and with ALiBi it keeps its loss on rows "
         "longer than those it was trained on.",
-        verdict="held" if held == 2 else "partly held" if held else "did not hold",
+        verdict=verdict_of(is_lower(short, rival) == "held", extrapolates),
         reason=f"At {length} bytes MEGABYTE needs {with_spread(short)} bits per byte and the Llama "
         f"{with_spread(rival)}. At {lengths[-1]:,} MEGABYTE needs {with_spread(long)}.",
         figures=[

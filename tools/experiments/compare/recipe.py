@@ -7,7 +7,7 @@ from typing import Any
 
 from ....utils.plots import Line, Panel
 from ....utils.tables import number
-from ..findings import SEEDS, mean_and_error, with_spread
+from ..findings import SEEDS, mean_and_error, verdict_of, with_spread
 from ..lab import Experiment, Findings, Lab, Run, Table
 from .contenders import CONTENDERS, WINDOW
 from .scores import bits_per_byte, costs
@@ -125,10 +125,9 @@ def run(lab: Lab) -> Findings:
     best = min(("mamba", "mamba2"), key=lambda name: sum(trained[name].bits[WINDOW]))
     speedup = (spent[longest][best]["training"] or 0) / (spent[longest]["llama"]["training"] or math.inf)
     bits = trained[best].bits[WINDOW]
-    held = (max(bits) <= min(llama)) + (speedup > 1)
     return Findings(
         claim="At equal training FLOPs a Mamba predicts as well as a Transformer, and it is faster on long contexts.",
-        verdict="held" if held == 2 else "partly held" if held else "did not hold",
+        verdict=verdict_of(max(bits) <= min(llama), speedup > 1),
         reason=f"{CONTENDERS[best].label} reaches {with_spread(bits)} bits per byte and Llama {with_spread(llama)}. "
         f"At {longest:,} bytes it trains at {speedup:.1f} times Llama's speed.",
         tables=[_results_table(results), _training_table(budget, trained)],
