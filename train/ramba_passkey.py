@@ -30,7 +30,8 @@ class RambaPasskey(Recipe[Settings]):
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "demo": _DEMO,
         "robust": _DEMO | dict(
-            max_steps=4000, primer_steps=2500, lr_schedule="wsd", warmup_ratio=0.005, decoys=3, zero_first_piece=True,
+            max_steps=4000, primer_steps=2500, primer_jitter=2, lr_schedule="wsd", warmup_ratio=0.005, decoys=3,
+            zero_first_piece=True,
         ),
         "paper": dict(
             seq_length=16384, micro_batch_size=2, accumulation_steps=2, total_steps=192_000, learning_rate=5e-5,
@@ -60,7 +61,7 @@ class RambaPasskey(Recipe[Settings]):
             raise UserError("--total-steps counts rows and --max-tokens tokens; give one of the two")
         if "task_id" in given and "task" in given and s.task != "ruler":
             raise UserError(f"--task-id picks one of RULER's tasks, so it does not go with --task {s.task}")
-        for name in ("primer_steps", "decoys"):
+        for name in ("primer_steps", "primer_jitter", "decoys"):
             if name in given and getattr(s, name) and (s.task != "passkey" or "task_id" in given):
                 raise UserError(f"{flag(name)} is for --task passkey")
         if s.answer_weight != 1 and s.task == "lm" and "task_id" not in given:

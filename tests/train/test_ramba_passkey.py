@@ -84,16 +84,23 @@ def test_only_the_first_piece_loses_its_passed_state(flags, whole, tmp_path):
     assert losses("c", "--zero-first-piece", *one_piece) == losses("d", "--no-pass-init-state", *one_piece)
 
 
-def test_a_robust_run_that_passed_to_every_piece_resumes_as_it_began(flags, tmp_path):
+def test_a_robust_run_from_before_its_newer_flags_resumes_as_it_began(flags, tmp_path):
     more = ("--preset", "robust", "--set", "segment_size=32")
-    main(flags(tmp_path / "whole", *more, "--no-zero-first-piece", config=None))
+    main(flags(tmp_path / "whole", *more, "--no-zero-first-piece", "--primer-jitter", "0", config=None))
     file = cut_short(tmp_path / "whole", tmp_path / "run") / "run.json"
     record = json.loads(file.read_text())
-    del record["settings"]["zero_first_piece"]
+    del record["settings"]["zero_first_piece"], record["settings"]["primer_jitter"]
     file.write_text(json.dumps(record))
     (file.parent / LEDGER).unlink()
     main(flags(file.parent, *more, config=None))
     assert_identical(file.parent, tmp_path / "whole")
+    assert json.loads(file.read_text())["settings"]["primer_jitter"] == 0
+
+
+def test_jitter_lengthens_the_primers_keys_in_turn_up_to_the_full_key(flags, tmp_path):
+    main(flags(tmp_path, "--primer-steps", "12", "--max-steps", "13", "--primer-jitter", "2"))
+    rows = np.diff([0, *(tokens for (tokens,) in updates(tmp_path, "tokens"))]) / 4
+    assert rows.tolist() == [50, 56, *[64] * 10, 96]  # keys of 2 + 1, 4 + 2 and 10 tokens
 
 
 def test_the_primer_has_short_rows_and_resumes_exactly(flags, tmp_path):

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from ...eval.passkey import DEPTHS, Cell
 from ...files import write_file
 from ...models.formats.folder import read_json
-from .findings import SEEDS, by_seed, line_over_seeds
+from .findings import by_seed, line_over_seeds
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
 NEEDED = 0.95  # of the keys
 STRETCH = 64  # times the training length
-FIVE_SEEDS = (0, 1, 2, 3, 4)
+FIVE_SEEDS = (10, 11, 12, 13, 14)  # the preset was tuned on earlier ones
 FEW_DEPTHS = (0, 0.25, 0.5, 0.75, 1)
 SMOKE = dict(seq_length=64, max_steps=2, global_batch_size=2, answer_jitter=0, eval_tokens=128)
 
@@ -19,7 +19,7 @@ def run(lab: Lab) -> Findings:
     length = lab.pick(256, smoke=64)
     flags = lab.pick({}, smoke=SMOKE | {"primer_steps": 1})
     cells: dict[str, dict[int, list[list[Cell]]]] = {}  # model -> length -> seed -> depth
-    for name, kind, seeds, trials in (("RAMba", "ramba", FIVE_SEEDS, 40), ("Mamba-2", "mamba2", SEEDS, 10)):
+    for name, kind, seeds, trials in (("RAMba", "ramba", FIVE_SEEDS, 40), ("Mamba-2", "mamba2", FIVE_SEEDS[:3], 10)):
         for seed in lab.pick(seeds, smoke=seeds[:1]):
             stage = f"{kind}-seed-{seed}"
             model = lab.train(stage, "ramba_passkey", preset="robust", model_type=kind, seed=seed, **flags)

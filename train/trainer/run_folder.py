@@ -34,7 +34,7 @@ _KEYS = {"format", "script", "settings", "model", "data", "id"}
 # What every run did before there was a choice.
 _UNRECORDED = dict(
     keep_repeats=True, loss_masks=False, data_weights=[], optimizer="adamw", lora_rank=None, branch_from=None,
-    zero_first_piece=False,
+    zero_first_piece=False, primer_jitter=0,
 )  # fmt: skip
 
 

@@ -53,7 +53,8 @@ class Collator:
         """
         s = self.settings
         growth = min(1.0, max(0.0, 6 * step / s.primer_steps - 0.5))
-        needles = Needles(self.tokenizer, min(s.key_length, round(2 * (s.key_length / 2) ** growth)))
+        length = round(2 * (s.key_length / 2) ** growth) + step % (s.primer_jitter + 1)
+        needles = Needles(self.tokenizer, min(s.key_length, length))
         half, generators = needles.ending_length, [self._rng(TASK, step, row) for row in rows]
         examples = [needles.passkey(gather_text(self.train, 2 * half, rng), rng, before=half) for rng in generators]
         ids = torch.from_numpy(np.stack([example.ids for example in examples]))

@@ -51,6 +51,8 @@ class RambaSettings(ModelSettings):
     """Near misses in each training row of passkeys: other keys, after half of the announcement."""
     primer_steps: int = 0
     """The first updates of a longer passkey run use the shortest rows that work, with keys that grow from 2 tokens."""
+    primer_jitter: int = 0
+    """The primer's keys are longer by 0 to this many tokens in turn, so that reading them from the end fails."""
     enabling_ibs: bool = False
     """Cut the update's B rows into B parts, and make row i from part i of each, so that other texts distract."""
     reorg_prob: float = 0.5
@@ -83,7 +85,7 @@ class RambaSettings(ModelSettings):
             raise UserError(f"--optim {self.optim} and --optimizer {self.optimizer} disagree; give one of the two")
         self.require_positive("key_length", "needle_piece", "segment_size", "total_steps", "answer_weight")
         self.require_between(2, math.inf, "seq_length")
-        self.require_between(0, math.inf, "needle_margin", "primer_steps", "log_steps")
+        self.require_between(0, math.inf, "needle_margin", "primer_steps", "primer_jitter", "log_steps")
         self.require_between(0, 64, "num_workers")
         self.require_between(0, self.seq_length, "decoys")
         if self.answer_weight != 1 and self.context_parallel > 1:
