@@ -51,6 +51,8 @@ PARITY = Trial(
     weight_decay=0,
     mixers={
         "mamba3": "mamba3 d_state=16 head_dim=16",
+        # A token turns the state by at most π·Δ, and parity needs half a turn.
+        "mamba3/Δ near 1": "mamba3 d_state=16 head_dim=16 dt_min=0.5 dt_max=1.5 rope_fraction=1",
         SIGNED: "gated_delta key_dim=16 max_beta=2",
         "gated_delta": "gated_delta key_dim=16",
         "mamba": "mamba d_state=16",
@@ -127,13 +129,13 @@ def run(lab: Lab) -> Findings:
     parity, mqar = contest(lab, PARITY), contest(lab, MQAR)
     longest = {label: outcome.accuracies[max(PARITY.tests)] for label, outcome in parity.items()}
     solvers = [label for label, seeds in longest.items() if max(seeds) >= SOLVED]
-    expected = {"mamba3", SIGNED}
+    kinds, expected = {label.partition("/")[0] for label in solvers}, {"mamba3", SIGNED}
     published = {"mamba3": "100 %", SIGNED: "100 %", "mamba2": "50.5 %"}
     by_length = {label: line_over_seeds(outcome.accuracies, 100) for label, outcome in parity.items()}
     return Findings(
         claim="Mamba-3 and the gated delta rule with β up to 2 solve parity beyond their training length, and mixers "
         "whose transitions are positive cannot.",
-        verdict="held" if {*solvers} == expected else "partly held" if {*solvers} & expected else "did not hold",
+        verdict="held" if kinds == expected else "partly held" if kinds & expected else "did not hold",
         reason=f"At {max(PARITY.tests)} bits, a seed reaches {SOLVED:.0%} for: {'; '.join(solvers) or 'no mixer'}.",
         figures=[
             Figure(f"Parity at 256, {label}", f"{figure} (best of 16 runs, trained to 160)", by_seed(longest[label]))

@@ -7,23 +7,28 @@ from ...eval.scoring.rows import score_rows
 from ...models.loading import load_model, plan_model
 from ...utils.tokenizer import ByteTokenizer
 from ..comparing.runs import read_run
+from .findings import verdict_of
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 from .ramba import FEW_DEPTHS, NEEDED, hide_keys, share
 
 MARGIN = 0.05  # bits per byte behind Mamba-2
 SHARED = dict(preset="robust", seq_length=512, global_batch_size=8, weight_decay=0.05, eval_every=0, eval_tokens=2**17)
-RAMBA = "hidden_size=96 num_heads=6 num_lower_layers=2 num_upper_layers=2 num_mamba_per_gca=2 segment_size=256"
+RAMBA = "hidden_size=128 num_heads=8 num_lower_layers=3 num_upper_layers=3 num_mamba_per_gca=3 segment_size=256"
 TUNING = dict(primer_steps=0, text_fraction=1, needle_piece=256, warmup_steps=30)
 STAGES: dict[str, dict[str, Any]] = {
     "pretrained": dict(
-        task="lm", set=RAMBA.split(), max_steps=2500, learning_rate=6e-3, warmup_steps=100, lr_schedule="constant"
+        task="lm", set=RAMBA.split(), max_steps=1000, learning_rate=5e-3, warmup_steps=100, lr_schedule="constant"
     ),
     # Copying is found sooner where there is little else to attend to.
     "short-rows": dict(
         TUNING, seq_length=96, global_batch_size=24, answer_weight=10, decoys=0, max_steps=700, lr_schedule="constant"
     ),
-    "tuned": dict(TUNING, answer_weight=8, decoys=2, max_steps=5000, learning_rate=4e-3, lr_schedule="linear"),
-}
+    # Needles and decoys are bytes that teach nothing about text, so long rows dilute them.
+    "tuned": dict(
+        TUNING, seq_length=1024, global_batch_size=4, answer_weight=8, decoys=2, max_steps=6000, learning_rate=4e-3,
+        lr_schedule="linear",
+    ),
+}  # fmt: skip
 SMOKE = dict(max_steps=2, global_batch_size=2, eval_tokens=128)
 
 
@@ -36,14 +41,14 @@ def train_ramba(lab: Lab) -> dict[str, Run]:
 
 
 def train_mamba(lab: Lab, flops: float) -> Run:
-    """On text alone, in one run, with rows drawn as RAMba's are. A fifth block takes the place of retrieval."""
-    sizes: dict[str, Any] = dict(hidden_size=96, num_heads=6, num_hidden_layers=5)
+    """On text alone, in one run, with rows drawn as RAMba's are. A seventh block takes the place of retrieval."""
+    sizes: dict[str, Any] = dict(hidden_size=128, num_heads=8, num_hidden_layers=7)
     rows, length = lab.pick(8, smoke=2), 512
     steps = round(flops / (rows * length * plan_model("mamba2-tiny", **sizes).flops_per_token(length)))
     return lab.train(
         "mamba2", "ramba_passkey", **SHARED | dict(global_batch_size=rows, eval_tokens=length), task="lm",
         model_type="mamba2", config_path="mamba2-tiny", set=[f"{key}={size}" for key, size in sizes.items()],
-        max_steps=steps, learning_rate=6e-3, warmup_steps=100, lr_schedule="linear",
+        max_steps=steps, learning_rate=5e-3, warmup_steps=100, lr_schedule="linear",
     )  # fmt: skip
 
 
@@ -67,12 +72,11 @@ def run(lab: Lab) -> Findings:
     }
 
     gap, farthest = bits["tuned"] - bits["Mamba-2"], share(recalled[longest := max(plan)])
-    held = (gap <= MARGIN) + (farthest >= NEEDED)
     minutes = sum(trained.cpu_seconds for trained in stages.values()) / 60
     return Findings(
         claim="One RAMba, trained on short rows, models text about as well as Mamba-2 and recalls a passkey at lengths "
         "a thousand times as great.",
-        verdict="held" if held == 2 else "partly held" if held else "did not hold",
+        verdict=verdict_of(gap <= MARGIN, farthest >= NEEDED),
         reason=f"After {flops:.2e} FLOPs ({minutes:.0f} core-minutes) RAMba needs {bits['tuned']:.3f} bits per byte, "
         f"and Mamba-2 {bits['Mamba-2']:.3f}, where {MARGIN} more is allowed. It recalls {farthest:.1%} of the keys at "
         f"{longest:,} tokens, where {NEEDED:.0%} is needed.",
@@ -80,7 +84,7 @@ def run(lab: Lab) -> Findings:
             Figure(
                 "Passkey at the longest length tried",
                 "100 % at 64M tokens (370M, pre-trained at 4K)",
-                f"{farthest:.1%} at {longest:,} tokens (trained at 512)",
+                f"{farthest:.1%} at {longest:,} tokens (trained at 1,024)",
                 mark="second-hand",
             )
         ],
