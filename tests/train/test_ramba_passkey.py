@@ -44,6 +44,15 @@ def whole(flags, tmp_path_factory):
     return folder
 
 
+@pytest.fixture
+def losses(flags, tmp_path):
+    def train(*more):
+        main(flags(folder := tmp_path / " ".join(more), *more))
+        return updates(folder, "loss")
+
+    return train
+
+
 def cut_short(whole, folder):
     """The run as it stood at its last checkpoint but one."""
     shutil.copytree(whole, folder)
@@ -57,11 +66,7 @@ def test_resume_is_exact_with_state_passing(flags, whole, tmp_path):
     assert_identical(tmp_path / "run", whole)
 
 
-def test_passing_and_its_reset_change_the_updates_that_they_should(flags, whole, tmp_path):
-    def losses(flag):
-        main(flags(tmp_path / flag, flag))
-        return updates(tmp_path / flag, "loss")
-
+def test_passing_and_its_reset_change_the_updates_that_they_should(losses, whole):
     never, always, third = map(losses, ("--no-pass-init-state", "--reset-state-samples=1", "--reset-state-samples=2"))
     passed = updates(whole, "loss")
     assert never == always
@@ -69,19 +74,11 @@ def test_passing_and_its_reset_change_the_updates_that_they_should(flags, whole,
     assert third[:2] == passed[:2] and third[2] != passed[2]
 
 
-def test_only_the_first_piece_loses_its_passed_state(flags, whole, tmp_path):
-    def losses(name, *more):
-        main(flags(tmp_path / name, *more))
-        return updates(tmp_path / name, "loss")
-
-    zeroed, unpassed, passed = (
-        losses("a", "--zero-first-piece"),
-        losses("b", "--no-pass-init-state"),
-        updates(whole, "loss"),
-    )
+def test_only_the_first_piece_loses_its_passed_state(losses, whole):
+    zeroed, unpassed, passed = losses("--zero-first-piece"), losses("--no-pass-init-state"), updates(whole, "loss")
     assert len({zeroed[1][0], unpassed[1][0], passed[1][0]}) == 3
     one_piece = ("--set", "segment_size=96")
-    assert losses("c", "--zero-first-piece", *one_piece) == losses("d", "--no-pass-init-state", *one_piece)
+    assert losses("--zero-first-piece", *one_piece) == losses("--no-pass-init-state", *one_piece)
 
 
 def test_a_robust_run_from_before_its_newer_flags_resumes_as_it_began(flags, tmp_path):

@@ -129,7 +129,7 @@ def run(lab: Lab) -> Findings:
     parity, mqar = contest(lab, PARITY), contest(lab, MQAR)
     longest = {label: outcome.accuracies[max(PARITY.tests)] for label, outcome in parity.items()}
     solvers = [label for label, seeds in longest.items() if max(seeds) >= SOLVED]
-    kinds, expected = {label.partition("/")[0] for label in solvers}, {"mamba3", SIGNED}
+    kinds, expected = set(map(_kind, solvers)), {"mamba3", SIGNED}
     published = {"mamba3": "100 %", SIGNED: "100 %", "mamba2": "50.5 %"}
     by_length = {label: line_over_seeds(outcome.accuracies, 100) for label, outcome in parity.items()}
     return Findings(
@@ -171,10 +171,15 @@ def run(lab: Lab) -> Findings:
     )
 
 
+def _kind(label: str) -> str:
+    """A label is a kind of mixer, or kind/variant."""
+    return label.partition("/")[0]
+
+
 def _by_state(outcomes: Mapping[str, Outcome], length: int, title: str) -> Panel:
     points: dict[str, dict[int, Sequence[float]]] = {}
     for label, outcome in outcomes.items():
-        points.setdefault(label.partition("/")[0], {})[outcome.state_bytes] = outcome.accuracies[length]
+        points.setdefault(_kind(label), {})[outcome.state_bytes] = outcome.accuracies[length]
     lines = {label: line_over_seeds(own, 100) for label, own in points.items()}
     return Panel(lines, xlabel="state (bytes)", ylabel="accuracy (%)", title=title, logx=True)
 

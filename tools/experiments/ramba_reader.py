@@ -13,7 +13,10 @@ from .ramba import FEW_DEPTHS, NEEDED, hide_keys, share
 
 MARGIN = 0.05  # bits per byte behind Mamba-2
 SHARED = dict(preset="robust", seq_length=512, global_batch_size=8, weight_decay=0.05, eval_every=0, eval_tokens=2**17)
-RAMBA = "hidden_size=128 num_heads=8 num_lower_layers=3 num_upper_layers=3 num_mamba_per_gca=3 segment_size=256"
+RAMBA = (
+    "hidden_size=128 num_heads=8 num_lower_layers=3 num_upper_layers=3 num_mamba_per_gca=3 segment_size=256 "
+    "tie_word_embeddings=false"  # tied, the bytes that the text lacks all get one embedding, and keys are made of them
+)
 TUNING = dict(primer_steps=0, text_fraction=1, needle_piece=256, warmup_steps=30)
 STAGES: dict[str, dict[str, Any]] = {
     "pretrained": dict(

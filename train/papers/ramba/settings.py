@@ -52,7 +52,7 @@ class RambaSettings(ModelSettings):
     primer_steps: int = 0
     """The first updates of a longer passkey run use the shortest rows that work, with keys that grow from 2 tokens."""
     primer_jitter: int = 0
-    """The primer's keys are longer by 0 to this many tokens in turn, so that reading them from the end fails."""
+    """The primer's keys are longer by 0 to this many tokens in turn. On keys of one length, some seeds stall."""
     enabling_ibs: bool = False
     """Cut the update's B rows into B parts, and make row i from part i of each, so that other texts distract."""
     reorg_prob: float = 0.5
