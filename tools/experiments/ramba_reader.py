@@ -26,10 +26,10 @@ STAGES: dict[str, dict[str, Any]] = {
     "short-rows": dict(
         TUNING, seq_length=96, global_batch_size=24, answer_weight=10, decoys=0, max_steps=700, lr_schedule="constant"
     ),
-    # Needles and decoys are bytes that teach nothing about text, so long rows dilute them.
+    # Needles, decoys and memory resets all break into the text, so long rows and pieces dilute them.
     "tuned": dict(
-        TUNING, seq_length=1024, global_batch_size=4, answer_weight=8, decoys=2, max_steps=6000, learning_rate=4e-3,
-        lr_schedule="linear",
+        TUNING, seq_length=1024, global_batch_size=4, answer_weight=8, decoys=1, max_steps=6000, learning_rate=4e-3,
+        lr_schedule="linear", needle_piece=512, set=["segment_size=512"],
     ),
 }  # fmt: skip
 SMOKE = dict(max_steps=2, global_batch_size=2, eval_tokens=128)
