@@ -3,18 +3,21 @@
 python examples/long_document.py MODEL DOCUMENT
 """
 
-import sys
+import argparse
 from pathlib import Path
 
 import longzoo
 from longzoo.models.generation import prefill
 from longzoo.utils.tokenizer import tokenizer_of
 
-source, document = sys.argv[1:]
-file = Path("runs", f"{Path(document).stem}.state")
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model")
+parser.add_argument("document", type=Path)
+args = parser.parse_args()
+file = Path("runs", f"{args.document.stem}.state")
 
-model = longzoo.load_model(source).requires_grad_(False)
-ids = tokenizer_of(model).encode(Path(document).read_text("utf-8"))
+model = longzoo.load_model(args.model).requires_grad_(False)
+ids = tokenizer_of(model).encode(args.document.read_text("utf-8"))
 _, state = prefill(model, [ids])  # in slices, so a recurrent model's memory does not grow with the document
 model.save_state(state, file)
 print(f"{len(ids):,} tokens are in {file}, which has {file.stat().st_size:,} bytes")

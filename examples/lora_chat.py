@@ -3,16 +3,19 @@
 python examples/lora_chat.py [MODEL [UPDATES]]
 """
 
+import argparse
 import json
 import random
-import sys
 from pathlib import Path
 
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import longzoo
 
-base, steps = [*sys.argv[1:], *["HuggingFaceTB/SmolLM2-135M", 30][len(sys.argv) - 1 :]]
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M")
+parser.add_argument("updates", nargs="?", default=30, type=int)
+args = parser.parse_args()
 
 
 def conversation(a: int, b: int) -> list[dict[str, str]]:
@@ -31,10 +34,10 @@ folder.mkdir(parents=True, exist_ok=True)
     "{% for m in messages %}{{ m.role }}:\n{{ m.content }}{{ eos_token if m.role == 'assistant' else '\n' }}"
     "{% endfor %}{{ 'assistant:\n' if add_generation_prompt }}"
 )
-before = longzoo.perplexity(base, data=valid, chat_template=template)
+before = longzoo.perplexity(args.model, data=valid, chat_template=template)
 run = longzoo.fit(
-    base, train, valid_data=valid, chat_template=template, document_resets=True, lora_rank=8, seq_length=128,
-    global_batch_size=4, max_steps=steps, learning_rate=2e-3, warmup_steps=2, sample_tokens=0,
+    args.model, train, valid_data=valid, chat_template=template, document_resets=True, lora_rank=8, seq_length=128,
+    global_batch_size=4, max_steps=args.updates, learning_rate=2e-3, warmup_steps=2, sample_tokens=0,
     output_dir=folder / "run",
 )  # fmt: skip
 after = longzoo.perplexity(run.model, data=valid)

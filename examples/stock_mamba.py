@@ -1,9 +1,9 @@
 """Stock MambaForCausalLM on longzoo's kernels: the same gradients, in a fraction of the time.
 
-python examples/stock_mamba.py [WIDTH LENGTH]
+python examples/stock_mamba.py [WIDTH [LENGTH]]
 """
 
-import sys
+import argparse
 import time
 from importlib.util import find_spec
 
@@ -12,11 +12,15 @@ from transformers import MambaConfig, MambaForCausalLM
 
 import longzoo
 
-width, length = map(int, sys.argv[1:] or (256, 512))
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("width", nargs="?", default=256, type=int)
+parser.add_argument("length", nargs="?", default=512, type=int)
+args = parser.parse_args()
+
 torch.manual_seed(0)
 fastest = {"use_mambapy": find_spec("mambapy") is not None}  # stock's best on a CPU, if it is installed
-model = MambaForCausalLM(MambaConfig(vocab_size=256, hidden_size=width, num_hidden_layers=4, **fastest)).train()
-ids = torch.randint(256, (1, length))
+model = MambaForCausalLM(MambaConfig(vocab_size=256, hidden_size=args.width, num_hidden_layers=4, **fastest)).train()
+ids = torch.randint(256, (1, args.length))
 
 
 def best_of_three() -> tuple[float, tuple[torch.Tensor, ...]]:

@@ -99,6 +99,14 @@ def test_stock_mamba(monkeypatch):
     assert python("stock_mamba.py", monkeypatch, 16, 16)["error"] < 1e-4
 
 
+@pytest.mark.parametrize("line", ["long_document.py", "lora_chat.py base many", "stock_mamba.py 16 16 16"])
+def test_wrong_arguments_get_the_usage(line, monkeypatch, capsys):
+    name, *arguments = line.split()
+    with pytest.raises(SystemExit):
+        python(name, monkeypatch, *arguments)
+    assert capsys.readouterr().err.startswith("usage:")
+
+
 def test_any_model_and_a_case_from_outside_are_timed_and_compared(tmp_path, capsys):
     (tmp_path / "my_case.py").write_text(
         "from longzoo.tools.benchmarks import Case, Entrant, benchmark\n"
