@@ -1,5 +1,6 @@
 """The short convolution in front of a recurrence."""
 
+import torch
 from torch import Tensor, nn
 
 from ...kernels.conv import causal_conv1d
@@ -8,10 +9,17 @@ from .mixer import Context
 
 
 class CausalConv1d(nn.Conv1d):
-    """SiLU of a depthwise convolution of (batch, length, channels). Its state is (batch, channels, width − 1)."""
+    """A depthwise convolution of (batch, length, channels), and then SiLU, or nothing if `activation` is None.
 
-    def __init__(self, channels: int, width: int, bias: bool = True) -> None:
+    Its state is the latest inputs, (batch, channels, width − 1). It sees to resets, padding and split rows.
+    """
+
+    def __init__(self, channels: int, width: int, bias: bool = True, activation: str | None = "silu") -> None:
         super().__init__(channels, channels, width, groups=channels, bias=bias)
+        self.activation = activation
+
+    def zero_state(self, batch: int, device: torch.device) -> Tensor:
+        return torch.zeros(batch, self.in_channels, self.kernel_size[0] - 1, device=device)
 
     def forward(self, x: Tensor, state: Tensor | None, context: Context) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         taps, reset, mask = self.weight.squeeze(1), context.reset, context.mask
@@ -19,9 +27,11 @@ class CausalConv1d(nn.Conv1d):
         if context.split:
             past = x.new_zeros(len(x), taps.shape[1] - 1, len(taps)) if state is None else state.mT
             state, final = (tokens.mT for tokens in context.split.halo(x, past))
-        y, state = causal_conv1d(x, taps, self.bias, activation="silu", initial_state=state, reset=reset, mask=mask)
+        y, state = causal_conv1d(
+            x, taps, self.bias, activation=self.activation, initial_state=state, reset=reset, mask=mask
+        )
         return y, state if final is None else final
 
     def record_step(self, p: Program, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         y = p.convolve(state := p.own(state), x, self.weight.squeeze(1))
-        return p.apply("silu", y if self.bias is None else p.add(y, self.bias)), state
+        return p.apply("silu" if self.activation else "copy", y if self.bias is None else p.add(y, self.bias)), state

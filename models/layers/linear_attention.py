@@ -1,0 +1,98 @@
+"""The linear form that most published recurrences share. For each token of each head:
+
+    S = diag(exp(log_decay))·S        S = S + k (v − Sᵀ·erase)ᵀ        o = Sᵀq
+
+RetNet, Mamba-2 and GLA erase nothing. A delta rule with the write strength β has erase = βk, and βv in place of v.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ...kernels.delta import gated_delta_rule
+from ...kernels.runtime import check_flags, check_floats, check_rank, compute_dtype, widened
+from ...kernels.ssd.op import general_ssd
+from .mixer import Context
+from .recurrence import recurrence
+from .split import Split
+
+
+def linear_attention(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, S: Tensor, erase: Tensor | None = None,
+    context: Context | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The outputs o and the last state. It sees to the resets, the padding and the split rows of `context`.
+
+    q, k, erase: (batch, length, heads, K). Nothing is scaled or normalised here.
+    v, o: (batch, length, heads, V). o has v's type, and is zero on padding.
+    log_decay, at most 0: (batch, length, heads), or (batch, length, heads, K) for a decay per channel.
+    S: (batch, heads, K, V). The last state is float32.
+    """
+    batch, length, heads, K = check_rank("q", q, "batch", "length", "heads", "K")
+    V = check_rank("v", v, "batch", "length", "heads", "V")[3]
+    check_rank("S", S, "batch", "heads", "K", "V")
+    per_channel = len(check_rank("log_decay", log_decay, "...", "length", "heads")) == 4
+    check_floats(
+        q.device,
+        q=(q, q.shape),
+        k=(k, q.shape),
+        v=(v, (batch, length, heads, V)),
+        log_decay=(log_decay, q.shape if per_channel else q.shape[:3]),
+        S=(S, (batch, heads, K, V)),
+        erase=(erase, q.shape),
+    )
+    context = context or Context()
+    check_flags(q.device, (batch, length), reset=context.reset, mask=context.mask)
+    if context.split:
+        return _on_segment(context.split, q, k, v, log_decay, S, erase, context.reset)
+    return _on_rows(q, k, v, log_decay, S, erase, context.reset, context.mask)
+
+
+@recurrence
+def linear_step(
+    S: Tensor, v: Tensor, q: Tensor, k: Tensor, log_decay: Tensor, erase: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    S = log_decay.exp()[..., None] * S
+    S = S + torch.outer(k, v if erase is None else v - erase @ S)
+    return q @ S, S
+
+
+def _on_rows(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, S: Tensor, erase: Tensor | None, reset: Tensor | None,
+    mask: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """The chunked kernels have one decay per head, and erase either nothing or by the key that they write."""
+    chunked = log_decay.dim() == 3 and (erase is None or erase is k) and q.shape[1] > 1
+    if not chunked:
+        return linear_step.run(S, (v, q, k, log_decay, erase), {}, reset=reset, mask=mask)
+    if mask is not None:  # a token of zeros neither decays, writes nor reads
+        q, k, v = (x.where(mask[:, :, None, None], 0) for x in (q, k, v))
+        log_decay, reset = log_decay.where(mask[:, :, None], 0), None if reset is None else reset & mask
+    ones = torch.ones_like(log_decay)
+    if erase is not None:
+        return gated_delta_rule(q, k, v, log_decay, ones, scale=1, initial_state=S, reset=reset)
+    o, transposed = general_ssd(v, log_decay, ones, ones, k, q, initial_state=S.mT, reset=reset)
+    return o, transposed.mT.contiguous()
+
+
+def _on_segment(
+    split: Split, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, S: Tensor, erase: Tensor | None,
+    reset: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """A segment is affine in the state that enters it, so each rank runs from zero and then adds that state's part."""
+    (batch, heads, K, V), wide = S.shape, compute_dtype(v, S)
+    if erase is None:
+        o, added = _on_rows(q, k, v, log_decay, torch.zeros_like(S), None, reset, None)
+        kept = widened(log_decay).cumsum(1).exp().view(*q.shape[:3], -1)  # since the segment began
+        reads, (entering, final) = q * kept, split.chain(S, kept[:, -1, :, :, None], added)
+    else:
+        # The state gets K more columns, which start as the identity and are given no values. They end as the matrix
+        # that the segment multiplies a state by, and their outputs are what each query reads of the entering state.
+        start = pad(torch.eye(K, dtype=wide, device=S.device), (V, 0)).expand(batch, heads, K, V + K)
+        both, end = _on_rows(q, k, pad(v, (0, K)), log_decay, start, erase, reset, None)
+        (o, reads), (added, factor) = both.split([V, K], -1), end.split([V, K], -1)
+        entering, final = split.chain(S, factor, added, torch.matmul)
+    carried = (reads.transpose(1, 2).to(wide) @ entering).transpose(1, 2)
+    if reset is not None:
+        carried = carried.where((reset.cumsum(1) == 0)[:, :, None, None], 0)
+    return (o + carried).to(v.dtype), final
