@@ -1,25 +1,35 @@
 """Gated DeltaNet's mixer (Yang, Kautz and Hatamizadeh 2025), with the layout and the weight names of Qwen3.5.
 
-Symbols: Hk key heads of K channels, Hv value heads of V channels, W = d_conv.
+There are Hk key heads of K channels and Hv value heads of V channels, and W = d_conv. Each token x goes through
+
+    q, k, v = silu(conv1d(in_proj_qkv(x)))       causal, over the last W tokens: (Hk, K), (Hk, K) and (Hv, V)
+    α = exp(−exp(A_log)·softplus(in_proj_a(x) + dt_bias))      (Hv)
+    β = max_beta·sigmoid(in_proj_b(x))           (Hv)
+
+and then each value head computes, with q and k scaled to length 1,
+
+    S = α·S                                      (K, V)
+    S = S + β·k·(v − Sᵀk)ᵀ
+    o = Sᵀq / √K                                 (V)
+
+The output is out_proj(norm(o)⊙silu(in_proj_z(x))).
 """
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..kernels.delta import gated_delta_rule
 from ..kernels.norm import rms_norm
-from ..kernels.runtime import compute_dtype
+from ..kernels.runtime import compute_dtype, widened
 from ..kernels.step import Program
 from .config import build_config, count_heads, require_multiple, require_positive
 from .errors import ModelError
 from .layers import CausalConv1d, Context, Linear, Mixer, register_mixer
 from .layers.mixer import matrix_flops
-from .layers.segments import split_delta_rule
+from .layers.scans import run_delta_rule
 from .mamba import SSMState, init_step_bias
 
 L2_EPSILON = 1e-6  # added to the squared length of a query or key
@@ -94,25 +104,14 @@ class GatedDeltaMixer(Mixer):
 
     def forward(self, x: Tensor, state: SSMState, context: Context) -> tuple[Tensor, SSMState]:
         c = self.config
-        conv, memory = (None, None) if context.fresh else state
+        conv, S = (None, None) if context.fresh else state
         qkv, conv = self.conv1d(self.in_proj_qkv(x), conv, context)
         qk, v = qkv.split([2 * c.key_width, c.value_width], dim=-1)
-        # A vector of length 1 has a root mean square of 1/√K.
-        unit = qk.new_full((2 * c.key_width,), c.key_dim**-0.5, dtype=conv.dtype)
-        qk = rms_norm(qk, unit, eps=L2_EPSILON / c.key_dim, groups=2 * c.key_heads)
-        q, k = qk.unflatten(-1, (2, c.key_heads, c.key_dim)).unbind(2)
-        rule: Any = partial(split_delta_rule, context.split) if context.split else gated_delta_rule
-        o, memory = rule(
-            q,
-            k,
-            v.unflatten(-1, (c.value_heads, c.value_dim)),
-            self.log_decay(x, state, context),
-            c.max_beta * self.in_proj_b(x).to(conv.dtype).sigmoid(),
-            initial_state=memory,
-            reset=context.reset,
-            mask=context.mask,
-        )
-        return self.out_proj(self.norm(o, self.in_proj_z(x).view_as(o)).flatten(2)), SSMState(conv, memory)
+        q, k = _unit_length(qk, c.key_dim).unflatten(-1, (2, c.key_heads, c.key_dim)).unbind(2)
+        v = v.unflatten(-1, (c.value_heads, c.value_dim))
+        log_decay, beta = self.log_decay(x, state, context), c.max_beta * widened(self.in_proj_b(x)).sigmoid()
+        o, S = run_delta_rule(q, k, v, log_decay, beta, S, context)
+        return self.out_proj(self.norm(o, self.in_proj_z(x).view_as(o)).flatten(2)), SSMState(conv, S)
 
     def record_step(self, p: Program, x: Tensor, state: SSMState, context: Context) -> tuple[Tensor, SSMState]:
         c, memory = self.config, p.own(state[1])
@@ -142,6 +141,12 @@ class GatedDeltaMixer(Mixer):
     def shared_bytes(self, length: int, itemsize: int) -> int:
         """A head's decay is a matrix."""
         return super().shared_bytes(length, itemsize) + 4 * self.config.value_heads * self.config.key_dim**2
+
+
+def _unit_length(x: Tensor, size: int) -> Tensor:
+    """Each run of `size` channels scaled to length 1, which is a root mean square of 1/√size."""
+    scale = x.new_full(x.shape[-1:], size**-0.5, dtype=compute_dtype(x))
+    return rms_norm(x, scale, eps=L2_EPSILON / size, groups=x.shape[-1] // size)
 
 
 def init_decay(A_log: Tensor, dt_bias: Tensor) -> None:

@@ -1,30 +1,33 @@
 """Mamba (Gu and Dao 2023), with a state that any call can take and returns.
 
-`delta_ratio` is LongMamba's scaling of the step size. Symbols: d = d_model, E = expand·d, N = d_state, K = d_conv.
+With d = d_model, E = expand·d, N = d_state and K = d_conv, the mixer takes each token x, (d), through
+
+    u, z = in_proj(x)                            (E) each
+    u = silu(conv1d(u))                          causal, over the last K tokens of each channel
+    r, B, C = x_proj(u)                          (dt_rank), (N) and (N)
+    Δ = delta_ratio·softplus(dt_proj(r))         (E); the ratio is LongMamba's
+    h = exp(Δ·A)⊙h + (Δ⊙u)·Bᵀ                    (E, N), like A = −exp(A_log)
+    y = out_proj((h·C + D⊙u)⊙silu(z))            (d)
 """
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..kernels.linear import linear
-from ..kernels.mamba import can_fuse, mamba_block
-from ..kernels.scan import selective_scan
+from ..kernels.runtime import widened
 from ..kernels.step import Program
 from .causal import BYTES, CausalModel, blank_embeddings
 from .config import require_positive
 from .errors import ModelError
 from .formats.mamba import MambaFormat
 from .layers import Block, CausalConv1d, Context, LayerNorm, Linear, Mixer, RMSNorm, Stack
-from .layers.forget import forgetting
-from .layers.linear import is_plain
+from .layers.fusions import fused_by, fused_mamba, with_bias_apart
 from .layers.mixer import matrix_flops
-from .layers.segments import split_scan
+from .layers.scans import run_scan
 
 
 @dataclass(frozen=True)
@@ -85,9 +88,15 @@ class SSMState(NamedTuple):
     conv: Tensor  # the last K − 1 inputs of the convolution, oldest first
     ssm: Tensor
 
+    def memory_fields(self) -> tuple[str, ...]:
+        return ("ssm",)
 
+
+@fused_by(fused_mamba)
 class MambaMixer(Mixer):
     fixed_state = context_parallel = True
+    state_type = SSMState
+    recompute = ("conv1d", "dt_proj")
 
     def __init__(self, config: MambaConfig) -> None:
         super().__init__()
@@ -102,45 +111,15 @@ class MambaMixer(Mixer):
         self.out_proj = Linear(inner, config.d_model, bias=config.bias)
 
     def forward(self, x: Tensor, state: SSMState, context: Context) -> tuple[Tensor, SSMState]:
-        config = self.config
-        conv, ssm = (None, None) if context.fresh else state
-        x, z = self.in_proj(x).chunk(2, dim=-1)  # (batch, length, E) each
-        plain = is_plain(self.dt_proj)  # then the scan adds the bias, in float32
-        scan: Any = partial(split_scan, context.split) if context.split else selective_scan
-        with forgetting(x, context, (self.conv1d, CausalConv1d)) as forget:
-            x, conv = forget(self.conv1d, x, conv, context)
-            low_rank, B, C = self.x_proj(x).split([config.rank, config.d_state, config.d_state], dim=-1)
-            y, ssm = scan(
-                x,
-                forget(linear, low_rank, self.dt_proj.weight) if plain else self.dt_proj(low_rank),
-                -self.A_log.to(conv.dtype).exp(),
-                B,
-                C,
-                self.D,
-                z,
-                delta_bias=self.dt_proj.bias if plain else None,
-                delta_softplus=True,
-                delta_ratio=config.delta_ratio,
-                initial_state=ssm,
-                reset=context.reset,
-                mask=context.mask,
-            )
-        return self.out_proj(y), SSMState(conv, ssm)
-
-    def _with_norm(self, norm: Any, x: Tensor, residual: Tensor, state: SSMState, context: Context) -> Any:
-        """As `Block` would get it from `norm` and `forward`, in one op. None if that cannot be done."""
-        if context.split or not (is_plain(self, MambaMixer) and is_plain(norm, RMSNorm)):
-            return None
-        wide, conv, narrow, step, out = self.in_proj, self.conv1d, self.x_proj, self.dt_proj, self.out_proj
-        if not (is_plain(conv, CausalConv1d) and all(map(is_plain, (wide, narrow, step, out)))):
-            return None
-        weights = norm.weight, wide.weight, conv.weight, conv.bias, narrow.weight, step.weight, step.bias
-        tensors = *weights, self.A_log, self.D, out.weight, *((None, None) if context.fresh else state)
-        if not (wide.bias is narrow.bias is out.bias is None and can_fuse(x, residual, tensors)):
-            return None
-        flags = context.reset, context.mask
-        y, residual, *after = mamba_block(x, residual, tensors, *flags, norm.eps, self.config.delta_ratio)
-        return y, residual, SSMState(*after)
+        c = self.config
+        conv, h = (None, None) if context.fresh else state
+        u, z = self.in_proj(x).chunk(2, dim=-1)
+        u, conv = self.conv1d(u, conv, context)
+        r, B, C = self.x_proj(u).split([c.rank, c.d_state, c.d_state], dim=-1)
+        delta, bias = with_bias_apart(self.dt_proj, r)
+        A = -widened(self.A_log).exp()
+        y, h = run_scan(u, delta, A, B, C, self.D, z, h, context, bias=bias, ratio=c.delta_ratio)
+        return self.out_proj(y), SSMState(conv, h)
 
     def record_step(self, p: Program, x: Tensor, state: SSMState, context: Context) -> tuple[Tensor, SSMState]:
         c, ssm = self.config, p.own(state[1])

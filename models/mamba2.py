@@ -1,6 +1,13 @@
 """Mamba-2 (Dao and Gu 2024): one decay per head, which turns the scan into matmuls.
 
-Symbols: H heads of P channels, E = H·P, G groups of B and C, N = state_size, K = conv_kernel.
+There are H heads of P channels and G groups of adjacent heads, and N = state_size. Each token x goes through
+
+    z, uBC, dt = in_proj(x)                      (H·P), (H·P + 2·G·N) and (H)
+    u, B, C = silu(conv1d(uBC))                  causal, over conv_kernel tokens: (H, P), (G, N) and (G, N)
+    Δ = delta_ratio·softplus(dt + dt_bias)       (H); the softplus is clamped to time_step_limit
+    h = exp(Δ·A)·h + Δ·u·Bᵀ                      (P, N) for each head, whose A = −exp(A_log) is one number
+    o = h·C + D·u                                (P) for each head
+    y = out_proj(norm(o⊙silu(z)))
 """
 
 import math
@@ -11,18 +18,17 @@ from typing import ClassVar
 import torch
 from torch import Tensor, nn
 
-from ..kernels.runtime import bounded_rates, compute_dtype
-from ..kernels.ssd import ssd
+from ..kernels.runtime import bounded_rates, widened
+from ..kernels.ssd.op import step_sizes
 from ..kernels.step import Program
 from .causal import BYTES, CausalModel, blank_embeddings
 from .config import build_config, require_multiple, require_positive
 from .errors import ModelError
 from .formats.mamba2 import STATE_SPACES_DEFAULTS, Mamba2Format
 from .layers import Block, CausalConv1d, Context, Linear, Mixer, RMSNorm, Stack
-from .layers.forget import forgetting
 from .layers.mixer import matrix_flops
 from .layers.norms import GatedRMSNorm
-from .layers.segments import split_ssd
+from .layers.scans import run_ssd
 from .mamba import SSMState, init_step_bias
 
 
@@ -91,6 +97,7 @@ class Mamba2Mixer(Mixer):
     """The norm works on each of the G groups, unless `norm_groups` gives another number."""
 
     fixed_state = context_parallel = True
+    recompute = ("conv1d", "norm")
 
     def __init__(self, config: Mamba2Config, norm_groups: int | None = None) -> None:
         super().__init__()
@@ -105,39 +112,24 @@ class Mamba2Mixer(Mixer):
         self.out_proj = Linear(inner, config.hidden_size, bias=config.use_bias)
 
     def forward(self, x: Tensor, state: SSMState, context: Context) -> tuple[Tensor, SSMState]:
-        config = self.config
-        conv, ssm = (None, None) if context.fresh else state
-        z, xBC, delta = self.in_proj(x).split([config.inner_size, config.conv_size, config.num_heads], dim=-1)
-        with forgetting(x, context, (self.conv1d, CausalConv1d), (self.norm, GatedRMSNorm)) as forget:
-            xBC, conv = forget(self.conv1d, xBC, conv, context)
-            y, ssm = self._recur(xBC, delta, ssm, context)
-            return self.out_proj(forget(self.norm, y.flatten(2), z)), SSMState(conv, ssm)
+        c = self.config
+        conv, h = (None, None) if context.fresh else state
+        z, uBC, dt = self.in_proj(x).split([c.inner_size, c.conv_size, c.num_heads], dim=-1)
+        uBC, conv = self.conv1d(uBC, conv, context)
+        u, B, C = uBC.split([c.inner_size, c.n_groups * c.state_size, c.n_groups * c.state_size], dim=-1)
+        u, B, C = (
+            u.unflatten(-1, (c.num_heads, -1)),
+            B.unflatten(-1, (c.n_groups, -1)),
+            C.unflatten(-1, (c.n_groups, -1)),
+        )
+        o, h = run_ssd(u, *self._delta_and_A(dt), B, C, self.D, h, context)
+        return self.out_proj(self.norm(o.flatten(2), z)), SSMState(conv, h)
 
-    def _recur(self, xBC: Tensor, delta: Tensor, ssm: Tensor | None, context: Context) -> tuple[Tensor, Tensor]:
-        config, groups, n = self.config, self.config.n_groups, self.config.state_size
-        x, B, C = xBC.split([config.inner_size, groups * n, groups * n], dim=-1)
-        x, B, C = x.unflatten(-1, (config.num_heads, -1)), B.unflatten(-1, (groups, n)), C.unflatten(-1, (groups, n))
-
-        def run(start: Tensor | None) -> tuple[Tensor, Tensor]:
-            return ssd(
-                x,
-                delta,
-                -self.A_log.to(compute_dtype(x)).exp(),
-                B,
-                C,
-                self.D,
-                delta_bias=self.dt_bias,
-                delta_softplus=True,
-                delta_limit=config.time_step_limit,
-                delta_ratio=config.delta_ratio,
-                initial_state=start,
-                reset=context.reset,
-                mask=context.mask,
-            )
-
-        if context.split and ssm is not None:
-            return split_ssd(context.split, run, ssm, x, *self._steps(delta), B, C)
-        return run(ssm)
+    def _delta_and_A(self, dt: Tensor) -> tuple[Tensor, Tensor]:
+        """(batch, length, H) and (H), in float32 at least."""
+        c = self.config
+        delta = step_sizes(widened(dt), self.dt_bias, softplus=True, limit=c.time_step_limit, ratio=c.delta_ratio)
+        return delta, -widened(self.A_log).exp()
 
     def record_step(self, p: Program, x: Tensor, state: SSMState, context: Context) -> tuple[Tensor, SSMState]:
         c, ssm = self.config, p.own(state[1])
@@ -152,13 +144,8 @@ class Mamba2Mixer(Mixer):
         return self.out_proj.record_step(p, self.norm.record_step(p, y, z)), SSMState(conv, ssm)
 
     def log_decay(self, x: Tensor, state: SSMState, context: Context) -> Tensor:
-        return self._steps(self.in_proj(x)[..., -self.config.num_heads :])[1]
-
-    def _steps(self, delta: Tensor) -> tuple[Tensor, Tensor]:
-        """Δ and A·Δ, as `ssd` works them out."""
-        c, wide = self.config, compute_dtype(delta)
-        step = c.delta_ratio * nn.functional.softplus(delta.to(wide) + self.dt_bias).clamp(*c.time_step_limit)
-        return step, step * bounded_rates(-self.A_log.to(wide).exp())
+        delta, A = self._delta_and_A(self.in_proj(x)[..., -self.config.num_heads :])
+        return delta * bounded_rates(A)
 
     def zero_state(self, batch: int, device: torch.device) -> SSMState:
         c = self.config

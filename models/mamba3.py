@@ -1,6 +1,20 @@
 """Mamba-3 (arXiv 2603.15569), single-input: SSD with the trapezoid rule and a state that rotates, and no convolution.
 
-Symbols: H heads of P channels, E = H·P, G groups of B and C, N = d_state, F angles.
+There are H heads of P channels, G groups of adjacent heads and F angles, and N = d_state. Each token x goes through
+
+    z, v, B, C, dt, a, trap, θ = in_proj(x)      z, v: (H, P); B, C: (G, N); dt, a, trap: (H); θ: (F)
+
+and then each head computes, with a prime on what belongs to the token before,
+
+    Δ = softplus(dt + dt_bias)      α = exp(−Δ·A_activation(a))      λ = sigmoid(trap)
+    φ = φ' + π·tanh(θ)·Δ                         (F); angle i rotates the channels 2i and 2i + 1
+    k = rotate(B_norm(B) + B_bias, φ)            (N)
+    q = rotate(C_norm(C) + C_bias, φ)            (N)
+    h = α·(h' + (1 − λ)·Δ·v'·k'ᵀ) + λ·Δ·v·kᵀ     (P, N)
+    o = h·q + D·v                                (P)
+
+The output is out_proj(o⊙silu(z)). Each v·kᵀ is written twice, by its own token and by the next. SSD writes it once with
+the sum of the two weights, and lets the token itself read only its own part.
 """
 
 import math
@@ -13,10 +27,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, silu, softplus
 
 from ..kernels.norm import rms_norm
-from ..kernels.rotary import rotate
-from ..kernels.rotary.reference import within_half_turn
 from ..kernels.runtime import compute_dtype
-from ..kernels.ssd.op import general_ssd
 from ..kernels.step import Program
 from .causal import CausalModel, blank_embeddings
 from .config import require_positive
@@ -24,8 +35,7 @@ from .errors import ModelError
 from .formats.mamba3 import Mamba3Format
 from .layers import MLP, Block, Context, Linear, Mixer, RMSNorm, Stack
 from .layers.mixer import matrix_flops
-from .layers.segments import split_ssd
-from .layers.split import Split
+from .layers.scans import before_and_last, run_general_ssd, run_rotation
 from .mamba import init_step_bias
 
 EPS = 1e-5
@@ -90,6 +100,9 @@ class Mamba3State(NamedTuple):
     last_k: Tensor  # (batch, H, N)
     last_v: Tensor  # (batch, H, P)
 
+    def memory_fields(self) -> tuple[str, ...]:
+        return ("ssm",)
+
 
 class Mamba3Mixer(Mixer):
     fixed_state = context_parallel = True
@@ -98,7 +111,7 @@ class Mamba3Mixer(Mixer):
     def __init__(self, config: Mamba3Config) -> None:
         super().__init__()
         self.config = c = config
-        # z, x, B, C, then dt, a and trap, then the angles
+        # z, v, B, C, then dt, a and trap together, then θ
         self._splits = [c.d_inner, c.d_inner, c.ngroups * c.d_state, c.ngroups * c.d_state, 3 * c.heads, c.angles]
         self.in_proj = Linear(c.d_model, sum(self._splits), bias=False)
         self.dt_bias, self.D = nn.Parameter(torch.empty(c.heads)), nn.Parameter(torch.empty(c.heads))
@@ -108,29 +121,22 @@ class Mamba3Mixer(Mixer):
         self.out_proj = Linear(c.d_inner, c.d_model, bias=False)
 
     def forward(self, x: Tensor, state: Mamba3State, context: Context) -> tuple[Tensor, Mamba3State]:
-        """h = α·(h + b·w_before) + γ·w, with w = x·kᵀ. So a token's w enters SSD once, as γ plus the next token's b."""
-        c, reset, mask, split = self.config, context.reset, context.mask, context.split
-        z, x, B, C, gates, angle = self.in_proj(x).split(self._splits, -1)
-        step, log_decay, trapezoid = self._steps(gates, mask)
+        c, mask = self.config, context.mask
+        x = x if mask is None else x.where(mask[..., None], 0)  # so that padding holds only finite numbers below
+        z, v, B, C, gates, theta = self.in_proj(x).split(self._splits, -1)
+        v, (step, log_decay, trapezoid) = v.unflatten(-1, (c.heads, c.headdim)), self._steps(gates, mask)
         B, C = self.B_norm(B.unflatten(-1, (c.ngroups, -1))), self.C_norm(C.unflatten(-1, (c.ngroups, -1)))
-        rate, biases = math.pi * angle.to(step.dtype).tanh(), (self.B_bias.squeeze(1), self.C_bias.squeeze(1))
-        entering, phase = _split_phase(split, state.angle, rate, step) if split else (state.angle, None)
-        k, q, turned = rotate(B, C, *biases, rate, step, initial_phase=entering, reset=reset)
+        rate, biases = math.pi * theta.to(step.dtype).tanh(), (self.B_bias.squeeze(1), self.C_bias.squeeze(1))
+        k, q, phase = run_rotation(B, C, *biases, rate, step, state.angle, context)
 
-        own, x = trapezoid * step, x.unflatten(-1, (c.heads, c.headdim))
-        coming = _next_real(step - own, mask)  # b
-        later = coming[:, 1:] if mask is None else coming[:, 1:] * mask[..., None]
-        (k_before, last_k), (v_before, last_v) = _ends(k, state.last_k, context), _ends(x, state.last_v, context)
-        pending = None if context.fresh else (coming[:, 0, :, None] * v_before)[..., None] * k_before[:, :, None]
-
-        def run(start: Tensor) -> tuple[Tensor, Tensor]:
-            entering = None if pending is None else start + pending
-            return general_ssd(x, log_decay, own + later, own, k, q, self.D, initial_state=entering, reset=reset)
-
-        y, ssm = split_ssd(split, run, state.ssm, x, own + later, log_decay, k, q, pending) if split else run(state.ssm)
-        y = y.flatten(2) if self.norm is None else self.norm(y.flatten(2))
-        state = Mamba3State(turned if phase is None else phase, ssm, last_k.to(ssm.dtype), last_v.to(ssm.dtype))
-        return self.out_proj(y * silu(z)), state
+        own = trapezoid * step
+        total, first = _write_weights(own, step - own, context)
+        k_before, last_k = before_and_last(k, state.last_k, context)
+        v_before, last_v = before_and_last(v, state.last_v, context)
+        pending = first[..., None] * v_before, k_before
+        o, h = run_general_ssd(v, log_decay, total, own, k, q, self.D, state.ssm, pending, context)
+        o = o.flatten(2) if self.norm is None else self.norm(o.flatten(2))
+        return self.out_proj(o * silu(z)), Mamba3State(phase, h, last_k.to(h.dtype), last_v.to(h.dtype))
 
     def record_step(self, p: Program, x: Tensor, state: Mamba3State, context: Context) -> tuple[Tensor, Mamba3State]:
         c, (phase, ssm, last_k, last_v) = self.config, map(p.own, state)
@@ -158,10 +164,10 @@ class Mamba3Mixer(Mixer):
         return self.out_proj.record_step(p, y), Mamba3State(phase, ssm, last_k, last_v)
 
     def _steps(self, gates: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Δ, which is 0 on padding, A·Δ and λ. Each is (batch, length, H)."""
+        """Δ, which is 0 on padding, log α and λ. Each is (batch, length, H)."""
         dt, a, trap = gates.to(compute_dtype(gates, self.dt_bias)).chunk(3, -1)
         step = softplus(dt + self.dt_bias)
-        step = step if mask is None else step * mask[..., None]
+        step = step if mask is None else step.where(mask[..., None], 0)
         rate = softplus(a) if self.config.A_activation == "softplus" else (1 + a).where(a >= 0, 1 / (1 + a.abs()))
         return step, -rate.clamp(min=self.config.A_floor) * step, trap.sigmoid()
 
@@ -194,34 +200,22 @@ class _HeadNorm(RMSNorm):
         return p.mul(p.norm(x.view(p.rows, self.heads, -1), self.eps).flatten(1), self.weight)
 
 
-def _next_real(values: Tensor, mask: Tensor | None) -> Tensor:
-    """(batch, length + 1, H): the value of the first real token from each place on, and 0 if there is none."""
-    values = pad(values, (0, 0, 0, 1))
+def _write_weights(own: Tensor, earlier: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+    """The total weight of each token's write, (batch, length, H), and that of the pending write, (batch, H).
+
+    A token gives the weight `own` to its own write and `earlier` to that of the real token before it in its document.
+    """
+    reset, mask, length = context.reset, context.mask, own.shape[1]
+    if reset is not None:
+        earlier = earlier.masked_fill(reset[..., None], 0)
+    if length == 1:
+        return own, earlier[:, 0]
+    earlier = pad(earlier, (0, 0, 0, 1))
     if mask is None:
-        return values
-    places = torch.arange(mask.shape[1] + 1, device=mask.device).where(pad(mask, (0, 1)), mask.shape[1])
-    return values.take_along_dim(places.flip(1).cummin(1).values.flip(1)[..., None], 1)
-
-
-def _ends(values: Tensor, before: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-    """The real token before `values`, (batch, length, H, ...), and the row's last, as a copy that pins nothing."""
-    if context.split:
-        before, last = context.split.halo(values, before[:, None])
-        return before[:, 0], last[:, 0]
-    if (mask := context.mask) is None:
-        return before, values[:, -1].clone()
-    last = (mask * torch.arange(mask.shape[1], device=mask.device)).amax(1)
-    return before, values[torch.arange(len(mask), device=mask.device), last].where(mask.any(1)[:, None, None], before)
-
-
-def _split_phase(split: Split, start: Tensor, rate: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
-    """The phase that enters this segment and the one that ends the row. As in `rotate`, the sums are in float64."""
-    if split.reset is not None:
-        documents = split.own(split.reset).cumsum(1)
-        step = step * (documents == documents[:, -1:])[..., None]
-    turned = step.double().mT @ rate.double()
-    entering, final = split.chain(start, turned.new_ones(len(turned), 1, 1), turned)
-    return within_half_turn(entering).to(step.dtype), within_half_turn(final).to(step.dtype)
+        return own + earlier[:, 1:], earlier[:, 0]
+    places = torch.arange(length + 1, device=mask.device).where(pad(mask, (0, 1)), length)
+    earlier = earlier.take_along_dim(places.flip(1).cummin(1).values.flip(1)[..., None], 1)  # of the next real token
+    return own + earlier[:, 1:].where(mask[..., None], 0), earlier[:, 0]
 
 
 def init_mamba3_weight(config: Mamba3Config, name: str, weight: Tensor) -> None:

@@ -22,6 +22,9 @@ LONGEST = 16
 class RecentIds(NamedTuple):
     conv: Tensor  # (batch, longest, longest − 1): each row has the latest ids plus 1, oldest first, or 0 for none
 
+    def memory_fields(self) -> tuple[str, ...]:
+        return ()
+
 
 @register_mixer("hashed_ngrams")
 class HashedNgrams(Mixer):

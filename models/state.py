@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .errors import ModelError
 
@@ -64,13 +64,31 @@ def state_bytes(state: Any) -> int:
     return sum(tensor.nbytes for tensor in tensors(state))
 
 
-def memories(state: Any) -> dict[str, Tensor]:
-    """The real tensors as (rows, channels or heads, rest), but for fields that only hold recent inputs or a phase."""
+def memories(state: Any, owner: nn.Module | None = None) -> dict[str, Tensor]:
+    """The tensors that accumulate the past, as (rows, channels or heads, rest). Recent inputs and phases are left out.
+
+    A NamedTuple may name them in a method `memory_fields()`. Elsewhere every floating-point tensor counts, unless it
+    has the shape of the state of a convolution in `owner`, which is the mixer or model that `state` belongs to.
+    """
+    layers = () if owner is None else owner.modules()
+    windows = {(layer.in_channels, layer.kernel_size[0] - 1) for layer in layers if isinstance(layer, nn.Conv1d)}
     return {
         name: x.reshape(len(x), x.shape[1:2].numel(), -1).float()
-        for name, x in named_tensors(state)
-        if x.is_floating_point() and x.numel() and not name.endswith((".conv", ".angle", ".last_k", ".last_v"))
+        for name, x in _memory_tensors(state, "state", windows)
+        if x.is_floating_point() and x.numel()
     }
+
+
+def _memory_tensors(state: Any, path: str, windows: set[tuple[int, int]]) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(state, Tensor):
+        if tuple(state.shape[1:]) not in windows:
+            yield path, state
+    elif hasattr(state, "memory_fields"):
+        for name in state.memory_fields():
+            yield from named_tensors(getattr(state, name), f"{path}.{name}")
+    elif state is not None:
+        for name, part in _parts(state):
+            yield from _memory_tensors(part, f"{path}.{name}", windows)
 
 
 def from_named(named: Mapping[str, Tensor], like: Any, path: str = "state") -> Any:

@@ -112,7 +112,7 @@ def trace(
                 isinstance(mixer, Mixer)
                 and not isinstance(mixer, Attention)
                 and mixer.fixed_state
-                and memories(mixer.blank_state)
+                and memories(mixer.blank_state, mixer)
             ):
                 hooks.enter_context(mixer.register_forward_pre_hook(lambda _, args, at=index: inputs[at].append(args)))
         output = model(ids, state, last_only=True, **options) if model.causal else model(ids, **options)
@@ -146,7 +146,7 @@ def _replay(mixer: Any, calls: list[Any], every: int) -> tuple[Tensor | None, Te
         log_decay = log_decay.masked_fill(~whole["mask"][..., None], torch.nan)
     for start in range(0, x.shape[1], every):
         state = mixer(x[:, start : start + every], state, context_of(slice(start, start + every)))[1]
-        norms.append(torch.cat([part.flatten(1) for part in memories(state).values()], 1).norm(dim=1))
+        norms.append(torch.cat([part.flatten(1) for part in memories(state, mixer).values()], 1).norm(dim=1))
     return None if log_decay is None else log_decay.float(), torch.stack(norms, 1)
 
 

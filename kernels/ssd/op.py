@@ -89,7 +89,7 @@ def ssd(
 
     floats = (x, delta, A, B, C, D, z, delta_bias, initial_state)
     backend, wide = choose_backend("ssd", backend, *floats), compute_dtype(*floats)
-    step = _step_sizes(delta.to(wide), delta_bias, delta_softplus, delta_limit, delta_ratio)
+    step = step_sizes(delta.to(wide), delta_bias, delta_softplus, delta_limit, delta_ratio)
     if mask is not None:
         step = step.masked_fill(~mask[..., None], 0)
         reset = None if reset is None else reset & mask
@@ -162,7 +162,8 @@ def _run(
     return y, state
 
 
-def _step_sizes(delta: Tensor, bias: Tensor | None, softplus: bool, limit: tuple[float, float], ratio: float) -> Tensor:
+def step_sizes(delta: Tensor, bias: Tensor | None, softplus: bool, limit: tuple[float, float], ratio: float) -> Tensor:
+    """Δ, as `ssd` defines it."""
     step = delta if bias is None else delta + bias
     if softplus:
         step = F.softplus(step)

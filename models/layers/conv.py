@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from ...kernels.conv import causal_conv1d
 from ...kernels.step import Program
 from .mixer import Context
+from .recompute import recomputable
 
 
 class CausalConv1d(nn.Conv1d):
@@ -21,6 +22,7 @@ class CausalConv1d(nn.Conv1d):
     def zero_state(self, batch: int, device: torch.device) -> Tensor:
         return torch.zeros(batch, self.in_channels, self.kernel_size[0] - 1, device=device)
 
+    @recomputable
     def forward(self, x: Tensor, state: Tensor | None, context: Context) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         taps, reset, mask = self.weight.squeeze(1), context.reset, context.mask
         final = None

@@ -9,6 +9,7 @@ from torch.nn.functional import layer_norm
 from ...kernels.norm import add_rms_norm, rms_norm
 from ...kernels.runtime import widened
 from ...kernels.step import Program
+from .recompute import recomputable
 
 
 class RMSNorm(nn.Module):
@@ -62,6 +63,7 @@ class GatedRMSNorm(nn.Module):
         self.eps, self.groups = eps, groups
         self.weight = nn.Parameter(torch.ones(width))
 
+    @recomputable
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
         return rms_norm(x, self.weight, eps=self.eps, gate=gate, groups=self.groups)
 

@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 
 from ...kernels.delta import gated_delta_rule
 from ...kernels.linear.op import matmul_into
+from ...kernels.rotary.reference import within_half_turn
 from ...kernels.scan.op import selective_scan, summarise
 from .split import Split, fold
 
@@ -99,6 +100,16 @@ class _Join(torch.autograd.Function):
         gradients = fold(dfinals.sum(0), decays.flip(0), sent_back[: len(decays)].flip(0)).flip(0)
         dend, dstart = gradients[split.index + 1] * (not split.spare), gradients[0] * (split.peers.rank == 0)
         return dy, dend, dstart, *[None] * (4 + len(inputs))
+
+
+def split_phase(split: Split, start: Tensor, rate: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
+    """The phase that enters this segment and the one that ends the row. As in `rotate`, the sums are in float64."""
+    if split.reset is not None:
+        documents = split.own(split.reset).cumsum(1)
+        rate, step = (x.where((documents == documents[:, -1:])[..., None], 0) for x in (rate, step))
+    turned = step.double().mT @ rate.double()
+    entering, final = split.chain(start, turned.new_ones(len(turned), 1, 1), turned)
+    return within_half_turn(entering).to(step.dtype), within_half_turn(final).to(step.dtype)
 
 
 def split_delta_rule(

@@ -7,8 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from ...kernels.runtime import compute_dtype
+from ...kernels.runtime.registration import untraced
 from ...kernels.step import Program
+from .fusions import FUSIONS
 from .mixer import Context, Mixer, matrix_flops, mixer_of
+from .recompute import run_recomputing
 
 
 class Block(nn.Module):
@@ -26,16 +29,25 @@ class Block(nn.Module):
         self.norm, self.mixer, self.mlp_norm, self.mlp, self.multiplier = norm, mixer, mlp_norm, mlp, multiplier
 
     def forward(self, hidden: Tensor, residual: Tensor, state: Any, context: Context) -> tuple[Tensor, Tensor, Any]:
-        fused = getattr(type(mixer := self.mixer), "_with_norm", None)
-        if fused and (result := fused(mixer, self.norm, hidden, residual, state, context)):
-            hidden, residual, state = result
-        else:
-            hidden, residual = self.norm(hidden, residual)
-            hidden, state = mixer(hidden, state, context)
+        hidden, residual, state = self._mix(hidden, residual, state, context)
         if self.mlp_norm is not None and self.mlp is not None:
             hidden, residual = self.mlp_norm(scaled(hidden, self.multiplier), residual)
             hidden = self.mlp(hidden)
         return scaled(hidden, self.multiplier), residual, state
+
+    def _mix(self, hidden: Tensor, residual: Tensor, state: Any, context: Context) -> tuple[Tensor, Tensor, Any]:
+        """The norm and the mixer.
+
+        A traced call on one token is never fused, since decoding is derived from its ops. Longer calls are, so that a
+        dry run counts the memory of the route that training takes.
+        """
+        fusion = FUSIONS.get(type(mixer := self.mixer))
+        allowed = hidden.shape[1] > 1 or untraced(hidden)
+        if fusion and allowed and (fused := fusion(self.norm, mixer, hidden, residual, state, context)):
+            return fused
+        hidden, residual = self.norm(hidden, residual)
+        hidden, state = run_recomputing(mixer, hidden, state, context)
+        return hidden, residual, state
 
     def record_step(self: Any, p: Program, hidden: Tensor, residual: Tensor, state: Any, context: Context) -> Any:
         """The stream changes in place."""

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from op_checks import assert_near
+from torch.utils.flop_counter import FlopCounterMode
 
 from longzoo.kernels.mamba import cpu
 from longzoo.models.layers import Context
@@ -52,6 +53,13 @@ def test_values_and_gradients(shape, flagged, request):
     assert all(map(torch.equal, ours, results(block, inputs, context)[0]))
     with torch.no_grad():
         assert torch.equal(block(*inputs[:2], SSMState(*inputs[2:]), context)[0], ours[0])
+
+
+def test_a_tracer_of_one_token_sees_the_modules_own_ops():
+    block = Mamba(MambaConfig(d_model=8, n_layer=1, vocab_size=8)).backbone.layers[0]
+    with FlopCounterMode(display=False) as counter:
+        block(*torch.randn(2, 1, 1, 8), block.mixer.zero_state(1, "cpu"), Context())
+    assert counter.get_total_flops() == 2 * (8 * 32 + 16 * 33 + 1 * 16 + 16 * 8)  # the four projections
 
 
 def test_the_op_can_be_traced():

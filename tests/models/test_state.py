@@ -1,5 +1,7 @@
 """What works on every model's state and input."""
 
+import collections
+
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -7,7 +9,8 @@ from zoo import CAUSAL, tiny
 
 from longzoo import generate, load_model
 from longzoo.models.errors import ModelError
-from longzoo.models.state import detach, select, tensors, to
+from longzoo.models.layers import CausalConv1d
+from longzoo.models.state import detach, memories, select, tensors, to
 
 IDS = torch.randint(256, (3, 37), generator=torch.Generator().manual_seed(0))
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -111,3 +114,17 @@ def test_a_window_is_as_exact_far_into_a_stream_as_at_its_start():
         state = model(torch.randint(256, (1, 20_000)), state, last_only=True).state
     torch.testing.assert_close(model(IDS[:1], state).logits[:, 7:], model(IDS[:1]).logits[:, 7:], rtol=1e-5, atol=1e-5)
     assert [x.shape for x in tensors(state)] == [x.shape for x in tensors(model.zero_state(1))]
+
+
+def test_a_states_type_says_which_parts_are_memory():
+    model = tiny("mamba", d_state=3, n_layer=1)  # both fields have one shape
+    assert list(memories(model.zero_state(2), model)) == ["state.0.ssm"]
+    assert list(memories(tiny("mamba3").zero_state(2)[0])) == ["state.ssm"]
+
+
+def test_a_convolutions_state_is_not_memory_whatever_its_name():
+    mixer = torch.nn.ModuleList([CausalConv1d(8, 4)])
+    State = collections.namedtuple("State", ["recent", "conv", "count"])
+    state = State(torch.zeros(2, 8, 3), torch.zeros(2, 8, 5), torch.zeros(2, dtype=torch.int64))
+    assert list(memories(state, mixer)) == ["state.conv"]
+    assert list(memories(tuple(state), mixer)) == ["state.1"]

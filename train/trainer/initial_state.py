@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...models.state import from_named, map_tensors, memories, named_tensors
 from ...utils.cli import flag
@@ -75,17 +75,19 @@ class InitialState(Carry[StateSettings]):
             dropped = dropped.to(recipe.device, non_blocking=True)
             return map_tensors(lambda x, kept: x.where(dropped.view(-1, *[1] * (x.dim() - 1)), kept), zero, carry)
         if s.initial_state == "noise" and "moments" in recipe.memory:
-            return draw_noise(recipe.memory["moments"], zero, [recipe.rng(step, row) for row in rows])
+            generators = [recipe.rng(step, row) for row in rows]
+            return draw_noise(recipe.memory["moments"], zero, generators, recipe.plan.model)
         return zero
 
     def after_update(self, step: int, engine: Engine, carry: Any) -> Mapping[str, float]:
         """Per layer, the L2 norm of a row's state, averaged over all rows."""
-        s, memory = self.settings, self.recipe.memory
-        layers = {index: list(found.values()) for index, own in enumerate(carry or ()) if (found := memories(own))}
+        s, memory, model = self.settings, self.recipe.memory, self.recipe.plan.model
+        found = (memories(own, model) for own in carry or ())
+        layers = {index: list(own.values()) for index, own in enumerate(found) if own}
         if not layers:
             return {}
         if s.initial_state == "noise":
-            memory["moments"] = fit_noise(memory.get("moments"), carry, self.ranks, s.noise_momentum)
+            memory["moments"] = fit_noise(memory.get("moments"), carry, self.ranks, s.noise_momentum, model)
         own = torch.stack([torch.cat([x.flatten(1) for x in layer], 1).norm(dim=1).mean() for layer in layers.values()])
         norms = (self.ranks.sum(own) / self.ranks.world_size).tolist()
         return {f"state_norm_{index}": norm for index, norm in zip(layers, norms, strict=True)}
@@ -101,16 +103,20 @@ def resets_before(update: int, schedule: ResetSchedule, interval: int) -> bool:
     }[schedule]
 
 
-def fit_noise(moments: Tensor | None, state: Any, ranks: Ranks, momentum: float) -> Tensor:
+def fit_noise(
+    moments: Tensor | None, state: Any, ranks: Ranks, momentum: float, model: nn.Module | None = None
+) -> Tensor:
     """Update the running mean and mean square of each channel or head: for one tensor after another, in one vector."""
-    means = [power.mean((0, 2)) for x in memories(state).values() for power in (x, x.square())]
+    means = [power.mean((0, 2)) for x in memories(state, model).values() for power in (x, x.square())]
     latest = ranks.sum(torch.cat(means)) / ranks.world_size
     return latest if moments is None else latest.lerp(moments.flatten(), momentum)
 
 
-def draw_noise(moments: Tensor, zero: Any, generators: list[np.random.Generator]) -> Any:
+def draw_noise(
+    moments: Tensor, zero: Any, generators: list[np.random.Generator], model: nn.Module | None = None
+) -> Any:
     """`zero` with Gaussian memories of those moments, each row's from its own generator."""
-    named, blanks = dict(named_tensors(zero)), memories(zero)
+    named, blanks = dict(named_tensors(zero)), memories(zero, model)
     for (name, x), own in zip(
         blanks.items(), moments.flatten().split([2 * x.shape[1] for x in blanks.values()]), strict=True
     ):

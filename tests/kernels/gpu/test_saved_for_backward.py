@@ -6,7 +6,7 @@ from op_checks import assert_near
 from triton_checks import DEVICE, watch  # noqa: F401
 from zoo import tiny
 
-from longzoo.models.layers import forget
+from longzoo.models.layers import recompute
 
 
 @pytest.mark.parametrize(("kind", "inputs"), [("mamba", 2), ("mamba2", 2.25)])
@@ -14,7 +14,7 @@ def test_what_is_cheap_is_computed_again_and_changes_no_gradient(kind, inputs, m
     """`inputs` is what that spares, in tensors of the mixer's inner width."""
     monkeypatch.setenv("LONGZOO_BACKEND", "triton")
     model = tiny(kind, **({"n_layer": 1, "d_state": 2} if kind == "mamba" else {"num_hidden_layers": 1})).to(DEVICE)
-    ids, made, call = torch.randint(256, (1, 20), device=DEVICE), [], forget.Forgetter.__call__
+    ids, made, call = torch.randint(256, (1, 20), device=DEVICE), [], recompute.Recomputer.__call__
 
     def watched(self, *arguments):
         result = call(self, *arguments)
@@ -30,7 +30,7 @@ def test_what_is_cheap_is_computed_again_and_changes_no_gradient(kind, inputs, m
         torch.autograd.grad(loss, model.lm_head.weight, retain_graph=True)
         return kept, torch.autograd.grad(loss, list(model.parameters()))
 
-    monkeypatch.setattr(forget.Forgetter, "__call__", watched)
+    monkeypatch.setattr(recompute.Recomputer, "__call__", watched)
     gc.disable()  # a cycle must not be what frees them
     try:
         none, gradients = run()
