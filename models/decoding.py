@@ -24,7 +24,7 @@ class Decoder:
     def __call__(self, tokens: Tensor) -> Tensor:
         if self._steps:
             return self._steps(tokens)  # type: ignore[no-any-return]
-        output = self.model(tokens[:, None], self._state)
+        output = self.model(tokens[:, None], state=self._state)
         self._state = output.state
         return output.logits[:, -1]  # type: ignore[no-any-return]
 

@@ -183,7 +183,7 @@ def prefill(model: LanguageModel, prompts: Prompts, slice_length: int = 4096, st
                 ids[row, -len(piece) :] = piece
                 mask[row, -len(piece) :] = True
         with evaluating(model):
-            output = model(ids.to(device), state, mask=None if mask.all() else mask.to(device), last_only=True)
+            output = model(ids.to(device), state=state, mask=None if mask.all() else mask.to(device), last_only=True)
         state = output.state
     return output.logits[:, -1], state
 

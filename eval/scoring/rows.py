@@ -171,7 +171,7 @@ def predict(model: LanguageModel, rows: Sequence[Row], slice_length: int = 4096)
                 scored[index, : len(piece) - 1] = torch.from_numpy(row.scored(first, first - 1 + len(piece)))
         ids = ids.to(device)
         # Filler follows all of a row's real tokens, so a causal model needs no mask.
-        output = model(ids[:, :-1], state, reset=reset[:, :-1].to(device) if reset.any() else None)
+        output = model(ids[:, :-1], state=state, reset=reset[:, :-1].to(device) if reset.any() else None)
         state = output.state
         yield Slice(first, output.logits, ids[:, 1:], scored.to(device))
 
