@@ -66,6 +66,10 @@ def assuming(backend: str) -> Iterator[None]:
         _assumed.pop()
 
 
+def is_assumed() -> bool:
+    return bool(_assumed)
+
+
 def runs_on_triton(op: str, x: Tensor) -> bool:
     """For a caller that has a better route than the reference."""
     on_gpu = x.is_cuda or (x.is_cpu and named_backend() == "triton")
@@ -112,13 +116,18 @@ def _choose(op: str, backend: str | None, device: torch.device, float64: bool) -
         return choice
     else:
         reason = failure
+    fall_back(op, named, reason)
+    return "reference"
+
+
+def fall_back(op: str, named: str | None, reason: str) -> None:
+    """The fast kernels cannot run `op`. That is an error if a backend was `named`, and otherwise worth one warning."""
     if named is not None:
         raise BackendError(f"the {named} backend cannot run {op}: {reason}")
     if reason not in _warned:
         _warned.add(reason)
         message = f"longzoo is using its slow reference in place of the fast kernels: {reason}"
-        warnings.warn(message, FallbackWarning, stacklevel=4)
-    return "reference"
+        warnings.warn(message, FallbackWarning, stacklevel=5)
 
 
 @functools.cache

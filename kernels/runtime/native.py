@@ -115,6 +115,13 @@ def processor() -> str:
     return " ".join([platform.system(), platform.machine(), *details])
 
 
+def load_generated(name: str, source: str) -> ctypes.CDLL:
+    """The library of C++ that was written at run time. It may include this folder's headers."""
+    with tempfile.TemporaryDirectory(prefix="longzoo-") as folder:
+        (file := Path(folder, f"{name}.cpp")).write_text(source, "utf-8")
+        return _load(file)
+
+
 def _load(source: Path, *included: Path) -> ctypes.CDLL:
     texts = [path.read_text("utf-8") for path in (source, *included, *sorted(_HEADERS.glob("*.h")))]
     key = repr((texts, _flags(), os.environ.get("CXX"), processor(), platform.libc_ver()))

@@ -1,0 +1,149 @@
+"""Watches the ops that torch dispatches, and tells variables from constants.
+
+A *variable* is a tensor that depends on the traced code's arguments. It has real memory but no meaningful values, so
+torch itself works out every view of it. An op on constants alone simply runs. Any other op goes to `lower`.
+"""
+
+import functools
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Operand = Tensor | float
+
+# These look only at the shape, type and device of a tensor.
+_SHAPE_ONLY = {f"{kind}_like" for kind in ("empty", "zeros", "ones", "full")}
+_SHAPE_ONLY |= {f"new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")}
+_READS_VALUES = "it reads a tensor's value in Python, as `if` and `.item()` do; use torch.where"
+
+
+class Untraceable(Exception):
+    """The code does something that a kernel can't repeat. The message says what."""
+
+
+def explain(error: Untraceable, function: Any) -> str:
+    """The reason, with the innermost line of traced code that led to it, or else with the function's first line."""
+    machinery = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not frame.filename.startswith(machinery):
+            return f"{error} ({frame.filename}, line {frame.lineno}{f': {frame.line}' if frame.line else ''})"
+    code = getattr(function, "__code__", None)
+    return f"{error} (in the backward of {code.co_filename}, line {code.co_firstlineno})" if code else str(error)
+
+
+class Variable(Tensor):
+    """What traced code gets to hold. It refuses the ways of reading values that torch does not dispatch."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise Untraceable(_READS_VALUES)
+
+    item = tolist = numpy = __bool__ = __float__ = __int__ = __index__ = __dlpack__ = _refuse
+
+    def __repr__(self, **kwargs: Any) -> str:
+        raise Untraceable("it prints a tensor")
+
+
+class Facts(NamedTuple):
+    """What the dispatcher knows about an op."""
+
+    name: str
+    is_view: bool
+    writes: bool  # whether it changes an argument's values
+    is_random: bool
+
+
+@functools.cache
+def facts(op: Any) -> Facts:
+    reshapes_in_place = torch.Tag.inplace_view in op.tags
+    name = op.overloadpacket.__name__
+    is_view = op.is_view or reshapes_in_place or name == "_unsafe_view"
+    # Dropout is tagged as random even where it is switched off. When it is on, an op inside it is refused.
+    is_random = torch.Tag.nondeterministic_seeded in op.tags and name != "dropout"
+    return Facts(name, is_view, op._schema.is_mutable and not reshapes_in_place, is_random)
+
+
+class Watcher(TorchDispatchMode):
+    """A subclass writes `lower`, `assign` and `accept`."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.variables: dict[torch.UntypedStorage, Tensor] = {}  # the whole tensor that each one's views look at
+        self.constants: dict[torch.UntypedStorage, Tensor] = {}  # the same for constants that the code has made
+
+    def lower(self, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """The result of an op that reads a variable and changes nothing."""
+        raise NotImplementedError
+
+    def assign(self, target: Tensor, value: Operand) -> None:
+        """`target.copy_(value)`, where the target may be a view, and may have been a constant until now."""
+        raise NotImplementedError
+
+    def accept(self, outsider: Tensor) -> None:
+        """Raise if the code must not read this tensor, which is neither an argument nor of its own making."""
+
+    def is_variable(self, x: Any) -> bool:
+        return isinstance(x, Tensor) and x.untyped_storage() in self.variables
+
+    def wrap(self, result: Any) -> Any:
+        """`result` as the traced code may hold it."""
+        if isinstance(result, tuple | list):
+            return (list if isinstance(result, list) else tuple)(map(self.wrap, result))
+        if type(result) is Tensor and result.untyped_storage() in self.variables:
+            return Tensor._make_subclass(Variable, result)
+        if isinstance(result, Tensor):
+            self.constants.setdefault(result.untyped_storage(), result)
+        return result
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or torch would import its compiler, which takes a second
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        (name, is_view, writes, is_random), kwargs = facts(op), kwargs or {}
+        if is_random:
+            raise Untraceable(f"{name} draws random numbers; draw them outside, and pass them in")
+        if name == "lift_fresh":  # the result of torch.tensor(...)
+            return self.wrap(args[0])
+        if name in _SHAPE_ONLY or name.startswith("empty"):
+            made = op(*args, **kwargs)
+            return self.wrap(made.zero_() if "empty" in name else made)
+        varies = False
+        for argument in (*args, *kwargs.values()):
+            for x in argument if isinstance(argument, tuple | list) else (argument,):
+                if isinstance(x, Tensor):
+                    if (memory := x.untyped_storage()) in self.variables:
+                        varies = True
+                    elif memory not in self.constants:
+                        self.accept(x)
+        if writes:
+            return self._write(op, name, args, kwargs)
+        if not varies and name != "dropout":
+            result = op(*args, **kwargs)
+            return result if is_view and _shares_memory(result, args[0]) else self.wrap(result)
+        if name in ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose"):
+            raise Untraceable(_READS_VALUES)
+        if is_view and _shares_memory(result := op(*args, **kwargs), args[0]):  # reshape and `to` may have copied
+            return self.wrap(result)
+        return self.wrap(self.lower(op, name, args, kwargs))
+
+    def _write(self, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
+        """An op in place is the plain op, and then an assignment."""
+        plain = getattr(getattr(torch.ops.aten, name[:-1], None), op._overloadname, None)
+        if not name.endswith("_") or plain is None:
+            raise Untraceable(f"{op} changes a tensor in place, which is not supported")
+        if (memory := args[0].untyped_storage()) not in self.variables and memory not in self.constants:
+            raise Untraceable(f"{name} changes a tensor that outlives the call")
+        self.assign(args[0], self.__torch_dispatch__(plain, (), args, kwargs))
+        return args[0]  # type: ignore[no-any-return]
+
+
+def _shares_memory(result: Any, source: Tensor) -> bool:
+    views = result if isinstance(result, tuple | list) else (result,)
+    return not views or views[0].untyped_storage() is source.untyped_storage()
