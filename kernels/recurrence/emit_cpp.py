@@ -18,6 +18,7 @@ from .loops import Access, Call, Expression, Gather, Place, Plan, Statement, pla
 ALIGNMENT = 16  # floats
 LARGEST_ON_STACK = 1024  # floats of a temporary buffer
 MOST_UNROLLED = 128  # floats along the lanes
+TILE = 4  # rows, as in generated.h
 INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/"}
 IDENTITY = {"sum": "Vec{}", "max": "splat(-INF)"}
 PARAMETERS = {  # as in recurrence.cpp
@@ -96,23 +97,27 @@ def _gather(gather: Gather) -> Iterator[str]:
 
 
 class _Loop:
-    """One nest of loops. Each value is computed once, in the outermost loop where all its indices are known."""
+    """One nest of loops. Each value is computed once, in the outermost loop where all its indices are known.
+
+    The innermost loop runs along the lanes. The one around it may take a tile of four rows at a time, so that a sum
+    down the rows need not wait for its own last addition, and sums along the rows can share their shuffles.
+    """
 
     def __init__(self, statements: Sequence[Statement]) -> None:
         self.sizes = statements[0].sizes
-        self.lanes = len(self.sizes) - 1  # the innermost axis
+        self.lanes, self.rows = len(self.sizes) - 1, len(self.sizes) - 2  # the two innermost axes
         self.count = "LANES" if self.sizes[-1] % ALIGNMENT == 0 else f"{self.sizes[-1]} - i{self.lanes}"
+        self.tiled = self.rows >= 0 and self.sizes[-2] % TILE == 0 and any(x.reduction for x in statements)
         # The lines that come before and after the loop over each axis. The last entries are the innermost body.
         self.before, self.after = ([list[str]() for _ in range(len(self.sizes) + 1)] for _ in range(2))
+        self.before_tile, self.after_tile = list[str](), list[str]()
         self.values: dict[Expression, tuple[str, int]] = {}  # each one's name, and how many loops it is inside
         for number, statement in enumerate(statements):
             name, depth = self._value(statement.value)
             if statement.reduction:
                 self._reduce(statement, name, f"total{number}")
                 continue
-            if (
-                statement.target.place.buffer not in PARAMETERS["backward"]
-            ):  # later statements here may read a temporary
+            if statement.target.place.buffer not in PARAMETERS["backward"]:  # a later statement may read a temporary
                 self.values[statement.target] = name, depth
             if statement.kept:
                 self.after[-1].append(self._store(statement.target, name))
@@ -120,7 +125,13 @@ class _Loop:
     def lines(self) -> list[str]:
         lines = self.before[-1] + self.after[-1]
         for axis in reversed(range(len(self.sizes))):
-            lines = [*self.before[axis], self._open(axis), *lines, "}", *self.after[axis]]
+            if self.tiled and axis == self.rows:
+                tile = [f"UNROLL for (Index r = 0; r < {TILE}; r++) {{", f"const Index i{axis} = tile + r;", *lines, "}"]
+                loop = f"for (Index tile = 0; tile < {self.sizes[axis]}; tile += {TILE}) {{"
+                lines = [loop, *self.before_tile, *tile, *self.after_tile, "}"]
+            else:
+                lines = [self._open(axis), *lines, "}"]
+            lines = [*self.before[axis], *lines, *self.after[axis]]
         return ["{", *lines, "}"]
 
     def _open(self, axis: int) -> str:
@@ -163,25 +174,34 @@ class _Loop:
         kind, target, lanes = str(statement.reduction), statement.target, self.lanes
         outermost = target.strides.index(0)
         kept = [axis for axis in range(outermost, len(self.sizes)) if target.strides[axis]]
-        shape = "".join(f"[vectors({self.sizes[a]})]" if a == lanes else f"[{self.sizes[a]}]" for a in kept)
-        running = total + "".join(f"[i{axis} / LANES]" if axis == lanes else f"[i{axis}]" for axis in kept)
+        if lanes not in kept and self.count != "LANES":
+            value = f"first_lanes({value}, {self.count}, {IDENTITY[kind]})"
+
+        def add_to(running: str) -> None:
+            combined = f"{running} + {value}" if kind == "sum" else f"f::maximum({running}, {value})"
+            self.after[-1].append(f"{running} = {combined};")
+
+        if kind == "sum" and self.tiled and outermost == lanes and target.strides[self.rows] == 1:
+            self.before_tile.append(f"Vec {total}[{TILE}] = {{}};")
+            add_to(f"{total}[r]")
+            self.after_tile.append(f"store_four_sums({_address(target.place, target.strides[: self.rows])} + tile, {total});")
+            return
 
         def for_each_total(line: str) -> list[str]:
             return [*map(self._open, kept), line, *["}"] * len(kept)]
 
-        self.before[outermost] += [f"Vec {total}{shape};", *for_each_total(f"{running} = {IDENTITY[kind]};")]
-        if lanes not in kept and self.count != "LANES":
-            value = f"first_lanes({value}, {self.count}, {IDENTITY[kind]})"
-        combined = f"{running} + {value}" if kind == "sum" else f"f::maximum({running}, {value})"
-        self.after[-1].append(f"{running} = {combined};")
-        if lanes in kept:
-            finish = self._store(target, running)
-        elif kind == "sum" and outermost == lanes > 0 and target.strides[-2] == 1:
-            self.before[lanes - 1].append(f"RowSums<{self.sizes[-2]}> rows_{total};")
-            finish = f"rows_{total}.put({_address(*target)}, i{lanes - 1}, {running});"
+        shape = "".join(f"[vectors({self.sizes[a]})]" if a == lanes else f"[{self.sizes[a]}]" for a in kept)
+        index = "".join(f"[i{axis} / LANES]" if axis == lanes else f"[i{axis}]" for axis in kept)
+        if kind == "sum" and self.tiled and not target.strides[self.rows]:  # the rows of a tile take turns
+            chains = f"chains({self.sizes[lanes] if lanes in kept else 1})"
+            self.before[outermost].append(f"Vec {total}{shape}[{chains}] = {{}};")
+            add_to(f"{total}{index}[r % {chains}]")
+            result = f"joined({total}{index})"
         else:
-            finish = f"*({_address(*target)}) = {'sum' if kind == 'sum' else 'largest_or_nan'}({running});"
-        self.after[outermost] += for_each_total(finish)
+            self.before[outermost] += [f"Vec {total}{shape};", *for_each_total(f"{total}{index} = {IDENTITY[kind]};")]
+            add_to(result := total + index)
+        across = f"*({_address(*target)}) = {'sum' if kind == 'sum' else 'largest_or_nan'}({result});"
+        self.after[outermost] += for_each_total(self._store(target, result) if lanes in kept else across)
 
 
 def _address(place: Place, strides: Sequence[int] = ()) -> str:

@@ -36,23 +36,25 @@ INLINE void copy_runs(float* to, const float* from, const int (&runs)[N][3]) {
     }
 }
 
-// Sums the lanes of one vector for each of ROWS rows. Doing LANES rows at once costs a fraction of doing each alone.
-template <Index ROWS>
-struct RowSums {
-    Vec waiting[LANES];
+// How many totals a sum down rows of this width keeps for each vector, so that eight additions are under way at once.
+constexpr Index chains(Index width) { return vectors(width) <= 2 ? 4 : vectors(width) <= 4 && REGISTERS > 16 ? 2 : 1; }
 
-    INLINE RowSums() {
-        for (Index i = ROWS; i < LANES; i++) waiting[i] = Vec{};
-    }
-    // `to` is where this row's sum belongs. The rows come in order.
-    INLINE void put(float* to, Index row, Vec total) {
-        const Index place = row & (LANES - 1);
-        waiting[place] = total;
-        if (__builtin_expect(place == LANES - 1 || row == ROWS - 1, 0)) flush(to - place, place + 1);
-    }
-    INLINE void flush(float* to, Index count) {
-        Vec rows[LANES];
-        UNROLL for (Index i = 0; i < LANES; i++) rows[i] = waiting[i];
-        store(to, sums(rows), ROWS % LANES ? count : LANES);
-    }
-};
+template <Index N>
+INLINE Vec joined(const Vec (&totals)[N]) {
+    Vec total = totals[0];
+    UNROLL for (Index i = 1; i < N; i++) total += totals[i];
+    return total;
+}
+
+// to[i] = sum(rows[i]), for less than half of what four separate sums would cost.
+INLINE void store_four_sums(float* to, const Vec (&rows)[4]) {
+    using Four = float __attribute__((vector_size(16)));
+    auto fold = [](Vec a, Vec b) __attribute__((always_inline)) { return zip<0>(a, b) + zip<1>(a, b); };
+    union {
+        Vec all;  // lane i holds a part of row i % 4
+        Four quarters[LANES / 4];
+    } parts{fold(fold(rows[0], rows[2]), fold(rows[1], rows[3]))};
+    Four total = parts.quarters[0];
+    UNROLL for (Index i = 1; i < LANES / 4; i++) total += parts.quarters[i];
+    __builtin_memcpy(to, &total, sizeof total);
+}

@@ -118,6 +118,33 @@ void read_tokens(const Call& x, const Task& task, Index block, Index start, Inde
                        {count, slot.tensor.stride[1], x.token});
 }
 
+// Asks for the memory of later copies a token at a time, so that it arrives while the step computes. A block reads a
+// few cache lines from each token's row, and the processor does not foresee such jumps by itself.
+class Prefetcher {
+    struct Stream {
+        const char* start;
+        Index bytes, stride;
+    } streams[32];
+    Index count = 0;
+
+public:
+    void add(const Slot& slot, Row first, Index block, Index token_stride) {
+        const Index size = first.type == F32 ? 4 : 2;
+        for (Index r = 0; r < slot.rows && count < 32; r++)
+            streams[count++] = {first.data + (block * slot.shift + r * slot.pitch) * size, slot.width * size,
+                                token_stride * size};
+    }
+    void add(const Call& x, Group group, const Task& task, Index block, Index start) {
+        for (auto& slot : x.group(group)) add(slot, slot.tensor.row(task.row, start, task.head), block, slot.tensor.stride[1]);
+    }
+    // An address past a tensor's end does no harm here.
+    INLINE void fetch(Index t) const {
+        for (Index i = 0; i < count; i++)
+            for (Index at = 0; at < streams[i].bytes; at += 64)
+                __builtin_prefetch(streams[i].start + t * streams[i].stride + at, 0, 2);
+    }
+};
+
 void forward(const Call& x, const Task& task) {
     const Index b = task.row, h = task.head, most = min(x.segment, x.length);
     Buffer<> memory(x.run * (x.state + x.weight) + most * (x.token + x.output) + x.scratch);
@@ -135,7 +162,12 @@ void forward(const Call& x, const Task& task) {
             for (auto& slot : x.group(CHECKPOINT))
                 write_result(slot, slot.tensor.row(b, start / x.segment, h), block, state);
             read_tokens(x, task, block, start, count, tokens);
+            Prefetcher ahead;
+            const bool wraps = block + 1 == task.last;
+            ahead.add(x, OUTPUT, task, block, start);
+            ahead.add(x, TOKEN, task, wraps ? task.first : block + 1, start + wraps * x.segment);
             for (Index t = 0; t < count; t++) {
+                ahead.fetch(t);
                 if (x.reset.flag(b, start + t, false)) fill_zeros(state, x.state);
                 if (!x.mask.flag(b, start + t, true)) fill_zeros(outputs + t * x.output, x.output);
                 else x.forward(state, tokens + t * x.token, weight, outputs + t * x.output, scratch);
@@ -171,7 +203,14 @@ void backward(const Call& x, const Task& task) {
             float *state = replayed, *d_state = d_states + own * x.state, *weight = weights + own * x.weight;
             for (auto& slot : x.group(CHECKPOINT)) copy<READ>(slot, slot.tensor.row(b, start / x.segment, h), block, state);
             read_tokens(x, task, block, start, count, tokens);
+            Prefetcher soon, later;
+            const bool wraps = block + 1 == task.last;
+            soon.add(x, OUTPUT, task, block, start);
+            for (auto& slot : x.group(D_TOKEN))
+                later.add(slot, slot.tensor.row(task.part, b, start, h), block, slot.tensor.stride[2]);
+            later.add(x, TOKEN, task, wraps ? task.first : block + 1, start - wraps * x.segment);
             for (Index t = 0; t < count; t++) {
+                soon.fetch(t);
                 if (x.reset.flag(b, start + t, false)) fill_zeros(state, x.state);
                 if (!x.mask.flag(b, start + t, true)) continue;
                 x.replay(state, tokens + t * x.token, weight, state + x.state, saved + t * x.saved, scratch);
@@ -182,6 +221,7 @@ void backward(const Call& x, const Task& task) {
                 read_gradient(slot, slot.tensor.row(b, start, h), block, d_outputs, {count, slot.tensor.stride[1], x.output});
             fill_zeros(d_weight, x.weight);  // a sum for each segment keeps the rounding of a long row small
             for (Index t = count - 1; t >= 0; t--) {
+                later.fetch(t);
                 if (!x.mask.flag(b, start + t, true)) fill_zeros(d_tokens + t * x.token, x.token);
                 else x.backward(state -= x.state, tokens + t * x.token, weight, saved + t * x.saved,
                                 d_outputs + t * x.output, d_state, d_tokens + t * x.token, d_weight, scratch);
