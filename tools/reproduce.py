@@ -29,6 +29,8 @@ class Settings:
     models at equal FLOPs), mixers (parity and associative recall) and recall (exact gradients)."""
     scale: Literal["laptop", "paper", "smoke"] = "laptop"
     """paper prints the full-size commands and checks them without training; smoke only tests the wiring."""
+    only: tuple[str, ...] = ()
+    """Of mixers: run only these tasks (parity, mqar) or these mixers, as in --only parity kda slstm."""
     data: tuple[str, ...] = ()
     """Training text. Default: the built-in corpus."""
     valid_data: tuple[str, ...] = ()
@@ -73,6 +75,11 @@ def run_experiment(experiment: Experiment, settings: Settings) -> None:
     folder = settings.output_dir or Path("runs", f"reproduce-{settings.paper}{'-smoke' * smoke}")
     lab = Lab(folder, settings.data, settings.valid_data, settings.precision, smoke, settings.plot_format)
     lab.reads_text, setting = experiment.reads_text, f"Scale: {settings.scale}."
+    if unknown := [name for name in settings.only if name not in experiment.parts]:
+        remedy = f"choose from {', '.join(experiment.parts)}" if experiment.parts else "leave out --only"
+        raise UserError(f"{settings.paper} has no part {unknown[0]!r}; {remedy}")
+    if settings.only:
+        lab.only, setting = settings.only, f"{setting} Only: {', '.join(settings.only)}."
     if lab.reads_text:
         setting += " Corpus: {:,} bytes for training and {:,} held out.".format(*map(len, lab.corpora))
     elif settings.data or settings.valid_data:

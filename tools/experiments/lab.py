@@ -47,6 +47,7 @@ class Experiment:
     run: Callable[["Lab"], Findings]
     paper_commands: Sequence[str] = ()  # full size, as typed in a checkout; those of train/ are checked with --dry-run
     reads_text: bool = True
+    parts: Sequence[str] = ()  # the names that `--only` may choose from
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class Lab:
     plot_format: PlotFormat = "png"  # of the report's plots
     costs: dict[str, Cost] = field(default_factory=dict)
     reads_text: bool = True
+    only: Sequence[str] = ()  # those of the experiment's parts that were asked for; empty for all
 
     def pick(self, laptop: T, *, smoke: T) -> T:
         return smoke if self.smoke else laptop

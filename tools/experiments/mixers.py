@@ -11,7 +11,7 @@ from ...eval.synthetic import measure
 from ...models.loading import load_model
 from ...models.state import state_bytes
 from ...utils.plots import Panel
-from .findings import by_seed, line_over_seeds, with_spread
+from .findings import Verdict, by_seed, line_over_seeds, with_spread
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
 SOLVED = 0.95
@@ -41,7 +41,11 @@ def _mqar(pairs: int) -> str:
     return f"mqar,vocab_size=256,noise=false,pairs={pairs}"
 
 
-SIGNED = "gated_delta, β to 2"
+SIGNED, SIGNED_KDA = "gated_delta, β to 2", "kda, β to 2"
+# What can hold parity: a rotation, a reflection, or a step that is not linear in the state.
+TRACKERS = {"mamba3", SIGNED, SIGNED_KDA, "delta_product", "slstm"}
+# The claim says nothing of these. RWKV-7's eigenvalues stop at −0.455, and TTT's step is a descent.
+UNDECIDED = {"rwkv7", "ttt_linear"}
 PARITY = Trial(
     "parity",
     stages=[Stage("parity", 10, 1000, 64), Stage("parity", 40, 1500, 32)],
@@ -60,6 +64,15 @@ PARITY = Trial(
         "attention": "attention head_dim=16",
         "window": "window head_dim=16 size=16",
         "hashed_ngrams": "hashed_ngrams rows=1024",
+        "delta_product": "delta_product head_dim=16",
+        "slstm": "slstm head_dim=16",
+        "rwkv7": "rwkv7 head_dim=16",
+        SIGNED_KDA: "kda head_dim=16 max_beta=2",
+        "kda": "kda head_dim=16",
+        "ttt_linear": "ttt_linear head_dim=16",
+        "gla": "gla head_dim=16 key_dim=16",
+        "mlstm": "mlstm head_dim=16 key_dim=16",
+        "short_conv": "short_conv",
     },
 )
 MQAR = Trial(
@@ -80,8 +93,13 @@ MQAR = Trial(
         "attention": "attention",
         "window": "window size=16",
         "hashed_ngrams": "hashed_ngrams rows=1024",
+        **{name: name for name in ("delta_product", "slstm", "rwkv7", "kda", "ttt_linear", "short_conv")},
+        "gla": "gla key_dim=32",
+        "mlstm": "mlstm key_dim=32",
     },
 )
+TRIALS = (PARITY, MQAR)
+LAYERS = tuple(dict.fromkeys(mixer.split()[0] for trial in TRIALS for mixer in trial.mixers.values()))
 
 
 class Outcome(NamedTuple):
@@ -112,10 +130,20 @@ def attempt(lab: Lab, trial: Trial, mixer: str, rate: float, seed: int) -> dict[
     return lab.measure(f"{name}-score", score, start["model"], list(trial.tests.items()), lab.pick(512, smoke=2))
 
 
+def entrants(lab: Lab, trial: Trial) -> list[tuple[str, str]]:
+    """The labels and mixers that `--only` leaves in this trial. If it names no task or no mixer, all run."""
+    tasks, layers = ({*lab.only} & {*names} for names in ([each.name for each in TRIALS], LAYERS))
+    if tasks and trial.name not in tasks:
+        return []
+    if layers:
+        return [(label, mixer) for label, mixer in trial.mixers.items() if mixer.split()[0] in layers]
+    return list(trial.mixers.items())[: lab.pick(None, smoke=2)]
+
+
 def contest(lab: Lab, trial: Trial) -> dict[str, Outcome]:
     """The first seed tries every rate, and the others the best."""
     outcomes, (first, *others) = {}, lab.seeds
-    for label, mixer in list(trial.mixers.items())[: lab.pick(None, smoke=2)]:
+    for label, mixer in entrants(lab, trial):
         tried = {rate: attempt(lab, trial, mixer, rate, first) for rate in trial.rates[: lab.pick(None, smoke=1)]}
         search = {rate: fmean(scores["accuracies"]) for rate, scores in tried.items()}
         best = max(search, key=search.__getitem__)
@@ -129,31 +157,31 @@ def run(lab: Lab) -> Findings:
     parity, mqar = contest(lab, PARITY), contest(lab, MQAR)
     longest = {label: outcome.accuracies[max(PARITY.tests)] for label, outcome in parity.items()}
     solvers = [label for label, seeds in longest.items() if max(seeds) >= SOLVED]
-    kinds, expected = set(map(_kind, solvers)), {"mamba3", SIGNED}
+    kinds, expected = set(map(_kind, solvers)) - UNDECIDED, TRACKERS & set(map(_kind, parity))
+    verdict: Verdict = "held" if kinds == expected else "partly held" if kinds & expected else "did not hold"
+    reason = f"At {max(PARITY.tests)} bits, a seed reaches {SOLVED:.0%} for: {'; '.join(solvers) or 'no mixer'}."
+    if not set(map(_kind, parity)) - UNDECIDED:
+        verdict, reason = "inconclusive", "None of the mixers that the claim is about ran on parity."
     published = {"mamba3": "100 %", SIGNED: "100 %", "mamba2": "50.5 %"}
     by_length = {label: line_over_seeds(outcome.accuracies, 100) for label, outcome in parity.items()}
+    panels = [
+        Panel(by_length, xlabel="length (bits)", ylabel="accuracy (%)", title="Parity", logx=True),
+        _by_state(parity, max(PARITY.tests), "Parity of 256 bits"),
+        _by_state(mqar, 64, "MQAR, 16 pairs in 64 tokens"),
+        _by_state(mqar, 128, "MQAR, 32 pairs in 128 tokens"),
+    ]
     return Findings(
-        claim="Mamba-3 and the gated delta rule with β up to 2 solve parity beyond their training length, and mixers "
-        "whose transitions are positive cannot.",
-        verdict="held" if kinds == expected else "partly held" if kinds & expected else "did not hold",
-        reason=f"At {max(PARITY.tests)} bits, a seed reaches {SOLVED:.0%} for: {'; '.join(solvers) or 'no mixer'}.",
+        claim="Mamba-3, the sLSTM and the delta rules with β up to 2 solve parity beyond their training length, and "
+        "mixers whose transitions are positive cannot.",
+        verdict=verdict,
+        reason=reason,
         figures=[
             Figure(f"Parity at 256, {label}", f"{figure} (best of 16 runs, trained to 160)", by_seed(longest[label]))
             for label, figure in published.items()
             if label in longest
         ],
         tables=[*_tables("Parity", parity), *_tables("MQAR, with a pair for every 4 tokens", mqar)],
-        plots=[
-            lab.plot_panels(
-                "mixers",
-                [
-                    Panel(by_length, xlabel="length (bits)", ylabel="accuracy (%)", title="Parity", logx=True),
-                    _by_state(parity, max(PARITY.tests), "Parity of 256 bits"),
-                    _by_state(mqar, 64, "MQAR, 16 pairs in 64 tokens"),
-                    _by_state(mqar, 128, "MQAR, 32 pairs in 128 tokens"),
-                ],
-            )
-        ],
+        plots=[lab.plot_panels("mixers", [panel for panel in panels if panel.lines])],
         notes=[
             *(
                 f"{trial.name}: {trial.model}. "
@@ -161,7 +189,8 @@ def run(lab: Lab) -> Findings:
                     f"{s.steps:,} updates of {s.rows} rows of {s.task} at {s.length}" for s in trial.stages
                 )
                 + "."
-                for trial in (PARITY, MQAR)
+                for trial in TRIALS
+                if entrants(lab, trial)
             ),
             "The first seed chooses the rate by its mean over the test lengths, which flatters it. ± is the standard "
             "deviation between seeds, each scored on 512 rows. A guess scores 50 % on parity and 0.8 % on MQAR.",
@@ -185,6 +214,8 @@ def _by_state(outcomes: Mapping[str, Outcome], length: int, title: str) -> Panel
 
 
 def _tables(title: str, outcomes: Mapping[str, Outcome]) -> list[Table]:
+    if not outcomes:
+        return []
     first, results, searches = next(iter(outcomes.values())), [], []
     for label, (size, search, accuracies) in outcomes.items():
         spreads = (with_spread([100 * share for share in seeds], 1) for seeds in accuracies.values())
@@ -197,4 +228,6 @@ def _tables(title: str, outcomes: Mapping[str, Outcome]) -> list[Table]:
     ]
 
 
-EXPERIMENT = Experiment("Mixers on parity and associative recall", run, reads_text=False)
+EXPERIMENT = Experiment(
+    "Mixers on parity and associative recall", run, reads_text=False, parts=[*(trial.name for trial in TRIALS), *LAYERS]
+)
