@@ -54,7 +54,7 @@ class KimiDeltaAttention(Mixer):
 
     def log_decay(self, x: Tensor, state: ConvState, context: Context) -> Tensor:
         step = F.softplus(widened(self.decay_up(self.decay_down(x))) + self.dt_bias)
-        return (-widened(self.A_log).exp()[:, None] * step.unflatten(-1, (self.heads, self.K))).flatten(2)
+        return (-widened(self.A_log).exp()[:, None] * step.view(*x.shape[:2], self.heads, self.K)).flatten(2)
 
     def zero_state(self, batch: int, device: torch.device) -> ConvState:
         S = torch.zeros(batch, self.heads, self.K, self.K, device=device)

@@ -101,7 +101,7 @@ class RWKV7(Mixer):
         return [x + share * change for share in self.blends.unbind()], previous
 
     def _by_head(self, x: Tensor) -> Tensor:
-        return x.unflatten(-1, (self.heads, self.K))
+        return x.reshape(*x.shape[:-1], self.heads, self.K)
 
     def _log_w(self, xw: Tensor) -> Tensor:
         return -math.exp(-0.5) * (widened(self.w_proj(xw)) + self.w_bias).sigmoid()

@@ -1,10 +1,13 @@
-"""Check that a mixer of your own keeps the contract that training and generation rely on."""
+"""Check that a mixer of your own keeps the contract that training and generation rely on, and say how fast it is."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from longzoo.models.contract import CHECKS, check_model, mixer_model
-from longzoo.utils.cli import parse, script
+from longzoo.tools.checking.speed import describe_speed
+from longzoo.utils.cli import parse, read_value, script
+from longzoo.utils.errors import UserError
 from longzoo.utils.text import printable
 
 
@@ -15,19 +18,43 @@ class Settings:
     mixer: str
     """The name that it is registered under."""
     d_model: int = 32
+    """The width of the two layers that are checked and timed."""
+    set: tuple[str, ...] = ()
+    """The mixer's options, as KEY=VALUE or, as training takes them, mixers.NAME.KEY=VALUE."""
+    speed: bool = True
+    """End with the time of a training step and of decoding, beside a built-in mixer's."""
+
+
+def read_options(settings: Settings) -> dict[str, Any]:
+    options = {}
+    for change in settings.set:
+        key, equals, text = change.removeprefix(f"mixers.{settings.mixer}.").partition("=")
+        if not equals or not (key := key.replace("-", "_")).isidentifier():
+            raise UserError(f"--set takes KEY=VALUE, where KEY is an option of {settings.mixer}, not {change!r}")
+        if key == "d_model":
+            raise UserError(f"give the width as --d-model {text}")
+        options[key] = read_value(text)
+    return options
 
 
 @script
 def main(argv: Sequence[str] | None = None) -> None:
     settings, failed = parse(Settings, argv), False
-    model = mixer_model(settings.mixer, settings.d_model)
+    model = mixer_model(settings.mixer, settings.d_model, **read_options(settings))
     for name in CHECKS:
         try:
-            check_model(model, name)
-            print(f"ok      {name}")
+            reason = check_model(model, name).get(name)
+            print(f"skipped {name}: {reason}" if reason else f"ok      {name}", flush=True)
         except AssertionError as error:
             failed = True
-            print(printable(f"FAILED  {error}"))
+            print(printable(f"FAILED  {error}"), flush=True)
+    if settings.speed:
+        try:
+            print(f"\n{describe_speed(model, settings.mixer, settings.d_model)}")
+        except Exception:
+            if not failed:
+                raise
+            print("\nIt can't be timed until the failures above are mended.")
     if failed:
         raise SystemExit(1)
 

@@ -1,5 +1,6 @@
 """The mixers that are written with the public interface, against their papers' equations and other programs."""
 
+import copy
 import importlib.util
 import runpy
 from pathlib import Path
@@ -10,9 +11,11 @@ import torch
 from launch import ROOT
 
 from longzoo import load_model, trace
+from longzoo.models.contract import mixer_model
 from longzoo.models.errors import ModelError
 from longzoo.models.layers import Context
 from longzoo.models.registry import MIXERS
+from longzoo.models.simulated_ranks import on_ranks
 from longzoo.models.state import memories, tensors
 
 NAMES = ["gla", "kda", "rwkv7", "mlstm", "slstm", "delta_product", "ttt_linear", "short_conv"]
@@ -236,6 +239,21 @@ def test_what_the_optimiser_and_trace_are_told(name):
     units = {"gla": 32, "kda": WIDTH, "rwkv7": WIDTH, "mlstm": HEADS, "delta_product": HEADS}.get(name)
     assert layer.log_decay is None if units is None else layer.log_decay.shape == (2, 9, units)
     assert units is None or (layer.log_decay < 0).all()
+
+
+@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_shared_bytes_are_what_a_rank_receives(name, dtype):
+    model, ids = mixer_model(name, 64).to(dtype).train(), torch.zeros(1, 2 * 200, dtype=torch.int64)
+
+    def received(peers):
+        own = copy.copy(model)
+        own.peers = peers
+        own(ids, targets=ids).loss_sum.backward()
+        return peers.received
+
+    declared = sum(mixer.shared_bytes(200, dtype.itemsize) for mixer in model.backbone.mixers())
+    assert on_ranks(2, received) == [2 * declared] * 2
 
 
 @pytest.mark.parametrize(

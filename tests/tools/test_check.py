@@ -1,0 +1,95 @@
+"""`longzoo check`, as its user calls it."""
+
+import re
+
+import pytest
+
+from longzoo.models.contract import CHECKS, mixer_model
+from longzoo.tools import check
+from longzoo.tools.checking import speed
+
+OWN = '''
+import torch
+from torch import nn
+
+from longzoo.models.layers import Mixer, register_mixer
+
+
+@register_mixer("running_sum")
+class RunningSum(Mixer):
+    """It knows nothing of resets and padding."""
+
+    def __init__(self, d_model, chunk=1, broken=False):
+        super().__init__()
+        self.proj, self.chunk, self.broken = nn.Linear(d_model, d_model), chunk, broken
+
+    def zero_state(self, batch, device):
+        return torch.zeros(batch, self.proj.in_features, device=device)
+
+    def forward(self, x, h, context):
+        ys = []
+        for u in self.proj(x[..., 1:] if self.broken else x).split(self.chunk, 1):
+            ys.append(h[:, None] + u.cumsum(1))
+            h = h + u.sum(1)
+        return torch.cat(ys, 1).to(x.dtype), h
+'''
+
+
+@pytest.fixture
+def own(tmp_path, monkeypatch):
+    """The flags that name the mixer above. A few checks and one turn of timing stand for all."""
+    monkeypatch.setattr(check, "CHECKS", ["pieces", "resets", "split_rows"])
+    monkeypatch.setattr(speed, "TURNS", 1)
+    (tmp_path / "running_sum.py").write_text(OWN)
+    return ["--import", str(tmp_path / "running_sum.py"), "--mixer", "running_sum"]
+
+
+def test_a_mixer_on_a_generated_kernel_passes_and_is_timed(capsys):
+    check.main(["--mixer", "gla", "--set", "gate_rank=4", "mixers.gla.key-dim=32"])
+    checks, timing = capsys.readouterr().out.split("\n\n")
+    assert checks.splitlines() == [f"ok      {name}" for name in CHECKS]
+    title, training, decoding = timing.splitlines()
+    assert title.endswith("beside gated_delta:")
+    assert re.fullmatch(r"  training step, .* ms against .* ms: [\d.]+× the time", training)
+    assert re.fullmatch(r"  decoding, a token .* µs against .* µs: [\d.]+× the time", decoding)
+
+
+def test_failures_give_status_1_and_a_loop_over_tokens_is_named(own, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        check.main([*own, "--d-model", "24"])
+    said = capsys.readouterr().out
+    assert "ok      pieces\nFAILED  resets: a document sees past" in said
+    assert "skipped split_rows: context_parallel is not set" in said
+    assert re.search(r"has a Python loop over tokens at running_sum.py:22, which makes \d calls .* @recurrence", said)
+    assert "over chunks at running_sum.py:22" in speed.find_loop(mixer_model("running_sum", chunk=64))
+    assert speed.find_loop(mixer_model("running_sum", chunk=64), is_slow=False) is None
+    assert speed.find_loop(mixer_model("running_sum", chunk=4096)) is None
+
+
+def test_a_mixer_that_crashes_gets_a_line_for_each_check(own, capsys):
+    with pytest.raises(SystemExit, match="1"):
+        check.main([*own, "--set", "broken=true"])
+    said = capsys.readouterr().out
+    assert "FAILED  pieces: RuntimeError at running_sum.py:21: " in said and "can't be timed" in said
+
+
+def test_the_reference_backend_is_not_blamed_on_the_mixer(monkeypatch):
+    monkeypatch.setenv("LONGZOO_BACKEND", "reference")
+    monkeypatch.setattr(speed, "LENGTH", 64)
+    assert "an op runs its reference and not a kernel" in speed.find_loop(mixer_model("slstm"))
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("head_dim", "--set takes KEY=VALUE"),
+        ("mixers.kda.head_dim=8", "KEY is an option of gla"),
+        ("d_model=64", "--d-model 64"),
+        ("name=8", "unexpected keyword argument 'name'"),
+        ("head_dim=5", "heads of 5 channels do not fill"),
+    ],
+)
+def test_a_bad_option(words, complaint, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        check.main(["--mixer", "gla", "--set", words])
+    assert complaint in capsys.readouterr().err
