@@ -32,6 +32,8 @@ class Options(TypedDict, total=False):
     temperature: float
     top_k: int | None
     top_p: float | None
+    min_p: float | None
+    repetition_penalty: float
     seed: int | None
     eos_id: int | Collection[int] | None
     banned_ids: Collection[int]
@@ -63,6 +65,8 @@ def stream(
     temperature: float = 1.0,
     top_k: int | None = None,
     top_p: float | None = None,
+    min_p: float | None = None,
+    repetition_penalty: float = 1.0,
     seed: int | None = None,
     eos_id: int | Collection[int] | None = None,
     banned_ids: Collection[int] = (),
@@ -74,18 +78,25 @@ def stream(
     Prompts continue from `state`, which has a row for each or one for all. They may differ in length and are read
     `slice_length` ids at a time, so one can be a memory map. The model runs as in eval mode. Temperature 0
     is greedy. A row's randomness depends on `seed` and its index alone; without a seed, on torch's global generator.
+    `repetition_penalty` acts on every id of the row's prompt and continuation, but not on those behind `state`.
     Neither `banned_ids` nor the model's `reserved_ids` are ever drawn. A diffusion model denoises the whole
     continuation in `steps` steps before the first id appears.
     """
-    ids_filter = LogitFilter(model, temperature, top_k, top_p, banned_ids)
+    ids_filter = LogitFilter(model, temperature, top_k, top_p, banned_ids, min_p)
     _check_request(model, prompts, max_new_tokens, slice_length, steps, state)
+    if not 0 < repetition_penalty < math.inf:
+        raise ModelError(f"repetition_penalty must be above 0, and is 1 for none, not {repetition_penalty}")
+    if repetition_penalty != 1 and not model.causal:
+        raise ModelError(f"repetition_penalty is for models that generate from left to right, and not a {model.family}")
     if len(prompts) == 0 or max_new_tokens == 0:
         return
     longest = max(map(len, prompts))  # a causal model's caller may stop at any time after that
     require_room(model, len(prompts), longest + (0 if model.causal else max_new_tokens), min(slice_length, longest))
     generators = row_generators(seed, len(prompts))
     if model.causal:
-        columns = _decode(model, prompts, state, max_new_tokens, ids_filter, generators, slice_length)
+        columns = _decode(
+            model, prompts, state, max_new_tokens, ids_filter, repetition_penalty, generators, slice_length
+        )
     else:
         with evaluating(model):
             columns = model.continue_prompts(prompts, max_new_tokens, ids_filter, generators, steps)  # type: ignore[operator]
@@ -198,6 +209,7 @@ class LogitFilter:
         top_k: int | None = None,
         top_p: float | None = None,
         banned_ids: Collection[int] = (),
+        min_p: float | None = None,
     ) -> None:
         if not 0 <= temperature < math.inf:
             raise ModelError(f"temperature must be 0 (greedy) or more, not {temperature}")
@@ -205,6 +217,8 @@ class LogitFilter:
             raise ModelError(f"top_k must be at least 1, not {top_k}")
         if top_p is not None and not 0 < top_p <= 1:
             raise ModelError(f"top_p must be above 0 and at most 1, not {top_p}")
+        if min_p is not None and not 0 <= min_p <= 1:
+            raise ModelError(f"min_p must lie from 0 to 1, not {min_p}")
         banned = sorted({*banned_ids, *model.reserved_ids})
         if banned and not 0 <= banned[0] <= banned[-1] < model.vocab_size:
             raise ModelError(
@@ -212,7 +226,7 @@ class LogitFilter:
             )
         if len(banned) == model.vocab_size:
             raise ModelError("every id is banned, so there is nothing to generate")
-        self.temperature, self.top_k, self.top_p = temperature, top_k, top_p
+        self.temperature, self.top_k, self.top_p, self.min_p = temperature, top_k, top_p, min_p
         self.banned = torch.tensor(banned, dtype=torch.int64, device=next(model.parameters()).device)
 
     def __call__(self, logits: Tensor) -> Tensor:
@@ -237,6 +251,9 @@ class LogitFilter:
             ordered, order = probabilities.sort(descending=True)
             ordered = ordered.masked_fill(ordered.cumsum(-1) - ordered >= self.top_p, 0.0)
             probabilities = probabilities.scatter(-1, order, ordered / ordered.sum(-1, keepdim=True))
+        if self.min_p:
+            probabilities = probabilities * (probabilities >= self.min_p * probabilities.amax(-1, keepdim=True))
+            probabilities = probabilities / probabilities.sum(-1, keepdim=True)
         return probabilities, finite
 
 
@@ -271,6 +288,7 @@ def _decode(
     state: Any,
     count: int,
     ids_filter: LogitFilter,
+    penalty: float,
     generators: Sequence[np.random.Generator],
     slice_length: int,
 ) -> Iterator[list[int]]:
@@ -279,6 +297,7 @@ def _decode(
     logits, state = prefill(model, prompts, slice_length, state)
     decoder = Decoder(model, state, count - 1)
     del state  # the decoder's copy takes its place
+    seen = None if penalty == 1 else _ids_in(prompts, logits.shape[1], slice_length).to(logits.device)
     done, tokens = 0, None
     while done < count:
         ahead = min(count - done, 1 if logits.is_cpu else min(done + 1, READ_AHEAD))
@@ -287,14 +306,28 @@ def _decode(
         with evaluating(model):  # not across the yield, where the caller may be training
             for uniform in uniforms.to(logits.device, non_blocking=True):
                 logits = logits if tokens is None else decoder(tokens)
+                if seen is not None:
+                    logits = logits.float()
+                    logits = torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
                 probabilities, finite = ids_filter.unchecked(logits)
                 tokens = draw(probabilities, uniform) * finite
+                if seen is not None:
+                    seen.scatter_(1, tokens[:, None], True)
                 columns.append(tokens.where(finite, -1))
         for column in torch.stack(columns).tolist():
             if -1 in column:
                 raise ModelError(_NOT_FINITE)
             yield column
         done += ahead
+
+
+def _ids_in(prompts: Prompts, vocab_size: int, slice_length: int) -> Tensor:
+    """(batch, vocabulary): whether each prompt holds each id."""
+    seen = torch.zeros(len(prompts), vocab_size, dtype=torch.bool)
+    for row, prompt in zip(seen, prompts, strict=True):
+        for start in range(0, len(prompt), slice_length):
+            row[as_ids(prompt[start : start + slice_length])] = True
+    return seen
 
 
 def _check_request(

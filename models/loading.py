@@ -1,6 +1,7 @@
 """`load_model`: from a folder, a hub id or a preset name to a model."""
 
 import contextlib
+import dataclasses
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -13,9 +14,11 @@ from torch import Tensor, nn
 from .base import LanguageModel, named_weights
 from .config import override_config
 from .errors import ModelError
-from .formats.folder import GENERATION_CONFIG, TOKENIZER_FILES, WEIGHT_FILES, ModelFolder
+from .formats.folder import GENERATION_CONFIG, WEIGHT_FILES, ModelFolder, read_generation_config, read_json
 from .formats.foreign import import_config
 from .formats.hub import download
+from .formats.peft_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Change
+from .formats.tokenizer_files import TOKENIZER_CONFIG, TOKENIZER_FILES, read_tokenizer_files, with_class_named
 from .limits import require_memory
 from .registry import FAMILIES
 
@@ -36,6 +39,7 @@ class ModelPlan:
         self._blanks = dict(named_weights(self.model))
         self._folder = folder
         self._keys = self._match_keys(folder) if folder else {}
+        self._changes = self._match_changes(folder) if folder else {}
 
     @classmethod
     def fresh(cls, model_class: type[LanguageModel], config: Any) -> Self:
@@ -54,7 +58,7 @@ class ModelPlan:
         for other in tied:
             if not torch.equal(weight, self._folder.tensor(other).to(weight)):
                 raise ModelError(f"{self._folder.path}: the config ties {other} to {key}, but their values differ")
-        return weight
+        return self._changes[name](weight) if name in self._changes else weight
 
     def check_memory(self, dtype: torch.dtype | None = None, device: Device = None) -> None:
         count = sum(blank.numel() for blank in self._blanks.values())
@@ -103,10 +107,34 @@ class ModelPlan:
         with torch.device("meta"):
             return type(self.model)(self.model.config)
 
+    def _names(self) -> dict[str, str]:
+        """Every weight's name, by its stored name and, as in a `state_dict`, by itself. Tied weights keep theirs."""
+        names = [name for name, _ in named_weights(self.model, remove_duplicate=False)]
+        return {self.model.stored_name(name): name for name in names} | {name: name for name in names}
+
+    def _first_names(self) -> dict[str, str]:
+        """For each weight, the name of the first that it is tied to, or else its own."""
+        firsts = {weight: name for name, weight in self._blanks.items()}
+        return {name: firsts[weight] for name, weight in named_weights(self.model, remove_duplicate=False)}
+
+    def _match_changes(self, folder: ModelFolder) -> dict[str, Change]:
+        """An adapter on one of two tied weights leaves the other as it is, so the model is then built untied."""
+        names, firsts, changes = self._names(), self._first_names(), {}
+        for key, change in folder.changes.items():
+            if (stored := self.model.import_name(key)) is not None:
+                if stored not in names and key not in names:
+                    raise ModelError(f"{change.where} is not among the base model's weights")
+                changes[names.get(stored, key)] = change
+        if {firsts[name] for name in changes} & {first for name, first in firsts.items() if name != first}:
+            with torch.device("meta"):
+                self.model = type(self.model)(untied(self.model.config))
+            self._blanks = dict(named_weights(self.model))
+            self._keys = {name: self._keys[firsts[name]] for name in self._blanks}
+        return changes
+
     def _match_keys(self, folder: ModelFolder) -> dict[str, list[str]]:
-        first_names = {weight: name for name, weight in self._blanks.items()}
-        names = {self.model.stored_name(name): first_names[w] for name, w in named_weights(self.model, False)}
-        names |= {name: first_names[w] for name, w in named_weights(self.model, False)}  # as in a `state_dict`
+        firsts = self._first_names()
+        names = {stored: firsts[name] for stored, name in self._names().items()}
         keys: dict[str, list[str]] = {}
         unexpected = []
         for key, shape in folder.shapes.items():
@@ -123,6 +151,12 @@ class ModelPlan:
             faults = [f"{kind} {_some(k)}" for kind, k in (("missing", missing), ("unexpected", unexpected)) if k]
             raise ModelError(f"the weights do not fit the config: {'; '.join(faults)}")
         return keys
+
+
+def untied(config: Any) -> Any:
+    """`config` with a head that is a matrix of its own."""
+    ties: Any = {field.name: False for field in dataclasses.fields(config) if field.name.startswith("tie_")}
+    return dataclasses.replace(config, **ties)
 
 
 class Source(NamedTuple):
@@ -146,7 +180,9 @@ class Source(NamedTuple):
         except ModelError as error:
             raise ModelError(f"{self.name}: {error}") from error
         if self.folder:
-            plan.model.tokenizer_files = self.folder.tokenizer_files
+            files, kind = self.folder.tokenizer_files, self.folder.config.get("model_type")
+            is_retyped = self.folder.family is None and kind not in (None, plan.model.export_config().get("model_type"))
+            plan.model.tokenizer_files = with_class_named(files, self.folder.home) if is_retyped else files
             plan.model.generation_config = self.folder.generation_config
         return plan
 
@@ -205,14 +241,16 @@ def find_source(
         if revision is not None:
             raise ModelError(f"revision is for hub models, and {name} is a {'path' if path.exists() else 'preset'}")
         if path.exists():
-            return _read_source(name, path, weights)
+            return _read_with_adapter(name, path, weights, vet)
         return Source(name, presets[name], presets[name].presets[name])
     if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name):
         raise ModelError(f"{name} is not a folder, a hub id (owner/name) or a preset ({', '.join(presets)})")
-    path = download(name, revision, TOKENIZER_FILES)
+    path = download(name, revision, [*TOKENIZER_FILES, ADAPTER_CONFIG])
     with contextlib.suppress(ModelError):  # a cache that is used offline may have been filled without it
         download(name, path.name, [GENERATION_CONFIG])
     if weights:
+        if (path / ADAPTER_CONFIG).is_file():
+            download(name, path.name, ADAPTER_WEIGHTS)
         if (path / "config.json").is_file():
             vet(_read_source(name, path / "config.json", weights=False))
         # Pickles are fetched only from a repository that has no safetensors.
@@ -220,7 +258,42 @@ def find_source(
             download(name, path.name, [pattern])
             if any((path / file).is_file() for file in WEIGHT_FILES):
                 break
-    return _read_source(name, path, weights)
+    return _read_with_adapter(name, path, weights, vet)
+
+
+def _read_with_adapter(name: str, path: Path, weights: bool, vet: Callable[[Source], object]) -> Source:
+    """A peft adapter applies to the weights beside it or, if there are none, to the base model that it names."""
+    home = path.parent if path.name in (ADAPTER_CONFIG, *ADAPTER_WEIGHTS) else path
+    if not (home / ADAPTER_CONFIG).is_file():
+        return _read_source(name, path, weights)
+    if (home / "config.json").is_file() and (not weights or any((home / file).is_file() for file in WEIGHT_FILES)):
+        source = _read_source(name, home, weights)
+    else:
+        source = _find_base(name, home, weights, vet)
+    if weights and source.folder:
+        source.folder.adapt(home)
+    return source
+
+
+def _find_base(name: str, adapter: Path, weights: bool, vet: Callable[[Source], object]) -> Source:
+    """With the tokenizer and the generation config that were saved beside the adapter, if any were."""
+    config = read_json(adapter / ADAPTER_CONFIG)
+    base, remedy = (
+        str(config.get("base_model_name_or_path") or ""),
+        f"set base_model_name_or_path in its {ADAPTER_CONFIG}",
+    )
+    if not base or (Path(base).expanduser() / ADAPTER_CONFIG).is_file():
+        raise ModelError(f"{name} is a peft adapter that names no base model, or only an adapter; {remedy}")
+    try:
+        source = find_source(base, weights, None if Path(base).expanduser().exists() else config.get("revision"), vet)
+    except ModelError as error:
+        raise ModelError(f"{name} is a peft adapter whose base model does not load ({error}); {remedy}") from error
+    if (folder := source.folder) is None or folder.changes:
+        raise ModelError(f"{name} is a peft adapter whose base, {base}, is not a plain trained model; {remedy}")
+    files = read_tokenizer_files(adapter)
+    folder.tokenizer_files = files if TOKENIZER_CONFIG in files else folder.tokenizer_files | files
+    folder.generation_config = read_generation_config(adapter) or folder.generation_config
+    return source._replace(name=name)
 
 
 def _read_source(name: str, path: Path, weights: bool) -> Source:

@@ -1,6 +1,5 @@
 """LoRA (Hu et al. 2021): a frozen linear layer W gains a trained term, scale·B·A, of low rank."""
 
-import dataclasses
 import difflib
 from collections.abc import Callable, Collection, Mapping, Sequence
 from types import MethodType
@@ -12,7 +11,7 @@ from ..kernels.linear import linear
 from .base import LanguageModel, named_weights
 from .errors import ModelError
 from .formats.checkpoint import StoredAdapter
-from .loading import ModelPlan
+from .loading import ModelPlan, untied
 
 
 class Adapter(NamedTuple):
@@ -57,8 +56,7 @@ class AdaptedPlan(ModelPlan):
             layer.lora_scale, layer.forward = scale, MethodType(_adapted, layer)
         if any(name != adapter.weight for name, adapter in stored_adapters(model).items()):
             # A frozen head can go on sharing the embeddings. Once merged it is a matrix of its own.
-            ties: Any = {field.name: False for field in dataclasses.fields(model.config) if field.name[:4] == "tie_"}
-            model.config = dataclasses.replace(model.config, **ties)
+            model.config = untied(model.config)
         return model
 
 

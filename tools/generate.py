@@ -4,7 +4,6 @@ python tools/generate.py --model runs/amber-demo --prompt "def main("
 python tools/generate.py --model runs/d3pm-demo --prompt "def " --suffix "(self):" --html steps.html
 """
 
-import codecs
 import itertools
 import json
 import sys
@@ -12,6 +11,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,9 +25,17 @@ from longzoo.train.papers.d3pm.pages import denoising_page
 from longzoo.utils.cli import flag, parse, require_at_least, require_between, script
 from longzoo.utils.data.text import as_document, read_text
 from longzoo.utils.errors import UserError
-from longzoo.utils.generation import encode_prompt
-from longzoo.utils.inference import Dtype, banned_ids, open_model, require_extension
-from longzoo.utils.text import printable
+from longzoo.utils.generation import Reply, encode_prompt, extend
+from longzoo.utils.inference import (
+    SAMPLING,
+    Dtype,
+    banned_ids,
+    open_model,
+    require_extension,
+    sampling_options,
+    stop_strings,
+)
+from longzoo.utils.text import encodable, printable
 from longzoo.utils.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
@@ -47,16 +55,20 @@ class Settings:
     """Continuations of each prompt."""
     max_new_tokens: int | None = None
     """Default: 256, or for a diffusion model what is left of the length that it was trained at."""
-    temperature: float = 1.0
-    """0 is greedy."""
+    temperature: float | None = None
+    """0 is greedy. Default: as in the model's generation_config.json, like the next four, or else 1."""
     top_k: int | None = None
     """Draw from this many of the likeliest tokens."""
     top_p: float | None = None
     """Draw from the fewest tokens whose probabilities reach this sum."""
+    min_p: float | None = None
+    """Draw from the tokens that are at least this share as likely as the likeliest."""
+    repetition_penalty: float | None = None
+    """Above 1, make tokens that the text already holds less likely."""
     seed: int | None = None
     """The same seed gives the same text. Default: a new one each time."""
     ignore_eos: bool = False
-    """Go on past the end token."""
+    """Go on past the end token and the model's stop strings."""
     slice_length: int = 4096
     """Tokens of a prompt that the model reads at once."""
     steps: int | None = None
@@ -112,6 +124,10 @@ def _encode_file(path: Path, tokenizer: Tokenizer, head: list[int]) -> Tokens:
         return np.memmap(file, dtype, "r")
 
 
+def sampling(settings: Settings, model: LanguageModel) -> dict[str, Any]:
+    return sampling_options(model, {name: value for name in SAMPLING if (value := getattr(settings, name)) is not None})
+
+
 def continue_left_to_right(
     settings: Settings, model: LanguageModel, tokenizer: Tokenizer, prompts: Sequence[Prompt]
 ) -> Iterator[list[int | None]]:
@@ -125,19 +141,22 @@ def continue_left_to_right(
         model,
         [prompt.ids for prompt in prompts],
         min(256, room) if settings.max_new_tokens is None else settings.max_new_tokens,
-        temperature=settings.temperature,
-        top_k=settings.top_k,
-        top_p=settings.top_p,
         seed=settings.seed,
         eos_id=None if settings.ignore_eos else tokenizer.end_ids,
         banned_ids=banned_ids(tokenizer, model),
         slice_length=settings.slice_length,
+        **sampling(settings, model),
     )
 
 
 def fill_by_diffusion(
     settings: Settings, model: D3PM, tokenizer: Tokenizer, prompts: Sequence[Prompt]
 ) -> Iterator[list[int | None]]:
+    options = sampling(settings, model)
+    if options.pop("repetition_penalty", 1) != 1:
+        raise UserError(
+            f"--repetition-penalty is for models that generate from left to right, and not a {model.family}"
+        )
     suffix, trained = tokenizer.encode(_readable(settings.suffix or "", tokenizer)), model.config.seq_length
     known = max(len(prompt.ids) for prompt in prompts) + len(suffix)
     gap = trained - known if settings.max_new_tokens is None else settings.max_new_tokens
@@ -152,7 +171,7 @@ def fill_by_diffusion(
     require_room(model, len(prompts), known + gap)
     steps = len(model.process.grid(settings.steps)) - 1
     stride = settings.stride or -(-steps // 50)
-    ids_filter = LogitFilter(model, settings.temperature, settings.top_k, settings.top_p, banned_ids(tokenizer, model))
+    ids_filter = LogitFilter(model, banned_ids=banned_ids(tokenizer, model), **options)
     templates = [Template(prompt.ids, gap, suffix) for prompt in prompts]
     chain = denoise(model, templates, row_generators(settings.seed, len(prompts)), steps, ids_filter)
     frames = [frame for step, frame in enumerate(chain) if step % stride == 0 or step == steps]
@@ -163,41 +182,26 @@ def fill_by_diffusion(
         yield [row[len(prompt.ids) + position] for row, prompt in zip(frames[-1][1], prompts, strict=True)]
 
 
-def show(
-    columns: Iterator[list[int | None]], prompts: Sequence[Prompt], tokenizer: Tokenizer, suffix: str
-) -> list[list[int]]:
-    """Print the first row as it grows and the others at the end. Returns every row's new ids."""
+def show(columns: Iterator[list[int | None]], prompts: Sequence[Prompt], replies: Sequence[Reply], suffix: str) -> None:
+    """Fill `replies` from `columns`. Print the first as it grows and the others at the end."""
 
     def write(text: str) -> None:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(printable(text).encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
+        print(encodable(printable(text)), end="", flush=True)
 
     def opening(row: int) -> str:
         return (f"--- {row + 1} of {len(prompts)} ---\n" if len(prompts) > 1 else "") + prompts[row].shown
 
-    rows: list[list[int]] = [[] for _ in prompts]
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")  # holds back half a character
     unwritten = opening(0)  # until the request has proved valid
-    for column in columns:
-        for row, token in zip(rows, column, strict=True):
-            if token is not None:
-                row.append(token)
-        if column[0] is not None:
-            write(unwritten + decoder.decode(tokenizer.to_bytes([column[0]])))
-            unwritten = ""
-    write(unwritten + decoder.decode(b"", final=True) + suffix + "\n")
-    for index in range(1, len(rows)):
-        write(opening(index) + _text(rows[index], tokenizer) + suffix + "\n")
-    return rows
+    for new in extend(replies, columns):
+        write(unwritten + new[0])
+        unwritten = ""
+    write(suffix + "\n")
+    for index in range(1, len(replies)):
+        write(opening(index) + replies[index].text + suffix + "\n")
 
 
-def _text(ids: Sequence[int], tokenizer: Tokenizer) -> str:
-    """Unlike `decode`, this keeps the space before a continuation's first word."""
-    return tokenizer.to_bytes(ids).decode(errors="replace")
-
-
-def write_samples(file: Path, rows: Sequence[list[int]], tokenizer: Tokenizer) -> None:
-    records = [{"format_version": FORMAT_VERSION, "text": _text(ids, tokenizer), "ids": ids} for ids in rows]
+def write_samples(file: Path, replies: Sequence[Reply]) -> None:
+    records = [{"format_version": FORMAT_VERSION, "text": reply.text, "ids": reply.ids} for reply in replies]
     match file.suffix.lower():
         case ".json":
             write_json(file, records)
@@ -227,9 +231,10 @@ def main(argv: Sequence[str] | None = None) -> None:
         columns = fill_by_diffusion(settings, model, tokenizer, prompts)
     else:
         columns = continue_left_to_right(settings, model, tokenizer, prompts)
-    rows = show(columns, prompts, tokenizer, settings.suffix or "")
+    replies = [Reply(tokenizer, () if settings.ignore_eos else stop_strings(model)) for _ in prompts]
+    show(columns, prompts, replies, settings.suffix or "")
     if settings.output_file:
-        write_samples(settings.output_file, rows, tokenizer)
+        write_samples(settings.output_file, replies)
 
 
 if __name__ == "__main__":

@@ -10,11 +10,12 @@ from pathlib import Path
 from longzoo.eval.chunks.files import chunks_home, find_chunk_files, read_manifest
 from longzoo.train.papers.amber.mixing import check_chunk, plan_share, refuse_used_folder, write_chunks
 from longzoo.utils.cli import flag, parse, require_at_least, script
-from longzoo.utils.data import DataSettings, load_corpora, write_store
+from longzoo.utils.data import Corpus, DataSettings, load_corpora, write_store
 from longzoo.utils.data.loading import corpus_of, make_encoder, name_of, progress_bar, repeats
+from longzoo.utils.data.preview import preview
 from longzoo.utils.data.sources import File, Finder, short_names
 from longzoo.utils.errors import UserError
-from longzoo.utils.text import printable
+from longzoo.utils.text import encodable, printable
 from longzoo.utils.tokenizer import Tokenizer, load_tokenizer
 
 AMBER_LENGTH = 2048
@@ -46,19 +47,30 @@ class Settings(DataSettings):
     """Decides which rows are held out."""
     check: bool = False
     """Report the bad lines and the mix of the chunks in --data."""
+    show: int | None = None
+    """Also print this many of the first rows as the model will get them, with the learned part marked."""
 
 
 def say(message: str) -> None:
-    print(printable(message))
+    print(encodable(printable(message)))
 
 
 def convert(settings: Settings, tokenizer: Tokenizer | None) -> None:
     if settings.output_dir:
-        say(write_store(settings, tokenizer, settings.output_dir, vocab_size=settings.vocab_size).description)
+        corpus = write_store(settings, tokenizer, settings.output_dir, vocab_size=settings.vocab_size)
+        show(corpus, tokenizer, settings.show)
+        say(corpus.description)
         return
-    for corpus in load_corpora(settings, tokenizer, vocab_size=settings.vocab_size):
+    corpora = load_corpora(settings, tokenizer, vocab_size=settings.vocab_size)
+    show(corpora[0].whole(), tokenizer, settings.show)  # the held-out part may begin within the first rows
+    for corpus in corpora:
         say(corpus.description)
     say("Cached: a script with the same --data and tokenizer starts at once")
+
+
+def show(corpus: Corpus, tokenizer: Tokenizer | None, rows: int | None) -> None:
+    for index in range(min(rows or 0, corpus.document_count)):
+        say(preview(corpus, index, tokenizer))
 
 
 def deal(settings: Settings, tokenizer: Tokenizer | None, chunks: int) -> None:
@@ -137,9 +149,9 @@ def refuse_idle_flags(settings: Settings) -> None:
     dealing, validating = ("n_chunks", "source_names", "valid_rows"), ("valid_data", "valid_split")
     idle: Sequence[str]
     if settings.check:
-        job, idle = "with --check", (*dealing, "output_dir")
+        job, idle = "with --check", (*dealing, "output_dir", "show")
     elif settings.n_chunks:
-        job, idle = "with --n-chunks, which holds out rows of --data", validating
+        job, idle = "with --n-chunks, which holds out rows of --data", (*validating, "show")
     elif settings.output_dir and (settings.valid_data or settings.valid_split):
         job, idle = "with --output-dir; prepare a second store from the validation data", validating
     else:
@@ -152,7 +164,7 @@ def refuse_idle_flags(settings: Settings) -> None:
 @script
 def main(argv: Sequence[str] | None = None) -> None:
     settings = parse(Settings, argv, aliases={"chunks": "n_chunks"})
-    require_at_least(settings, 1, "n_chunks", "seq_length", "vocab_size", "num_proc")
+    require_at_least(settings, 1, "n_chunks", "seq_length", "vocab_size", "num_proc", "show")
     require_at_least(settings, 0, "valid_rows", "seed")
     refuse_idle_flags(settings)
     if settings.check:

@@ -1,14 +1,17 @@
 """`longzoo.generate`: `models.generation` for text as well as ids."""
 
-from collections.abc import Mapping, Sequence
+import codecs
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, overload
 
 from ..models import generation
 from ..models.base import LanguageModel
 from ..models.generation import Prompts
-from .data.chat import Chat, as_messages
+from .data.chat import Chat
+from .data.conversation import make_conversation
 from .errors import UserError
-from .inference import banned_ids, text_tokenizer
+from .inference import banned_ids, sampling_options, stop_strings, text_tokenizer
 from .tokenizer import Tokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
@@ -28,35 +31,93 @@ def generate(
     max_new_tokens: int = 128,
     *,
     tokenizer: Tokenizer | str | None = None,
+    tools: Sequence[Mapping[str, Any]] | None = None,
     **options: Any,
 ) -> Any:
     """What follows each prompt: ids after ids, and text after a string or a list of chat messages.
 
-    One text gives one string. Text ends at the model's end token unless `eos_id` says otherwise. The options are
-    those of `models.generation.stream`.
+    One text gives one string. Text ends at the model's end token, or at the end of its turn, unless `eos_id` says
+    otherwise. The options are those of `models.generation.stream`, with the model's own sampling settings as defaults.
     """
     if _is_text(prompts):
-        return generate(model, [prompts], max_new_tokens, tokenizer=tokenizer, **options)[0]
+        return generate(model, [prompts], max_new_tokens, tokenizer=tokenizer, tools=tools, **options)[0]
     texts = [_is_text(prompt) for prompt in prompts] if isinstance(prompts, Sequence) else []
+    options = sampling_options(model, options)
+    if tools and (not all(texts) or any(isinstance(prompt, str) for prompt in prompts)):
+        raise UserError("tools are shown by the chat template, so give each prompt as a list of messages")
     if not any(texts):
         return generation.generate(model, prompts, max_new_tokens, **options)
     if not all(texts):
         raise UserError("prompts must be all text or all token ids")
-    own = text_tokenizer(model, tokenizer)
-    rows = [encode_prompt(prompt, own, model, continues=options.get("state") is not None) for prompt in prompts]
-    defaults: Any = {"eos_id": own.end_ids, "banned_ids": banned_ids(own, model)}
-    new = generation.generate(model, rows, max_new_tokens, **(defaults | options))
-    return [own.to_bytes(ids).decode(errors="replace") for ids in new]  # `decode` would drop a first space
+    own, continues = text_tokenizer(model, tokenizer), options.get("state") is not None
+    rows = [encode_prompt(prompt, own, model, continues, tools) for prompt in prompts]
+    ends, stops = own.end_ids, stop_strings(model)
+    if not any(isinstance(prompt, str) for prompt in prompts):
+        with contextlib.suppress(ValueError):  # a template may write prompts only, and show no answer's end
+            end_ids, end_texts = Chat(own.chat_templates, own).turn_ends()
+            ends, stops = ends + end_ids, stops + end_texts
+    replies = [Reply(own, () if "eos_id" in options else stops) for _ in rows]
+    options = {"eos_id": ends, "banned_ids": banned_ids(own, model) - {*ends}} | options
+    if options["eos_id"] is None:
+        generation.require_room(model, len(rows), max_new_tokens)
+    for _ in extend(replies, generation.stream(model, rows, max_new_tokens, **options)):
+        pass
+    return [reply.text for reply in replies]
+
+
+class Reply:
+    """A continuation that grows by tokens and ends before any of the texts in `stops`.
+
+    Unlike `Tokenizer.decode`, it keeps the space before the first word.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, stops: Iterable[str] = ()) -> None:
+        self.ids: list[int] = []
+        self.has_ended = False
+        self._tokenizer, self._stops = tokenizer, [stop for stop in stops if stop]
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")  # holds back half a character
+        self._settled: list[str] = []
+        self._held = ""  # may turn out to be the beginning of a stop
+
+    @property
+    def text(self) -> str:
+        return "".join(self._settled)
+
+    def add(self, token: int | None) -> str:
+        """Take the next id, or None at the end, and return the text that this settles."""
+        if self.has_ended:
+            return ""
+        new = [] if token is None else [token]
+        self.ids += new
+        text = self._held + self._decoder.decode(self._tokenizer.to_bytes(new), final=token is None)
+        places = [text.index(stop) for stop in self._stops if stop in text]
+        self.has_ended = token is None or bool(places)
+        if not self.has_ended:
+            places = [at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)]
+        cut = min(places, default=len(text))
+        self._settled.append(text[:cut])
+        self._held = text[cut:]
+        return text[:cut]
+
+
+def extend(replies: Sequence[Reply], columns: Iterable[Sequence[int | None]]) -> Iterator[list[str]]:
+    """Give each reply its ids until all have ended. Yields the new text of each, step by step."""
+    for column in columns:
+        yield [reply.add(token) for reply, token in zip(replies, column, strict=True)]
+        if all(reply.has_ended for reply in replies):
+            return
+    yield [reply.add(None) for reply in replies]
 
 
 def encode_prompt(
-    prompt: str | Conversation, tokenizer: Tokenizer, model: LanguageModel, continues: bool = False
+    prompt: str | Conversation, tokenizer: Tokenizer, model: LanguageModel, continues: bool = False, tools: Any = None
 ) -> list[int]:
     """With the start token that the model expects, unless the prompt `continues` a state."""
     if not isinstance(prompt, str):
-        if tokenizer.chat_template is None:
+        if not tokenizer.chat_templates:
             raise UserError("this model's tokenizer has no chat template, so give the prompt as a string")
-        return tokenizer.encode(Chat(tokenizer.chat_template, tokenizer).prompt(as_messages(list(prompt))))
+        conversation = make_conversation(prompt, tools=tools)
+        return tokenizer.encode(Chat(tokenizer.chat_templates, tokenizer).prompt(conversation))
     ids = tokenizer.encode(prompt)
     if continues or not model.causal:
         return ids

@@ -1,5 +1,6 @@
 """What the scripts that use a trained model share."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -7,14 +8,16 @@ import torch
 
 from ..models.base import LanguageModel
 from ..models.formats.folder import read_json
+from ..models.formats.tokenizer_files import with_templates
 from ..models.loading import ModelPlan, plan_loading
 from .cli import flag
 from .data import Corpus
-from .data.chat import Chat, choose_template
+from .data.chat import Chat, choose_templates
 from .errors import UserError
-from .tokenizer import CHAT_TEMPLATE, START_KEY, ByteTokenizer, Tokenizer, choose_tokenizer, own_tokenizer
+from .tokenizer import START_KEY, ByteTokenizer, Tokenizer, choose_tokenizer, own_tokenizer
 
 Dtype = Literal["float32", "bfloat16"]
+SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def training_settings(folder: Path) -> dict[str, Any]:
@@ -109,18 +112,45 @@ def name_special_tokens(model: LanguageModel, tokenizer: Tokenizer, learnt_from:
         model.generation_config = model.generation_config | ids
 
 
-def keep_chat_template(model: LanguageModel, tokenizer: Tokenizer, name: str | None) -> None:
-    """Have `model` save the template that it is trained with, and stop generating where that ends a turn."""
-    if not (template := choose_template(name, tokenizer)) or not tokenizer.reads_text:
+def keep_chat_template(model: LanguageModel, tokenizer: Tokenizer, name: str | None, data: Corpus | None) -> None:
+    """Have `model` save the templates that it is trained with and, unless its `data` is plain text, end its turns."""
+    if not (templates := choose_templates(name, tokenizer)) or not tokenizer.reads_text:
         return
-    if name or tokenizer.is_bytes:  # else it is among the tokenizer's own files
-        model.tokenizer_files = model.tokenizer_files | {CHAT_TEMPLATE: template.encode()}
+    model.tokenizer_files = with_templates(model.tokenizer_files, templates)
+    if not name and (data is None or data.is_text):
+        return
     try:
-        ends = tokenizer.encode(Chat(template, tokenizer).closing.strip())[:1] if name else []
+        ids, texts = Chat(templates, tokenizer).turn_ends()
     except ValueError as error:
-        raise UserError(f"--chat-template {name}: {error}") from None
-    if {*ends} & {*tokenizer.special_tokens.values()} - {*tokenizer.end_ids}:
-        model.generation_config = model.generation_config | {"eos_token_id": [*tokenizer.end_ids, *ends]}
+        if name:
+            raise UserError(f"--chat-template {name}: {error}") from None
+        return  # no conversation was read with this template, or it would have been refused
+    if ids:
+        model.generation_config = model.generation_config | {"eos_token_id": [*tokenizer.end_ids, *ids]}
+    if texts:
+        stops = list(dict.fromkeys([*stop_strings(model), *texts]))
+        ends = {"eos_token_id": tokenizer.end_ids} if tokenizer.end_ids else {}  # transformers then reads no other file
+        model.generation_config = ends | model.generation_config | {"stop_strings": stops}
+
+
+def stop_strings(model: LanguageModel) -> list[str]:
+    """The texts at which the model's generation config ends a continuation."""
+    stops = model.generation_config.get("stop_strings") or []
+    return [stops] if isinstance(stops, str) else list(stops)
+
+
+def sampling_options(model: LanguageModel, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The `given` options of `models.generation.stream`, and the model's own sampling settings for the others."""
+    config = model.generation_config
+    own = {name: config[name] for name in SAMPLING if config.get(name) is not None}
+    for name, value in own.items():
+        if type(value) not in ((int,) if name == "top_k" else (int, float)):
+            raise UserError(f"{name} is {value!r} in the model's generation_config.json; make it a number")
+    if own.get("top_k", 1) < 1:  # which turns it off in other programs
+        del own["top_k"]
+    if config.get("do_sample") is False and not any(given.get(name) for name in ("top_k", "top_p", "min_p")):
+        own["temperature"] = 0.0
+    return own | dict(given)
 
 
 def banned_ids(tokenizer: Tokenizer, model: LanguageModel) -> set[int]:

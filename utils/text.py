@@ -1,6 +1,7 @@
 """Keeping users' and models' text inert in terminals and spreadsheets."""
 
 import re
+import sys
 
 # Control characters but tab and newline, lone surrogates, and the marks that reorder a line.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
@@ -9,6 +10,12 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u20
 def printable(text: str) -> str:
     """`text` with whatever a terminal would act on written as an escape."""
     return _UNSAFE.sub(lambda match: match.group().encode("unicode_escape").decode(), text)
+
+
+def encodable(text: str) -> str:
+    """`text` with whatever the standard output's encoding lacks written as an escape."""
+    encoding = sys.stdout.encoding or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def csv_cell(text: str) -> str:

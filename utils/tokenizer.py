@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from ..models.errors import ModelError
 from ..models.formats.hub import download, fetch_once
+from ..models.formats.tokenizer_files import read_tokenizer_files, templates_in, with_templates
 from .errors import UserError
 
 if TYPE_CHECKING:
@@ -27,8 +28,8 @@ if TYPE_CHECKING:
 __all__ = ["ByteTokenizer", "Tokenizer", "check_fits", "choose_tokenizer", "load_tokenizer", "tokenizer_of"]
 
 START_KEY = "longzoo_start_token_id"  # in generation_config.json: what came before a document in training
-CHAT_TEMPLATE = "chat_template.jinja"
-_NEOX, _NEOX_IDS = "EleutherAI/gpt-neox-20b", 50277  # state-spaces' checkpoints use this tokenizer, but ship none
+# state-spaces' checkpoints ship no tokenizer. By the size of their vocabulary: Mamba's and Mamba-2's, and Mamba-3's.
+_USUAL = {50277: "EleutherAI/gpt-neox-20b", 128256: "meta-llama/Llama-3.1-8B"}
 _BYTES_KEY = "longzoo_bytes"  # in tokenizer_config.json: lets us read a byte tokenizer without transformers
 _PIECE = 1 << 16  # characters tokenized at once; the library needs about 100 bytes of memory for each
 _LONGEST_WORD = 1 << 22
@@ -36,6 +37,8 @@ _CONTEXT = 256
 _WORD_END = re.compile(r"(?<=[^\W_])\W")
 _NO_TOKENIZER = 'the model comes without a tokenizer; name one with --tokenizer ("bytes", a folder or a hub id)'
 _PROBE = "The 12345 quick  foxes don't\n\n\tjump: x_y=f(z)! Ünï\u0301code 字 🙂 "
+# Scripts whose vowels are combining marks, where tokenizers with one vocabulary may still end words differently.
+_SCRIPTS = "नमस्ते दुनिया, สวัสดีชาวโลก مَرْحَبًا வணக்கம் 日本語のテキスト Привет I'LL 1234567 camelCase\r\n"
 
 
 class Tokenizer(ABC):
@@ -49,11 +52,16 @@ class Tokenizer(ABC):
     reads_text: bool = True
     unk_id: int | None = None
     special_tokens: Mapping[str, int] = {}  # those that a text can spell
-    chat_template: str | None = None
+    knows_offsets: bool = False  # whether `measure_piece` is exact
+    chat_templates: Mapping[str, str] = {}  # by name
     named_tokens: Mapping[str, str] = {}  # what a template may use, such as eos_token
     # What `for_model` learns
     _trained_start: int | None = None
     _other_ends: tuple[int, ...] = ()
+
+    @property
+    def chat_template(self) -> str | None:
+        return self.chat_templates.get("default")
 
     @property
     def start_id(self) -> int | None:
@@ -81,8 +89,7 @@ class Tokenizer(ABC):
             elif named not in defaults or (model.tokenizer_files and named in markers):
                 ends.append(named)
         fitted = copy.copy(self)
-        if template := model.tokenizer_files.get(CHAT_TEMPLATE):
-            fitted.chat_template = template.decode()
+        fitted.chat_templates = templates_in(model.tokenizer_files) or self.chat_templates
         fitted._trained_start = model.generation_config.get(START_KEY)
         fitted._other_ends = tuple(i for i in ends if isinstance(i, int) and 0 <= i < model.vocab_size)
         return fitted
@@ -91,6 +98,15 @@ class Tokenizer(ABC):
     @abstractmethod
     def fingerprint(self) -> str:
         """Equal for tokenizers that give text the same ids."""
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """What stored data records of the tokenizer that made it: its name, and the parts of its fingerprint."""
+        return {"name": self.name, **dict(zip(("fingerprint", "splitting"), self.fingerprint.split("-"), strict=False))}
+
+    def matches(self, identity: Mapping[str, str]) -> bool:
+        """Whether this is the tokenizer that stored data records, as far as that record goes."""
+        return all(identity.get(key, own) == own for key, own in self.identity.items() if key != "name")
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -117,6 +133,13 @@ class Tokenizer(ABC):
     def to_bytes(self, ids: Iterable[int]) -> bytes:
         spellings = self._spellings
         return b"".join(spellings[i] for i in map(int, ids) if 0 <= i < self.vocab_size)
+
+    def spell(self, ids: Iterable[int]) -> str:
+        """The text of `ids` with its special tokens written out."""
+        names = {index: token for token, index in self.special_tokens.items()}
+        names.setdefault(-1 if self.eos_id is None else self.eos_id, "<eos>")
+        spelt = (self.to_bytes([i]) or names.get(i, f"<{i}>").encode() for i in map(int, ids))
+        return b"".join(spelt).decode(errors="replace")
 
     def measure_piece(self, context: str, piece: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """`encode_piece`, and how many of the piece's own bytes each id covers, as far as that can be told."""
@@ -162,6 +185,8 @@ class Tokenizer(ABC):
 class ByteTokenizer(Tokenizer):
     """Ids 0 to 255 are the bytes of UTF-8 text."""
 
+    knows_offsets = True
+
     def __init__(self, eos_id: int | None = 256, bos_id: int | None = None, pad_id: int | None = None) -> None:
         self.name, self.is_bytes, self.adds_bos = "bytes", True, bos_id is not None
         self.eos_id, self.bos_id, self.pad_id = eos_id, bos_id, pad_id
@@ -185,6 +210,10 @@ class ByteTokenizer(Tokenizer):
 
     def encode_piece(self, context: str, piece: str) -> NDArray[np.int64]:
         return np.frombuffer(piece.encode(errors="surrogateescape"), dtype=np.uint8).astype(np.int64)
+
+    def measure_piece(self, context: str, piece: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        ids = self.encode_piece(context, piece)
+        return ids, np.ones_like(ids)
 
     def cut(self, parts: Iterable[str]) -> Iterator[tuple[str, str]]:
         return (("", part) for part in parts if part)
@@ -223,7 +252,8 @@ class ByteTokenizer(Tokenizer):
             **{f"{role}_token": tokens[index] for role, index in self._specials.items()},
             _BYTES_KEY: {"version": 1, "eos_id": self.eos_id, "bos_id": self.bos_id, "pad_id": self.pad_id},
         }
-        return {"tokenizer.json": json.dumps(pipeline).encode(), "tokenizer_config.json": json.dumps(config).encode()}
+        files = {"tokenizer.json": json.dumps(pipeline).encode(), "tokenizer_config.json": json.dumps(config).encode()}
+        return with_templates(files, self.chat_templates)
 
 
 class _HuggingFaceTokenizer(Tokenizer):
@@ -246,13 +276,17 @@ class _HuggingFaceTokenizer(Tokenizer):
         self.unk_id = self._inner.unk_token_id
         self.special_tokens = {token: index for token, index in self._vocab.items() if index in self._special_ids}
         template, self.named_tokens = self._inner.chat_template, self._inner.special_tokens_map
-        self.chat_template = template.get("default") if isinstance(template, dict) else template
+        self.chat_templates = {"default": template} if isinstance(template, str) else template or {}
+        self.knows_offsets = self._inner.is_fast
         self.adds_bos = self._inner.encode("a")[:1] == [self.bos_id]
 
     @functools.cached_property
     def fingerprint(self) -> str:
         # Behaviour, not files: those change with every release of transformers.
-        return hashlib.sha256(json.dumps([sorted(self._vocab.items()), self.encode(_PROBE)]).encode()).hexdigest()[:32]
+        vocabulary = [sorted(self._vocab.items()), self.encode(_PROBE)]
+        words = self._inner(_SCRIPTS, add_special_tokens=False, verbose=False).word_ids() if self.knows_offsets else []
+        splitting = [self.encode(_SCRIPTS), words]
+        return "-".join(hashlib.sha256(json.dumps(part).encode()).hexdigest()[:32] for part in (vocabulary, splitting))
 
     @functools.cached_property
     def _spellings(self) -> list[bytes]:
@@ -284,7 +318,7 @@ class _HuggingFaceTokenizer(Tokenizer):
         return list(self._inner.encode(text, add_special_tokens=False, verbose=False))
 
     def measure_piece(self, context: str, piece: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        if not self._inner.is_fast:  # which alone knows offsets
+        if not self.knows_offsets:
             return super().measure_piece(context, piece)
         skipped = len(self.encode(context)) if context else 0
         found = self._inner(context + piece, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
@@ -299,7 +333,7 @@ class _HuggingFaceTokenizer(Tokenizer):
         return str(self._inner.decode(known, clean_up_tokenization_spaces=False))
 
     def files(self) -> dict[str, bytes]:
-        return dict(self._files)
+        return with_templates(self._files, self.chat_templates)
 
     @functools.cached_property
     def _files(self) -> dict[str, bytes]:
@@ -330,6 +364,9 @@ class IdsOnly(Tokenizer):
     def decode(self, ids: Iterable[int], keep: Collection[int] = ()) -> str:
         return " ".join(str(int(i)) for i in ids)
 
+    def spell(self, ids: Iterable[int]) -> str:
+        return self.decode(ids)
+
     def files(self) -> dict[str, bytes]:
         return {}
 
@@ -348,6 +385,8 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
         path = max(path.glob("checkpoints/step-*"), default=path)
     config = path / "tokenizer_config.json"
     found = _byte_tokenizer(config.read_bytes(), str(config)) if config.is_file() else None
+    if found:
+        found.chat_templates = templates_in(read_tokenizer_files(path))
     return found or _HuggingFaceTokenizer(str(path), name)
 
 
@@ -375,12 +414,12 @@ def choose_tokenizer(name: str | None, model: "LanguageModel") -> Tokenizer:
 
 
 def _usual_tokenizer(model: "LanguageModel") -> Tokenizer:
-    if not hasattr(model, "to_state_spaces") or model.config.vocab_size != _NEOX_IDS:
+    if not hasattr(model, "to_state_spaces") or not (name := _USUAL.get(model.config.vocab_size)):
         return IdsOnly(model.vocab_size)
     try:
-        return load_tokenizer(_NEOX)
+        return load_tokenizer(name)
     except UserError:  # which token ids can do without
-        return IdsOnly(model.vocab_size, f"{_NO_TOKENIZER}. Its usual one, {_NEOX}, could not be fetched")
+        return IdsOnly(model.vocab_size, f"{_NO_TOKENIZER}. Its usual one, {name}, could not be fetched")
 
 
 def check_fits(tokenizer: Tokenizer, model: "LanguageModel") -> None:
@@ -420,7 +459,8 @@ def _from_files(files: Mapping[str, bytes], model_type: str | None) -> Tokenizer
 def _hugging_face_from_files(files: tuple[tuple[str, bytes], ...], model_type: str | None) -> Tokenizer:
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files:
-            Path(folder, Path(name).name).write_bytes(content)
+            (file := Path(folder, name)).parent.mkdir(exist_ok=True)
+            file.write_bytes(content)
         if model_type:  # transformers chooses the tokenizer's class by it
             Path(folder, "config.json").write_text(json.dumps({"model_type": model_type}))
         return _HuggingFaceTokenizer(folder, "saved with the model")

@@ -115,7 +115,7 @@ def trace(
                 and memories(mixer.blank_state, mixer)
             ):
                 hooks.enter_context(mixer.register_forward_pre_hook(lambda _, args, at=index: inputs[at].append(args)))
-        output = model(ids, state, last_only=True, **options) if model.causal else model(ids, **options)
+        output = model(ids, state=state, last_only=True, **options) if model.causal else model(ids, **options)
         hooks.close()
         layers = [
             LayerTrace(

@@ -17,6 +17,8 @@ from torch import Tensor
 from ...files import discard, publishing, spelled, write_file, write_json
 from ..errors import ModelError, require_known_format
 from .checkpoint import LAYOUT, Checkpoint, DamagedCheckpoint, list_checkpoints
+from .peft_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Change, read_changes
+from .tokenizer_files import read_tokenizer_files
 
 FORMAT_VERSION = 1
 WEIGHT_FILES = (
@@ -24,17 +26,6 @@ WEIGHT_FILES = (
     "model.safetensors.index.json",
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
-)
-TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "chat_template.jinja",
 )
 GENERATION_CONFIG = "generation_config.json"
 
@@ -64,7 +55,7 @@ class ModelFolder:
         self._readers: dict[str, Callable[[], Tensor]] = {}
         if not _weight_files(path) and ((path / LAYOUT).is_file() or path in list_checkpoints(path.parent.parent)):
             self._open_checkpoint()
-        folder = path if path.is_dir() else path.parent
+        self.home = folder = path if path.is_dir() else path.parent
         names_config = path.is_file() and path.suffix.lower() == ".json"
         config_file = path if names_config else folder / "config.json"
         self.config: dict[str, Any] = read_json(config_file) if config_file.is_file() else {}
@@ -75,12 +66,22 @@ class ModelFolder:
         self.family: str | None = stamp.get("family")
         self.tokenizer_files = read_tokenizer_files(folder)
         self.generation_config = read_generation_config(folder)
+        self.changes: dict[str, Change] = {}  # what a peft adapter does to the weights
         if not names_config:
             for file in _weight_files(path):
                 self._open(file)
 
     def tensor(self, key: str) -> Tensor:
         return self._readers[key]()
+
+    def adapt(self, folder: Path) -> None:
+        """Have the weights read with the peft adapter in `folder` merged in."""
+        file = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()), None)
+        if file is None:
+            raise ModelError(
+                f"{folder} has an {ADAPTER_CONFIG} but no {ADAPTER_WEIGHTS[0]}; add that, or remove the config"
+            )
+        self.changes = read_changes(folder, read_json(folder / ADAPTER_CONFIG), ModelFolder(file)._readers)
 
     def _open_checkpoint(self) -> None:
         checkpoint = Checkpoint(self.path)
@@ -134,10 +135,6 @@ def _weight_files(path: Path) -> list[Path]:
                 return [path / name]
             return [path / shard for shard in sorted(set(read_json(path / name).get("weight_map", {}).values()))]
     return []
-
-
-def read_tokenizer_files(folder: Path) -> dict[str, bytes]:
-    return {name: (folder / name).read_bytes() for name in TOKENIZER_FILES if (folder / name).is_file()}
 
 
 def read_generation_config(folder: Path) -> dict[str, Any]:

@@ -38,7 +38,8 @@ def write_checkpoint(
         raise OSError(str(error.__context__ if isinstance(error.__context__, OSError) else error)) from None
 
     ranks.on_main(describe)
-    own = ranks.on_main(lambda: sorted(file.name for file in folder.iterdir()))[ranks.rank :: ranks.world_size]
+    names = ranks.on_main(lambda: sorted(str(file.relative_to(folder)) for file in folder.rglob("*") if file.is_file()))
+    own = names[ranks.rank :: ranks.world_size]
     checksums = {
         name: crc for part in ranks.each(lambda: {n: crc32(folder / n) for n in own}) for name, crc in part.items()
     }

@@ -104,4 +104,5 @@ def _holds_other_files(checkpoint: Path) -> bool:
         own = {MANIFEST, *Checkpoint(checkpoint).files}
     except ModelError:
         return True  # there is no telling
-    return any(path.name not in own and not path.name.startswith(".") for path in checkpoint.iterdir())
+    files = (path.relative_to(checkpoint) for path in checkpoint.rglob("*") if not path.is_dir() or path.is_symlink())
+    return any(str(path) not in own and not str(path).startswith(".") for path in files)

@@ -110,7 +110,8 @@ def _prepare(recipe: Recipe[Any]) -> None:
     recipe.prepare_parts()
     name_special_tokens(recipe.plan.model, recipe.tokenizer, None if recipe.plan.pretrained else recipe.typical_data())
     recipe.plan.model.tokenizer_files = recipe.tokenizer.files()
-    keep_chat_template(recipe.plan.model, recipe.tokenizer, settings.standard.chat_template)
+    data = getattr(recipe, "train_data", None)
+    keep_chat_template(recipe.plan.model, recipe.tokenizer, settings.standard.chat_template, data)
 
 
 def _count_steps(recipe: Recipe[Any]) -> tuple[int, str | None]:

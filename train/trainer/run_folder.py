@@ -13,13 +13,8 @@ from filelock import FileLock, Timeout
 from ...files import adopt, claim
 from ...models.errors import ModelError
 from ...models.formats.checkpoint import FROZEN
-from ...models.formats.folder import (
-    GENERATION_CONFIG,
-    WEIGHT_FILES,
-    read_generation_config,
-    read_json,
-    read_tokenizer_files,
-)
+from ...models.formats.folder import GENERATION_CONFIG, WEIGHT_FILES, read_generation_config, read_json
+from ...models.formats.tokenizer_files import read_tokenizer_files
 from ...utils.cli import flag
 from ...utils.errors import UserError
 from ...utils.metrics import last_line
@@ -93,7 +88,7 @@ def describe_run(recipe: "Recipe[Any]", trunk: Mapping[str, Any] | None) -> dict
         "script": recipe.name,
         "settings": dataclasses.asdict(recipe.settings),
         "model": {"family": model.family, **dataclasses.asdict(model.config)},
-        "data": {"tokenizer": recipe.tokenizer.fingerprint, **recipe.fingerprints()},
+        "data": {"tokenizer": recipe.tokenizer.identity["fingerprint"], **recipe.fingerprints()},
         "total_steps": recipe.total_steps,
         "world_size": recipe.ranks.world_size,
         "parameters": sum(parameter.numel() for parameter in model.parameters()),

@@ -1,103 +1,89 @@
-"""Conversations as text, through a chat template, and which parts of that text the assistant wrote."""
+"""Conversations as text, through a tokenizer's chat templates."""
 
+import contextlib
 import functools
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from ..errors import UserError
 from ..tokenizer import Tokenizer
+from .answers import MARK, Layout, find_answers
+from .conversation import Conversation
+from .template import Span, Template
 from .text import read_text
 
 CHATML = (
-    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if tools %}<|im_start|>system\n<tools>\n"
+    "{% for tool in tools %}{{ tool | tojson }}\n{% endfor %}</tools><|im_end|>\n{% endif %}"
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.reasoning_content %}<think>\n{{ message.reasoning_content }}\n</think>\n{% endif %}"
+    "{{ message.content }}"
+    "{% for call in message.tool_calls or [] %}{{ '\\n' if message.content or not loop.first }}"
+    "<tool_call>\n{{ call.function | tojson }}\n</tool_call>{% endfor %}"
+    "<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_SHAREGPT = {"human": "user", "gpt": "assistant"}
-_PROBE = "Qx7"
-
-Message = dict[str, Any]
 
 
-def choose_template(name: str | None, tokenizer: Tokenizer | None) -> str | None:
-    """What --chat-template names, else the tokenizer's own."""
+def choose_templates(name: str | None, tokenizer: Tokenizer | None) -> Mapping[str, str]:
+    """What --chat-template names, else the tokenizer's own, by name."""
     if name is None:
-        return tokenizer.chat_template if tokenizer else None
+        return tokenizer.chat_templates if tokenizer else {}
     if name != "chatml" and not Path(name).expanduser().is_file():
         raise UserError(f"--chat-template must be chatml or a file that holds a Jinja template, not {name}")
-    return CHATML if name == "chatml" else "".join(read_text(Path(name).expanduser()))
+    return {"default": CHATML if name == "chatml" else "".join(read_text(Path(name).expanduser()))}
 
 
-def shared_length(one: Sequence[Any], other: Sequence[Any]) -> int:
-    """Of the beginning that both have."""
-    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
-
-
-def as_messages(value: Any) -> list[Message]:
-    """Turns with `role` and `content`. ShareGPT's `from` and `value` serve too."""
-    if not isinstance(value, list) or not all(isinstance(turn, dict) for turn in value):
-        raise ValueError("a conversation must be a list of objects with role and content")
-    turns = [{key: item for key, item in turn.items() if item is not None} for turn in value]  # Arrow fills in nulls
-    for number, turn in enumerate(turns, 1):
-        if "role" not in turn and isinstance(turn.get("from"), str):
-            turn |= {"role": _SHAREGPT.get(turn["from"], turn["from"]), "content": turn.get("value")}
-        content = turn.setdefault("content", "" if "tool_calls" in turn else None)
-        if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-            turn["content"] = "".join(part["text"] for part in content)
-        if not isinstance(turn.get("role"), str) or not isinstance(turn["content"], str):
-            raise ValueError(f"message {number} needs a role and a content that is text")
-    return turns
-
-
-@dataclass(frozen=True)
 class Chat:
-    template: str
-    tokenizer: Tokenizer
+    """Its methods raise ValueError for a conversation that the template cannot show."""
 
-    def read(self, messages: Sequence[Message], first: int = 0, tools: Any = None) -> tuple[str, list[tuple[int, int]]]:
-        """The text, and in it the assistant's turns from message `first` on: without the header, with the end mark."""
-        text, spans = self._render(messages, tools)
-        if self._marks_turns:
-            asked = len(self._render(messages[:first], tools)[0]) if first else 0
-            return text, [span for span in spans if span[1] > asked]
-        for index in (at for at in range(first, len(messages)) if messages[at]["role"] == "assistant"):
-            head = self._render(messages[:index], tools, add_generation_prompt=True)[0] if index else ""
-            start, content = shared_length(head, text), messages[index]["content"].strip()
-            if not index or start < len(head):  # a template may set out the last turns unlike the others
-                start = max(start, text.find(content, spans[-1][1] if spans else start))
-            if text.startswith(so_far := self._render(messages[: index + 1], tools)[0]):
-                spans.append((start, len(so_far)))
-            elif self.closing and (end := text.find(self.closing, start)) >= 0:
-                spans.append((start, end + len(self.closing)))
-            else:
-                raise ValueError(
-                    "the assistant's turns cannot be found; mark them with {% generation %} in the template"
-                )
-        return text, spans
+    def __init__(self, templates: Mapping[str, str], tokenizer: Tokenizer) -> None:
+        self.templates, self._tokenizer = templates, tokenizer
+        self._template, self._layout = functools.cache(self._choose), functools.cache(self._lay_out)
 
-    def prompt(self, messages: Sequence[Message]) -> str:
+    def read(self, conversation: Conversation) -> tuple[str, list[Span]]:
+        """The text, and in it the assistant's turns that are learned: without the header, with the end mark."""
+        return find_answers(self._layout(*_opening(conversation)), conversation)
+
+    def prompt(self, conversation: Conversation) -> str:
         """The text that the assistant's next turn follows."""
-        return self._render(messages, add_generation_prompt=True)[0]
+        template = self._template(*_opening(conversation))
+        return template.render(template.fit(conversation.messages), conversation.tools, prompt=True)
 
-    @functools.cached_property
-    def closing(self) -> str:
-        """What follows the content of an assistant's last turn."""
-        return self._render([{"role": "user", "content": "a"}, {"role": "assistant", "content": _PROBE}])[0].rpartition(
-            _PROBE
-        )[2]
+    def turn_ends(self) -> tuple[list[int], list[str]]:
+        """What ends the assistant's turn: the ids of the marks that are one token, and the text of the others."""
+        tokenizer, ids, texts = self._tokenizer, list[int](), list[str]()
+        special = {*tokenizer.special_tokens.values()} - {tokenizer.unk_id}
+        for name in sorted({"default", "tool_use"} & self.templates.keys()):
+            answer, *calls = (closing.strip() for closing in self._closings(name == "tool_use"))
+            for closing in (answer, *calls):
+                tokens, marks = tokenizer.encode(closing), MARK.findall(closing)
+                mark = marks[-1] if marks and closing.endswith(marks[-1]) else ""
+                if not tokens or {*tokens} & {*tokenizer.end_ids}:
+                    continue
+                if tokens[-1] in special or (mark and tokenizer.to_bytes(tokens[-1:]) == mark.encode()):
+                    ids.append(tokens[-1])
+                elif len(answer) > 2 and (mark or closing == answer):  # a full stop is no end mark
+                    texts.append(mark or closing)
+        return list(dict.fromkeys(ids)), list(dict.fromkeys(texts))
 
-    @functools.cached_property
-    def _marks_turns(self) -> bool:
-        return bool(re.search(r"\{%-?\s*generation\s*-?%\}", self.template))
+    def _closings(self, with_tools: bool) -> list[str]:
+        with contextlib.suppress(ValueError):  # the template may need a system turn
+            return self._layout(with_tools, False).closings
+        return self._layout(with_tools, True).closings
 
-    def _render(self, messages: Sequence[Message], tools: Any = None, **options: Any) -> tuple[str, list[Any]]:
-        from transformers.utils.chat_template_utils import render_jinja_template
+    def _choose(self, with_tools: bool, with_system: bool) -> Template:
+        """As transformers chooses."""
+        name = "tool_use" if with_tools and "tool_use" in self.templates else "default"
+        if name not in self.templates:
+            names = ", ".join(sorted(self.templates))
+            raise ValueError(f"none of the tokenizer's chat templates ({names}) is the default; give --chat-template")
+        return Template(self.templates[name], self._tokenizer.named_tokens, with_tools, with_system)
 
-        options |= {"return_assistant_tokens_mask": self._marks_turns, **self.tokenizer.named_tokens}
-        try:
-            [text], spans = render_jinja_template([list(messages)], tools, chat_template=self.template, **options)
-        except Exception as error:  # a template may raise anything
-            raise ValueError(f"the chat template failed: {error}") from None
-        return text, list(spans[0]) if spans else []
+    def _lay_out(self, with_tools: bool, with_system: bool) -> Layout:
+        return Layout(self._template(with_tools, with_system), self._tokenizer.special_tokens)
+
+
+def _opening(conversation: Conversation) -> tuple[bool, bool]:
+    """Whether it lists tools, and whether it starts with a system turn."""
+    return bool(conversation.tools), any(message["role"] == "system" for message in conversation.messages[:1])

@@ -134,6 +134,17 @@ class Corpus:
             start = border if border > start else start + size - 1  # its last token is the next span's first input
         return [*spans, (start, len(self))]
 
+    def document_bounds(self) -> NDArray[np.int64]:
+        """Where each document starts, and then the corpus's length. A mixture has none: ask each of its sources."""
+        starts = np.concatenate(
+            [
+                first + stream.store.offsets[:-1] + stream.gap * np.arange(stream.documents)
+                for first, stream in zip(self._first_tokens, self._streams, strict=False)
+            ]
+        )
+        own = starts[self._first_document : self._first_document + self.document_count]
+        return np.append((own - self._start).clip(0), len(self))
+
     def document_span(self, index: int) -> tuple[int, int]:
         """Where a document starts and stops, its end token included."""
         if not 0 <= index < self.document_count:
@@ -153,6 +164,10 @@ class Corpus:
         """The tokens from `start` up to `stop` as a corpus. A document that the cut divides is clipped."""
         self._check_span(start, stop)
         return Corpus(self.stores, self._eos_id, name or self.name, (self._start + start, self._start + stop))
+
+    def whole(self) -> "Corpus":
+        """The corpus that this is a part of."""
+        return Corpus(self.stores, self._eos_id, self.name)
 
     def without_masks(self) -> "Corpus":
         stores = [dataclasses.replace(store, ignored=store.ignored[:0]) for store in self.stores]

@@ -78,12 +78,18 @@ class Split:
         return digest([place, r.subset, r.files, self.commit or r.revision, r.tokens, self.split, self.bounds])
 
     def batches(self, size: int) -> Iterator[Any]:
-        """Arrow tables. A whole training split is downloaded, which can resume; anything less is streamed."""
+        """Arrow tables. A whole training split of the hub's is downloaded, which can resume; anything less is streamed.
+
+        So is a folder, because datasets would serve its cached copy of any folder with the same name and card.
+        """
         needs_count = any(bound and not bound.isdigit() for bound in self.bounds)
         is_part = bool(self.request.tokens or any(self.bounds) or self.split != "train")
-        streaming = is_part and bool(self.count or not needs_count)
+        streaming = bool(self.request.folder) or (is_part and bool(self.count or not needs_count))
         rows = self.request.load(self.commit or self.request.revision, streaming=streaming)[self.split]
-        count = len(rows) if hasattr(rows, "__len__") else self.count if needs_count and self.count else 1 << 62
+        count = len(rows) if hasattr(rows, "__len__") else 1 << 62
+        if needs_count and not hasattr(rows, "__len__"):
+            with self.request.explaining():
+                count = self.count or sum(map(len, rows.with_format("arrow").iter(size)))
         start, stop = (_row(bound, count) if bound else None for bound in self.bounds)
         wanted, done = range(count)[start:stop], 0
         with self.request.explaining():
@@ -128,7 +134,9 @@ def _is_dataset(name: str) -> bool:
     path = Path(name).expanduser()
     if not path.exists():
         in_local_folder = "/" in name and path.parent.exists()
-        is_file = re.search(r"(?i)\.((nd)?jsonl?|parquet|[ct]sv|txt|md|bin|idx|npy|gz|zstd?|bz2|xz)$", name)
+        is_file = re.search(
+            r"(?i)\.((nd)?jsonl?|parquet|arrow|[ct]sv|txt|md|bin|idx|npy|gz|zstd?|bz2|xz|zip|tar)$", name
+        )
         is_prefix = Path(f"{path}.idx").exists()  # as Megatron names its pairs
         return bool(re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)) and not (in_local_folder or is_file or is_prefix)
     card = path / "README.md"  # of a copy of a hub repository
@@ -144,7 +152,7 @@ class Dataset:
         files = sorted(request.folder.resolve().rglob("[!.]*")) if request.folder else []
         self._paths = tuple(f for f in files if f.is_file() and ".git" not in f.parts and cache not in f.parents)
         if request.folder:
-            self.commit, self.splits = None, self._count_rows()
+            self.commit, self.splits = None, dict.fromkeys(self._count_rows())  # its card may be out of date
             return
         note = cache / "hub" / digest([request.name, request.subset, request.files, request.revision])
         with locked(note):

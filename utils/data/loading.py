@@ -20,7 +20,7 @@ from ..errors import UserError
 from ..text import printable
 from ..tokenizer import Tokenizer
 from .cache import cache_root, digest, filling_slot, locked, stamps_of, tell, verify, vouch_for
-from .chat import Chat, choose_template
+from .chat import Chat, choose_templates
 from .corpus import Corpus
 from .folders import File, some
 from .hub import Split, parse_request
@@ -33,7 +33,7 @@ from .store import FILES, MANIFEST, Block, Store, is_store, open_store, write_bl
 from .text import Progress
 from .workers import run_in_order
 
-_READERS = 3  # raised whenever the same files come to give other tokens, so that cached stores are made again
+_READERS = 4  # raised whenever the same files come to give other tokens, so that cached stores are made again
 _LAUNCHED = time.time()
 _CLOCK_TICK = 0.02  # file times are this coarse
 
@@ -178,8 +178,8 @@ def make_encoder(
     size = tokenizer.vocab_size if vocab_size is None and tokenizer else vocab_size
     if size is None or not 0 < size <= 1 << 32:
         raise UserError(f"reading data needs a tokenizer or a vocabulary size from 1 to 2^32, not {size}")
-    template = choose_template(settings.chat_template, tokenizer)
-    chat = Chat(template, tokenizer) if template and tokenizer else None
+    templates = choose_templates(settings.chat_template, tokenizer)
+    chat = Chat(templates, tokenizer) if templates and tokenizer else None
     return Encoder(tokenizer, size, settings.text_field, row_length, chat, settings.loss_masks)
 
 
@@ -217,7 +217,7 @@ def _is_at(store: Store, folder: Path) -> bool:
 
 
 def _check_store(store: Store, encoder: Encoder) -> None:
-    if store.tokenizer and encoder.for_text(str(store.folder)).fingerprint != store.tokenizer["fingerprint"]:
+    if store.tokenizer and not encoder.for_text(str(store.folder)).matches(store.tokenizer):
         raise UserError(
             f"{store.folder} was prepared with another tokenizer, {store.tokenizer['name']}; "
             "name that one with --tokenizer, or prepare the store again"
@@ -228,10 +228,12 @@ def _check_store(store: Store, encoder: Encoder) -> None:
 
 def slot_of(sources: Sequence[File | Split], settings: DataSettings, encoder: Encoder) -> Path:
     """Each request has one slot, with a store for the files' present state, so that edits don't pile up copies."""
-    tokenizer = encoder.tokenizer.fingerprint if encoder.tokenizer else None
+    own = encoder.tokenizer
+    # A base model's tokenizer and its tuned model's may differ only in which tokens start and end a text.
+    tokenizer = own and (own.fingerprint if own.is_bytes else [own.fingerprint, own.adds_bos, dict(own.named_tokens)])
     kinds = [[s.format, *map(os.path.realpath, s.paths)] if isinstance(s, File) else s.identity for s in sources]
     request = [1, kinds, tokenizer, encoder.dtype(is_text=False).name, encoder.field, encoder.row_length]
-    request += [encoder.chat and encoder.chat.template, encoder.masks] * bool(encoder.chat or not encoder.masks)
+    request += [encoder.chat and encoder.chat.templates, encoder.masks] * bool(encoder.chat or not encoder.masks)
     return cache_root(settings) / digest(request)
 
 
@@ -278,8 +280,7 @@ def _convert(sources: Sequence[Source], folder: Path, name: str, settings: DataS
                 with contextlib.closing(items), contextlib.closing(results):
                     yield from _up_to(limit, results) if limit else results
 
-    tokenizer = encoder.tokenizer
-    identity = {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint} if tokenizer else None
+    identity = encoder.tokenizer.identity if encoder.tokenizer else None
     with progress_bar(f"Preparing {name}", size_of(sources)) as bar, contextlib.closing(blocks(bar.update)) as stream:
         write_blocks(folder, stream, identity, name)
 

@@ -6,12 +6,14 @@ from functools import partial
 import numpy as np
 
 from ..errors import UserError
+from .arrow import read_arrow, read_parquet, read_split
 from .folders import File
 from .hub import Split
+from .json_records import read_json
 from .records import Encoder, Job, convert_piece
 from .sources import Source
 from .store import Block, Store
-from .tables import read_csv, read_json, read_parquet, read_split
+from .tables import read_csv
 from .text import BLOCK, Progress, as_document, read_bytes, read_text
 from .tokens import read_tokens
 
@@ -31,7 +33,10 @@ def read_source(source: Source, encoder: Encoder, progress: Progress) -> Iterato
         return _read_store(source, encoder, progress)
     if isinstance(source, Split):
         return read_split(source, encoder, progress)
-    readers = {"text": _read_text, "raw": _read_raw, "jsonl": read_json, "csv": read_csv, "parquet": read_parquet}
+    readers = {
+        "text": _read_text, "raw": _read_raw, "jsonl": read_json, "csv": read_csv, "parquet": read_parquet,
+        "arrow": read_arrow,
+    }  # fmt: skip
     return readers.get(source.format, read_tokens)(source, encoder, progress)
 
 

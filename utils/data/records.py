@@ -3,8 +3,7 @@
 import contextlib
 import itertools
 import json
-import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,14 +12,16 @@ from numpy.typing import NDArray
 
 from ..errors import UserError
 from ..tokenizer import Tokenizer
-from .chat import Chat, as_messages, shared_length
+from .chat import Chat
+from .conversation import Conversation, is_given
+from .examples import Completion, is_rejected, read_example
+from .fields import FIELDS, LABELS, LOSS_MASKS, MASK, example_fields, named
+from .spans import encode_with_spans
 from .store import Block
 
-FIELDS = ("token_ids", "input_ids", "text")  # ids first: a tokenized table often keeps its text
-MASK, LABELS = "attention_mask", "labels"
-TOOLS = "tools"
-_CHATS, _ANSWERS = ("messages", "conversations", "conversation"), ("completion", "response")
-_LABELS_IGNORED = f"its {LABELS} are not used, as they are not its ids with -100 in places: every token is scored"
+_LABELS_IGNORED = f"its {LABELS} are not used, as they are not its ids with -100 in places"
+_REJECTED = "its rows with a false label or a weight of 0 are left out"
+_UNANSWERED = "it has examples with no answer, which nothing is learned from"
 _NO_ENDS = np.empty(0, np.int64)
 
 
@@ -54,59 +55,56 @@ class Encoder:
     def fields(self) -> tuple[str, ...]:
         return (self.field,) if self.field else FIELDS
 
-    def dialogue_fields(self, names: Collection[str]) -> list[str]:
-        """Among `names`: a conversation's field, or a prompt's and its completion's. None, if one holds text or ids."""
-        if self.field:
-            return named([self.field], names)[:1] if named(_CHATS, [self.field]) else []
-        pair = [*named(["prompt"], names)[:1], *named(_ANSWERS, names)[:1]]
-        return [] if named(FIELDS, names) else named(_CHATS, names)[:1] or pair * (len(pair) == 2)
-
     def read(self, record: Mapping[str, Any], where: str) -> Block:
         """A record as a document."""
-        parts = [record[name] for name in self.dialogue_fields([key for key in record if record[key] is not None])]
-        if len(parts) == 2 or (parts and not isinstance(parts[0], str)):
-            return self._read_dialogue(parts, record.get(TOOLS), where)
-        if isinstance(value := parts[0] if parts else self.pick(record), str):
-            return Block(self.encode(value, where), _NO_ENDS, True, where)
+        filled = [key for key, value in record.items() if isinstance(value, str) or is_given(value)]
+        values = {name: record[name] for name in example_fields(filled, self.field)} or {"": self.pick(record)}
+        try:
+            example = read_example(values, record, has_template=self.chat is not None)
+            if example is not None and self.masks and is_rejected(record):
+                return Block(np.empty(0, np.uint8), _NO_ENDS, False, where, (_REJECTED,))
+        except ValueError as error:
+            raise RecordError(str(error)) from None
+        if example is not None:
+            return self._read_example(example, where)
+        [value] = values.values()
+        if isinstance(value, str):
+            return Block(self._without_end(self.encode(value, where), where), _NO_ENDS, True, where)
         block = Block(self.check_ids(value), _NO_ENDS, False, where)
-        if (labels := record.get(LABELS)) is None or not self.masks:
-            return block
-        with contextlib.suppress(RecordError, ValueError):
-            labels = np.asarray(labels if record.get(MASK) is None else _unpadded(labels, record[MASK]))
-            if labels.shape == block.ids.shape and ((labels == block.ids) | (labels == -100)).all():
-                return block._replace(ignored=labels == -100)
-        return block._replace(notes=(_LABELS_IGNORED,))
+        return _with_masks(block, record) if self.masks else block
 
-    def _read_dialogue(self, parts: Sequence[Any], tools: Any, where: str) -> Block:
-        tokenizer, is_text = self.for_text(where), all(isinstance(part, str) for part in parts)
-        if is_text:
-            text, spans = "".join(parts), [(len(parts[0]), sum(map(len, parts)))]
+    def _read_example(self, example: Completion | Conversation, where: str) -> Block:
+        tokenizer, is_text = self.for_text(where), isinstance(example, Completion)
+        if isinstance(example, Completion):
+            text = example.prompt + example.answer
+            spans = [(len(example.prompt), len(text))]
+        elif not example.messages:
+            text, spans = "", []
         elif self.chat is None:
             raise RecordError(
                 f"the tokenizer {tokenizer.name} has no chat template; give --chat-template chatml or a file"
             )
         else:
             try:
-                *asked, rest = map(as_messages, parts)
-                tools = json.loads(tools) if isinstance(tools, str) else tools
-                text, spans = self.chat.read([*itertools.chain(*asked), *rest], sum(map(len, asked)), tools)
+                text, spans = self.chat.read(example)
             except ValueError as error:
                 raise RecordError(str(error)) from None
-        ids = self.encode(text, where)
+        _as_utf8(text)
+        ids, learned = encode_with_spans(tokenizer, text, spans)
+        if is_text:
+            ids = self._without_end(ids, where)
+            learned = learned[: len(ids)]
+            if tokenizer.adds_bos and not tokenizer.is_bytes and len(ids) and ids[0] != tokenizer.bos_id:
+                ids, learned = np.insert(ids, 0, tokenizer.bos_id or 0), np.insert(learned, 0, False)  # as for a prompt
+        notes = (_UNANSWERED,) if self.masks and len(ids) and not learned.any() else ()
+        return Block(
+            ids.astype(self.dtype(is_text)), _NO_ENDS, is_text, where, notes, ~learned & self.masks, not is_text
+        )
 
-        def tokens_before(place: int) -> int:
-            """A token that reaches across `place` is not among them."""
-            if place == len(text) or tokenizer.is_bytes:
-                return len(ids) if place == len(text) else len(text[:place].encode())
-            return shared_length(ids.tolist(), self.encode(text[:place], where).tolist())
-
-        ignored = np.full(len(ids), self.masks)
-        for start, stop in spans if self.masks else ():
-            ignored[tokens_before(start) : tokens_before(stop)] = False
-        notes = ("it has examples with no answer, which nothing is learned from",) * bool(len(ids) and ignored.all())
-        head = [tokenizer.bos_id or 0] * (is_text and tokenizer.adds_bos and not tokenizer.is_bytes)  # as for a prompt
-        ids, ignored = np.insert(ids, 0, head), np.insert(ignored, 0, [self.masks] * len(head))
-        return Block(ids.astype(self.dtype(is_text)), _NO_ENDS, is_text, where, notes, ignored, not is_text)
+    def _without_end(self, ids: NDArray[Any], where: str) -> NDArray[Any]:
+        """Text gets its end token as it is read, so one that the record spells out would be doubled."""
+        tokenizer = self.for_text(where)
+        return ids[:-1] if len(ids) and not tokenizer.is_bytes and ids[-1] == tokenizer.eos_id else ids
 
     def pick(self, record: Mapping[str, Any]) -> Any:
         """The record's text, or its ids without their padding."""
@@ -142,10 +140,7 @@ class Encoder:
 
     def encode(self, text: str, where: str) -> NDArray[Any]:
         tokenizer, dtype = self.for_text(where), self.dtype(is_text=True)
-        try:
-            data = text.encode()
-        except UnicodeEncodeError as error:
-            raise RecordError(f"the text holds half a surrogate pair, {text[error.start]!a}") from None
+        data = _as_utf8(text)
         if tokenizer.is_bytes:
             return np.frombuffer(data, dtype=dtype)
         return np.concatenate([np.empty(0, dtype), *(ids.astype(dtype) for ids in tokenizer.encode_stream([text]))])
@@ -154,22 +149,43 @@ class Encoder:
 Job = Callable[[Encoder], Block]
 
 
-def named(wanted: Sequence[str], names: Collection[str]) -> list[str]:
-    """The names that are the first of `wanted` to occur: as it is spelled, else in any case and without spaces."""
-    for spelling in (str, lambda name: re.sub(r"[\s_-]", "", name).casefold()):
-        for word in map(spelling, wanted):
-            if found := [name for name in names if spelling(name) == word]:
-                return found
-    return []
+def _as_utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise RecordError(f"the text holds half a surrogate pair, {text[error.start]!a}") from None
+
+
+def _with_masks(block: Block, record: Mapping[str, Any]) -> Block:
+    """A row of ids, with what its labels and its loss masks leave out."""
+    padding, ignored = record.get(MASK), []
+    for name in LOSS_MASKS:
+        if is_given(mask := record.get(name)):
+            flags = _as_flags(name, mask, len(block.ids if padding is None else padding))
+            ignored.append(~(flags if padding is None else _unpadded(flags, padding)))
+    if is_given(labels := record.get(LABELS)):
+        notes: tuple[str, ...] = (_LABELS_IGNORED,)
+        with contextlib.suppress(RecordError, ValueError):
+            labels = np.asarray(labels if padding is None else _unpadded(labels, padding))
+            if labels.shape == block.ids.shape and ((labels == block.ids) | (labels == -100)).all():
+                notes = ()
+                ignored.append(labels == -100)
+        block = block._replace(notes=notes)
+    return block._replace(ignored=np.logical_or.reduce(ignored)) if ignored else block
+
+
+def _as_flags(name: str, mask: Any, count: int) -> NDArray[np.bool_]:
+    is_list = isinstance(mask, list) and set(map(type, mask)) <= {int, bool, float}
+    if not (is_list or (isinstance(mask, np.ndarray) and mask.dtype.kind in "iubf")) or len(mask) != count:
+        raise RecordError(f"{name} must hold a 0 or 1 for each of the {count} ids, not {_excerpt(mask)}")
+    return np.asarray(mask, np.bool_)
 
 
 def _unpadded(ids: Any, mask: Any) -> Any:
     if not isinstance(ids, list | np.ndarray):
         return ids
-    is_list = isinstance(mask, list) and set(map(type, mask)) <= {int, bool, float}
-    if not (is_list or (isinstance(mask, np.ndarray) and mask.dtype.kind in "iubf")) or len(mask) != len(ids):
-        raise RecordError(f"{MASK} must hold a 0 or 1 for each of the {len(ids)} ids, not {_excerpt(mask)}")
-    return ids[np.asarray(mask, bool)] if isinstance(ids, np.ndarray) else list(itertools.compress(ids, mask))
+    flags = _as_flags(MASK, mask, len(ids))
+    return ids[flags] if isinstance(ids, np.ndarray) else list(itertools.compress(ids, mask))
 
 
 def parse_line(line: str) -> dict[str, Any]:
@@ -210,23 +226,28 @@ def convert_piece(origin: str, context: str, piece: str, encoder: Encoder) -> Bl
 
 def _convert(origin: str, unit: str, items: Iterable[tuple[int, Any]], encoder: Encoder) -> Block:
     documents: list[Block] = []
+    notes: dict[str, None] = {}
     for number, item in items:
         where = f"{origin}, {unit} {number}"
         try:
-            documents.append(last := encoder.read(parse_line(item) if isinstance(item, str) else item, where))
+            last = encoder.read(parse_line(item) if isinstance(item, str) else item, where)
+            notes |= dict.fromkeys(last.notes)
+            if not len(last.ids):
+                continue
+            documents.append(last)
             if last.content != documents[0].content:
                 kinds = " and ".join(sorted((last.content, documents[0].content)))
                 raise RecordError(f"{kinds} are mixed in one file; choose one with --text-field")
         except RecordError as error:
             raise UserError(f"{where}: {error}") from None
     if not documents:
-        return Block(np.empty(0, np.uint8), _NO_ENDS, False, origin)
+        return Block(np.empty(0, np.uint8), _NO_ENDS, False, origin, tuple(notes))
     masks = (np.zeros(len(own.ids), np.bool_) if own.ignored is None else own.ignored for own in documents)
-    return last._replace(
+    return documents[0]._replace(
         ids=np.concatenate([own.ids for own in documents]),
         ends=np.cumsum([len(own.ids) for own in documents], dtype=np.int64),
         origin=origin,
-        notes=tuple({note: None for own in documents for note in own.notes}),
+        notes=tuple(notes),
         ignored=np.concatenate(list(masks)) if any(own.ignored is not None for own in documents) else None,
     )
 

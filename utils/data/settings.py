@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar, Literal
 
-DataFormat = Literal["auto", "text", "raw", "jsonl", "csv", "parquet", "uint16", "uint32"]
+DataFormat = Literal["auto", "text", "raw", "jsonl", "csv", "parquet", "arrow", "uint16", "uint32"]
 
 
 @dataclass(kw_only=True)
@@ -21,11 +21,12 @@ class DataSettings:
     """bytes, a folder or a hub id. Default: the model's own."""
     text_field: str | None = None
     """The field or column that holds text or ids. Default: token_ids, input_ids, text, messages, prompt with
-    completion, or a table's one text column."""
+    completion, instruction with output, or a table's one text column."""
     chat_template: str | None = None
     """For rows of messages: chatml, or a file that holds a Jinja template. Default: the tokenizer's own."""
     loss_masks: bool = True
-    """Leave prompts, users' turns and labels of -100 out of the loss. --no-loss-masks scores every token."""
+    """Leave prompts, users' turns and whatever the data marks as not to be learned out of the loss.
+    --no-loss-masks scores every token."""
     data_config: str | None = None
     """The subset of Hugging Face datasets that name none."""
     data_split: str | None = None

@@ -3,9 +3,12 @@
 import bz2
 import codecs
 import gzip
+import io
 import itertools
+import json
 import lzma
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -16,13 +19,13 @@ from ..errors import UserError
 BLOCK = 1 << 20  # bytes read at once
 RECORD_LIMIT = 1 << 28  # characters of one record, which is held in memory whole
 COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
-_BOMS = {  # UTF-32's little-endian mark begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32-le",
-    codecs.BOM_UTF32_BE: "utf-32-be",
-    codecs.BOM_UTF16_LE: "utf-16-le",
-    codecs.BOM_UTF16_BE: "utf-16-be",
-    codecs.BOM_UTF8: "utf-8",
-}
+_BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_ARCHIVE = re.compile(rb"(?s)PK\x03\x04|PK\x05\x06|7z\xbc\xaf|Rar!\x1a|.{257}ustar *\0")  # zip, 7z, rar and tar
+_ARCHIVE_SUFFIXES = (".tar", ".tgz", ".tbz2", ".txz", ".cpio")
+_PACKED = re.compile(
+    rb"\x1f\x8b|BZh\d1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd|\x04\x22\x4d\x18"
+)  # gzip, bzip2, xz, zstd and lz4
+_UNREADABLE = re.compile("[\0\udc80-\udcff]")  # a NUL, or what stands for a byte that could not be decoded
 _REMEDY = "save it as UTF-8, or take its bytes with --data-format raw"
 
 Progress = Callable[[int], object]  # told how many more bytes of the file on disk have been read
@@ -79,35 +82,34 @@ def suffix_of(path: Path) -> str:
 def looks_like_text(path: Path) -> bool:
     """In any encoding: token ids are all but sure to hold a byte below the tab, and text is not."""
     head = next(read_bytes(path), b"")[:4096]
-    return head.startswith(tuple(_BOMS)) or min(head, default=9) >= 9
+    return head.startswith(_BOMS) or min(head, default=9) >= 9
 
 
 def read_text(path: str | os.PathLike[str], progress: Progress | None = None) -> Iterator[str]:
     """A file's text in parts of about a megabyte, without its BOM and with every line end as LF."""
     blocks = read_bytes(Path(path), progress)
-    head = next(blocks, b"")
-    bom = next((bom for bom in _BOMS if head.startswith(bom)), b"")
-    encoding = _BOMS.get(bom, "utf-8")
-    decoder, line, held = codecs.getincrementaldecoder(encoding)(), 1, ""
-    for block in itertools.chain([head[len(bom) :]], blocks, [None]):
+    head, line = next(blocks, b""), 1
+    if suffix_of(Path(path)) in _ARCHIVE_SUFFIXES or _ARCHIVE.match(head):
+        raise UserError(f"{path} is an archive of other files; unpack it, or export its content, and name the result")
+    if _PACKED.match(head):
+        raise UserError(f"{path} is a compressed archive; unpack it, or end its name in one of {', '.join(COMPRESSED)}")
+    encoding = json.detect_encoding(head) if head.startswith(_BOMS) else "utf-8"
+    name = encoding.removesuffix("-sig").upper()
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("surrogateescape"), translate=True)
+    for block in itertools.chain([head], blocks, [b""]):
         try:
-            text = held + decoder.decode(block or b"", final=block is None)
-        except UnicodeDecodeError as error:
-            line += _with_lf(held + error.object[: error.start].decode(encoding)).count("\n")
-            byte = error.object[error.start]
-            raise UserError(f"{path}, line {line}: byte 0x{byte:02X} is not {encoding.upper()}; {_REMEDY}") from None
-        held = "\r" if block is not None and text.endswith("\r") else ""  # its LF may start the next block
-        text = _with_lf(text.removesuffix(held))
-        if (at := text.find("\0")) >= 0:
-            line += text.count("\n", 0, at)
-            raise UserError(f"{path}, line {line}: a NUL byte, so this is binary or UTF-16 without a BOM; {_REMEDY}")
+            text = decoder.decode(block, final=not block)
+        except UnicodeError as error:
+            raise UserError(f"{path}, from line {line} on: it is not {name}; {_REMEDY}") from error
+        if (not text.isascii() or "\0" in text) and (bad := _UNREADABLE.search(text)):
+            line, byte = line + text.count("\n", 0, bad.start()), ord(bad[0]) % 256
+            problem = (
+                f"byte 0x{byte:02X} is not {name}" if byte else "a NUL byte, so this is binary or UTF-16 without a BOM"
+            )
+            raise UserError(f"{path}, line {line}: {problem}; {_REMEDY}")
         line += text.count("\n")
         if text:
             yield text
-
-
-def _with_lf(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def as_document(parts: Iterable[str]) -> Iterator[str]:

@@ -63,7 +63,7 @@ class ChunkFiles(Chunks):
         if (settings.n_chunks or 0) > len(files):
             raise UserError(f"--n-chunks is {settings.n_chunks}, but {files[-1]} is the last of {len(files)}")
         made_with = read_manifest(chunks_home(files)).get("tokenizer")
-        if made_with and tokenizer.reads_text and made_with["fingerprint"] != tokenizer.fingerprint:
+        if made_with and tokenizer.reads_text and not tokenizer.matches(made_with):
             raise UserError(f"{files[0].parent} was made with the tokenizer {made_with['name']}, not {tokenizer.name}")
         self._files, self._settings, self._looks_ahead = files[: settings.n_chunks], settings, looks_ahead
         self._converter = Converter(settings, vocab_size, settings.seq_length + 1)

@@ -89,7 +89,7 @@ def write_chunks(
         "seq_length": row_length - 1,
         "chunks": chunks,
         "seed": seed,
-        "tokenizer": tokenizer and {"name": tokenizer.name, "fingerprint": tokenizer.fingerprint},
+        "tokenizer": tokenizer and tokenizer.identity,
         "sources": {name: dataclasses.asdict(share) for name, (_, share) in sources.items()},
     }
     total = sum(len(corpus) - share.dropped_tokens for corpus, share in sources.values())
