@@ -24,7 +24,6 @@ from torch import Tensor, nn
 
 from ..kernels.norm import rms_norm
 from ..kernels.runtime import compute_dtype, widened
-from ..kernels.step import Program
 from .config import build_config, count_heads, require_multiple, require_positive
 from .errors import ModelError
 from .layers import CausalConv1d, Context, Linear, Mixer, register_mixer
@@ -78,9 +77,6 @@ class HeadNorm(nn.Module):
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
         return rms_norm(x, self.weight, eps=self.eps) * F.silu(gate)
 
-    def record_step(self, p: Program, x: Tensor, gate: Tensor) -> Tensor:
-        return p.apply("gate", p.mul(p.norm(x, self.eps), self.weight), gate)
-
 
 class GatedDeltaMixer(Mixer):
     """Its state is the last W − 1 inputs of the convolution, and S, (batch, Hv, K, V)."""
@@ -112,18 +108,6 @@ class GatedDeltaMixer(Mixer):
         log_decay, beta = self.log_decay(x, state, context), c.max_beta * widened(self.in_proj_b(x)).sigmoid()
         o, S = run_delta_rule(q, k, v, log_decay, beta, S, context)
         return self.out_proj(self.norm(o, self.in_proj_z(x).view_as(o)).flatten(2)), SSMState(conv, S)
-
-    def record_step(self, p: Program, x: Tensor, state: SSMState, context: Context) -> tuple[Tensor, SSMState]:
-        c, memory = self.config, p.own(state[1])
-        qkv, z, b, a = (m.record_step(p, x) for m in (self.in_proj_qkv, self.in_proj_z, self.in_proj_b, self.in_proj_a))
-        qkv, conv = self.conv1d.record_step(p, qkv, state[0])
-        qk, v = qkv.split([2 * c.key_width, c.value_width], -1)
-        qk, v = qk.unflatten(-1, (-1, c.key_dim)), v.unflatten(-1, (-1, c.value_dim))
-        q, k = p.mul(p.norm(qk, L2_EPSILON / c.key_dim), c.key_dim**-0.5).chunk(2, 1)
-        decay = p.apply("decay", p.apply("softplus", p.add(a, self.dt_bias)), self.A_log)
-        o = p.delta_rule(memory, decay, p.mul(p.apply("sigmoid", b), c.max_beta), p.mul(q, c.key_dim**-0.5), k, v)
-        y = self.norm.record_step(p, o, z.view_as(o)).flatten(1)
-        return self.out_proj.record_step(p, y), SSMState(conv, memory)
 
     def log_decay(self, x: Tensor, state: SSMState, context: Context) -> Tensor:
         wide = compute_dtype(self.A_log)

@@ -19,7 +19,6 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.runtime import widened
-from ..kernels.step import Program
 from .causal import BYTES, CausalModel, blank_embeddings
 from .config import require_positive
 from .errors import ModelError
@@ -120,16 +119,6 @@ class MambaMixer(Mixer):
         A = -widened(self.A_log).exp()
         y, h = run_scan(u, delta, A, B, C, self.D, z, h, context, bias=bias, ratio=c.delta_ratio)
         return self.out_proj(y), SSMState(conv, h)
-
-    def record_step(self, p: Program, x: Tensor, state: SSMState, context: Context) -> tuple[Tensor, SSMState]:
-        c, ssm = self.config, p.own(state[1])
-        x, z = self.in_proj.record_step(p, x).chunk(2, -1)
-        x, conv = self.conv1d.record_step(p, x, state[0])
-        low_rank, B, C = self.x_proj.record_step(p, x).split([c.rank, c.d_state, c.d_state], -1)
-        step = p.mul(p.apply("softplus", self.dt_proj.record_step(p, low_rank)), c.delta_ratio)
-        decay = p.apply("decay", step[..., None], self.A_log)
-        y = p.recur(*(one_head[:, None] for one_head in (ssm, decay, p.mul(x, step), B, C)))[:, 0]
-        return self.out_proj.record_step(p, p.apply("gate", p.add(y, p.mul(x, self.D)), z)), SSMState(conv, ssm)
 
     def log_decay(self, x: Tensor, state: SSMState, context: Context) -> Tensor:
         """Of each channel's slowest entry."""

@@ -20,7 +20,6 @@ from torch import Tensor, nn
 
 from ..kernels.runtime import bounded_rates, widened
 from ..kernels.ssd.op import step_sizes
-from ..kernels.step import Program
 from .causal import BYTES, CausalModel, blank_embeddings
 from .config import build_config, require_multiple, require_positive
 from .errors import ModelError
@@ -130,18 +129,6 @@ class Mamba2Mixer(Mixer):
         c = self.config
         delta = step_sizes(widened(dt), self.dt_bias, softplus=True, limit=c.time_step_limit, ratio=c.delta_ratio)
         return delta, -widened(self.A_log).exp()
-
-    def record_step(self, p: Program, x: Tensor, state: SSMState, context: Context) -> tuple[Tensor, SSMState]:
-        c, ssm = self.config, p.own(state[1])
-        z, xBC, delta = self.in_proj.record_step(p, x).split([c.inner_size, c.conv_size, c.num_heads], -1)
-        xBC, conv = self.conv1d.record_step(p, xBC, state[0])
-        x = xBC[:, : c.inner_size].unflatten(-1, (c.num_heads, -1))
-        B, C = xBC[:, c.inner_size :].unflatten(-1, (2, c.n_groups, -1)).unbind(1)
-        step, (low, high) = p.apply("softplus", p.add(delta, self.dt_bias)), c.time_step_limit
-        step = p.mul(p.apply("min", p.apply("max", step, low), high), c.delta_ratio)
-        y = p.recur(ssm, p.apply("decay", step, self.A_log)[..., None, None], p.mul(x, step[..., None]), B, C)
-        y = p.add(y, p.mul(x, self.D[:, None])).flatten(1)
-        return self.out_proj.record_step(p, self.norm.record_step(p, y, z)), SSMState(conv, ssm)
 
     def log_decay(self, x: Tensor, state: SSMState, context: Context) -> Tensor:
         delta, A = self._delta_and_A(self.in_proj(x)[..., -self.config.num_heads :])

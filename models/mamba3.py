@@ -28,7 +28,6 @@ from torch.nn.functional import pad, silu, softplus
 
 from ..kernels.norm import rms_norm
 from ..kernels.runtime import compute_dtype
-from ..kernels.step import Program
 from .causal import CausalModel, blank_embeddings
 from .config import require_positive
 from .errors import ModelError
@@ -138,31 +137,6 @@ class Mamba3Mixer(Mixer):
         o = o.flatten(2) if self.norm is None else self.norm(o.flatten(2))
         return self.out_proj(o * silu(z)), Mamba3State(phase, h, last_k.to(h.dtype), last_v.to(h.dtype))
 
-    def record_step(self, p: Program, x: Tensor, state: Mamba3State, context: Context) -> tuple[Tensor, Mamba3State]:
-        c, (phase, ssm, last_k, last_v) = self.config, map(p.own, state)
-        z, x, B, C, gates, angle = self.in_proj.record_step(p, x).split(self._splits, -1)
-        x, (dt, a, trap) = x.unflatten(-1, (c.heads, -1)), gates.chunk(3, -1)
-        step = p.apply("softplus", p.add(dt, self.dt_bias))
-        decay = p.apply("exp", p.mul(p.mul(p.apply("max", p.apply(c.A_activation, a), c.A_floor), step), -1))
-        own = p.mul(p.apply("sigmoid", trap), step)
-        turn = p.mul(p.mul(p.apply("tanh", angle), math.pi)[:, None], step[..., None])
-        p.apply("within_half_turn", p.add(phase, turn), out=phase)
-        cos, sin = p.apply("cos", phase), p.apply("sin", phase)
-
-        def turned(shared: Tensor, norm: RMSNorm, bias: Tensor) -> Tensor:
-            shared = norm.record_step(p, shared.unflatten(-1, (c.ngroups, -1))).flatten(0, 1)[:, None]
-            by_head = p.apply("copy", shared.expand(-1, c.heads // c.ngroups, -1)).view(last_k.shape)
-            return p.rotate(p.add(by_head, bias.squeeze(1)), cos, sin, adjacent=True)
-
-        k, q = turned(B, self.B_norm, self.B_bias), turned(C, self.C_norm, self.C_bias)
-        before = p.mul(last_v, p.mul(p.apply("sub", step, own), decay)[..., None])
-        p.recur(ssm, decay[..., None, None], before, last_k, q)
-        y = p.add(p.recur(ssm, ssm.new_ones(()), p.mul(x, own[..., None]), k, q), p.mul(x, self.D[:, None])).flatten(1)
-        p.apply("copy", k, out=last_k)
-        p.apply("copy", x, out=last_v)
-        y = p.apply("gate", y if self.norm is None else self.norm.record_step(p, y), z)
-        return self.out_proj.record_step(p, y), Mamba3State(phase, ssm, last_k, last_v)
-
     def _steps(self, gates: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Δ, which is 0 on padding, log α and λ. Each is (batch, length, H)."""
         dt, a, trap = gates.to(compute_dtype(gates, self.dt_bias)).chunk(3, -1)
@@ -195,9 +169,6 @@ class _HeadNorm(RMSNorm):
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         return rms_norm(x, self.weight, eps=self.eps, groups=self.heads)
-
-    def record_step(self, p: Program, x: Tensor) -> Tensor:
-        return p.mul(p.norm(x.view(p.rows, self.heads, -1), self.eps).flatten(1), self.weight)
 
 
 def _write_weights(own: Tensor, earlier: Tensor, context: Context) -> tuple[Tensor, Tensor]:

@@ -43,7 +43,7 @@ def map_tensors(function: Callable[..., Any], state: State, *others: Any) -> Sta
     if isinstance(state, Tensor):
         parts = function(state, *others)
     elif state is not None:
-        parts = _like(state, [map_tensors(function, *group) for group in zip(parts, *others, strict=True)])
+        parts = rebuild(state, [map_tensors(function, *group) for group in zip(parts, *others, strict=True)])
     return parts  # type: ignore[no-any-return]
 
 
@@ -95,7 +95,7 @@ def from_named(named: Mapping[str, Tensor], like: Any, path: str = "state") -> A
     """Undo `named_tensors`, given any state of the same model."""
     if like is None or isinstance(like, Tensor):
         return named.get(path)
-    return _like(like, [from_named(named, part, f"{path}.{name}") for name, part in _parts(like)])
+    return rebuild(like, [from_named(named, part, f"{path}.{name}") for name, part in _parts(like)])
 
 
 def fits(state: Any, zero: Any, batch: int, fixed: bool) -> bool:
@@ -116,5 +116,6 @@ def _parts(state: Any) -> Iterator[tuple[Any, Any]]:
     return zip(getattr(state, "_fields", range(len(state))), state, strict=True)
 
 
-def _like(state: Any, parts: list[Any]) -> Any:
+def rebuild(state: Any, parts: list[Any]) -> Any:
+    """A tuple, named tuple or list of the same kind as `state`."""
     return state._make(parts) if hasattr(state, "_make") else type(state)(parts)

@@ -200,7 +200,7 @@ class _Loop:
         else:
             self.before[outermost] += [f"Vec {total}{shape};", *for_each_total(f"{total}{index} = {IDENTITY[kind]};")]
             add_to(result := total + index)
-        across = f"*({_address(*target)}) = {'sum' if kind == 'sum' else 'largest_or_nan'}({result});"
+        across = f"*({_address(*target)}) = {'sum' if kind == 'sum' else 'f::largest_or_nan'}({result});"
         self.after[outermost] += for_each_total(self._store(target, result) if lanes in kept else across)
 
 

@@ -17,11 +17,6 @@ inline void store_strided(float* to, Index stride, Vec x, Index count) {
     for (Index i = 0; i < count && i < LANES; i++) to[i * stride] = x[i];
 }
 
-INLINE float largest_or_nan(Vec x) {
-    UNROLL for (Index round = 1; round < LANES; round *= 2) x = f::maximum(zip<0>(x, x), zip<1>(x, x));
-    return x[0];
-}
-
 INLINE void fill_zeros(float* to, Index count) {
     for (Index i = 0; i < count; i += LANES) store(to + i, Vec{}, count - i);
 }

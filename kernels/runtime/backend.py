@@ -5,6 +5,7 @@ import functools
 import os
 import warnings
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from importlib import import_module
 from types import ModuleType
 from typing import TypeVar
@@ -19,7 +20,7 @@ BACKENDS = ("cpu", "triton", "reference")
 _FILES = {"cpu": "cpu", "triton": "gpu"}
 _FAST = {"cpu": "cpu", "cuda": "triton"}  # by device type
 
-_assumed: list[str] = []
+_assumed = ContextVar[str | None]("assumed", default=None)
 _warned: set[str] = set()
 _verdicts: dict[tuple[str, torch.device], str | None] = {}
 
@@ -58,16 +59,16 @@ def default_backend(device: torch.device | str, op: str = "norm") -> str:
 
 @contextlib.contextmanager
 def assuming(backend: str) -> Iterator[None]:
-    """For tensors without values: every op allocates what `backend` would, whatever their device."""
-    _assumed.append(backend)
+    """For tensors without values: on this thread every op takes the route of `backend`, whatever their device."""
+    before = _assumed.set(backend)
     try:
         yield
     finally:
-        _assumed.pop()
+        _assumed.reset(before)
 
 
 def is_assumed() -> bool:
-    return bool(_assumed)
+    return _assumed.get() is not None
 
 
 def runs_on_triton(op: str, x: Tensor) -> bool:
@@ -94,13 +95,13 @@ def unavailable(op: str, backend: str, device: torch.device) -> str | None:
 @constant_when_compiled
 def named_backend() -> str | None:
     """The one that holds for every call that names none."""
-    return _assumed[-1] if _assumed else os.environ.get("LONGZOO_BACKEND") or None
+    return _assumed.get() or os.environ.get("LONGZOO_BACKEND") or None
 
 
 @constant_when_compiled
 def _choose(op: str, backend: str | None, device: torch.device, float64: bool) -> str:
-    if _assumed:
-        return _assumed[-1]
+    if assumed := _assumed.get():
+        return assumed
     named = backend if backend is not None else named_backend()
     if named is not None and named not in BACKENDS:
         source = "LONGZOO_BACKEND" if backend is None else "backend"

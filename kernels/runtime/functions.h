@@ -22,6 +22,11 @@ INLINE Vec where(Vec a, Vec b, Vec c) { return a != 0 ? b : c; }
 INLINE Vec maximum(Vec a, Vec b) { return a != a ? a : max(a, b); }
 INLINE Vec minimum(Vec a, Vec b) { return a != a ? a : min(a, b); }
 
+INLINE float largest_or_nan(Vec x) {
+    UNROLL for (Index round = 1; round < LANES; round *= 2) x = maximum(zip<0>(x, x), zip<1>(x, x));
+    return x[0];
+}
+
 // The size of a with the sign of b.
 INLINE Vec signed_like(Vec a, Vec b) { return (Vec)((Bits)abs(a) | ((Bits)b & 0x80000000u)); }
 

@@ -1,5 +1,6 @@
 """Decoding: one token's ops are recorded once, and then run in one native call or CUDA graph for each token."""
 
 from .op import Program, can_run
+from .record import Recorder, record
 
-__all__ = ["Program", "can_run"]
+__all__ = ["Program", "Recorder", "can_run", "record"]

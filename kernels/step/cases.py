@@ -7,7 +7,9 @@ from torch import Tensor
 
 from ..runtime.selfcheck import Case, Draw
 from .op import Program
-from .reference import FUNCTIONS
+from .reference import FUNCTIONS, arity
+
+_NEED_POSITIVE = ("sqrt", "rsqrt", "log", "log1p")
 
 
 @torch.no_grad()
@@ -16,10 +18,17 @@ def _tokens(
 ) -> tuple[Tensor, ...]:
     inputs, weight, taps, cache = (x.float() if x.dtype.itemsize > 4 else x for x in (inputs, weight, taps, cache))
     p, cache = Program(2, 3, inputs.device, backend), cache.clone()
-    x = p.norm(p.linear(p.take(inputs), weight, weight[0]), 1e-5, centred=True)
-    results = [p.apply(name, p.apply("exp", x) if name == "decay" else x, weight[1]) for name in FUNCTIONS]
+    x = p.norm(p.linear(p.take(inputs), weight, weight[0])[:, None], 1e-5, centred=True, weight=weight[2])[:, 0]
+    positive = p.apply("exp", x)
+    results = [
+        p.apply(name, *(positive if name in _NEED_POSITIVE else x, weight[1], positive)[: arity(name)])
+        for name in FUNCTIONS
+    ]
+    results += [p.reduce(kind, x.view(shape)) for kind in ("sum", "max") for shape in ((4, 20, 1), (2, 8, 5))]
+    results.append(p.gather(x.view(-1), torch.arange(79, 0, -3, dtype=torch.int32, device=x.device)))
+    results.append(p.apply("copy", x.view(2, 2, 4, 5).permute(3, 2, 1, 0)))
     heads = p.norm(p.convolve(p.own(state[:, 0, :, :3].repeat(1, 4, 1)), x, taps).view(2, 4, 10), 1e-5)
-    gates, shared = p.apply("sigmoid", heads), p.mul(heads[:, :2], 0.3)
+    gates, shared = p.apply("sigmoid", heads), p.apply("mul", heads[:, :2], 0.3)
     results.append(p.recur(p.own(state), gates[..., None], heads, shared, heads[:, 2:]))
     results.append(p.delta_rule(p.own(state), gates[..., 0], gates[..., 1], heads[:, 2:], shared, heads))
     results += [p.rotate(heads, gates[..., :4], shared[:, :1, :4], adjacent) for adjacent in (False, True)]

@@ -66,12 +66,13 @@ def _chains(ops: Sequence[Op]) -> list[list[Op]]:
 def _joins(first: Op, second: Op) -> bool:
     if not {first.name, second.name} <= FUNCTIONS.keys() or first.operands[0].shape != second.operands[0].shape:
         return False
-    moving = any(first.operands[3:] + second.operands[3:])
+    moving = any(first.operands[4:] + second.operands[4:])
     return all(
         x.untyped_storage() is not out.untyped_storage()
         or (not moving and x.storage_offset() == out.storage_offset() and x.stride() == out.stride())
         for writer, other in itertools.permutations((first, second))
-        for out, x in itertools.product(writer.operands[:1], other.operands[:3])
+        for out, x in itertools.product(writer.operands[:1], other.operands[:4])
+        if x is not None
     )
 
 
@@ -82,6 +83,16 @@ def _prepare(chain: Sequence[Op], token: Tensor) -> Callable[[], object]:
         arguments = " ".join(op.name for op in chain), tuple(map(_link, chain)), token, *out.shape
         return partial(launch, kernels.elementwise, cdiv(out.numel(), 256), out.device, *arguments, BLOCK=256)
     match name:
+        case "recurrence":
+            _, kernel, *division = operands
+            return partial(kernel.launch, "forward", *division, None, None)
+        case "reduce":
+            _, n, inner = operands[1].shape
+            across = block_for(inner, 1, 64)
+            constants = {"N": n, "INNER": inner, "BLOCK_N": block_for(n, 1, TILE // across), "BLOCK": across}
+            units *= cdiv(inner, across)
+        case "gather":
+            constants, units = {"N": units, "BLOCK": 256}, cdiv(units, 256)
         case "linear" if len(out) > FEW_ROWS:
             _, x, weight, bias = operands
             return lambda: out.copy_(torch.nn.functional.linear(x.to(weight.dtype), weight, bias))
@@ -113,13 +124,13 @@ def _prepare(chain: Sequence[Op], token: Tensor) -> Callable[[], object]:
 
 
 def _link(op: Op) -> tuple[Any, ...]:
-    out, a, b, out_moves, a_moves = op.operands
+    out, a, b, c, out_moves, a_moves = op.operands
 
     def onward(x: Tensor, moves: int) -> tuple[Any, ...]:  # later tokens' slots follow it
         rest = x.untyped_storage().nbytes() // x.itemsize - int(x.storage_offset())
         return x.as_strided((rest,), (1,)) if moves else x, *x.stride()
 
-    return onward(out, out_moves), onward(a, a_moves), _described(b), out_moves, a_moves
+    return onward(out, out_moves), onward(a, a_moves), _described(b), _described(c), out_moves, a_moves
 
 
 def _described(x: Any) -> Any:

@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from ..runtime.gpu import jit, peel, sigmoid, softplus
+from ..runtime.gpu import jit, peel, sigmoid
+from ..runtime.gpu_functions import apply
 
 
 @jit
@@ -20,47 +21,17 @@ def _load(x: tl.tuple, indices: tl.tuple, inside: tl.tensor) -> tl.tensor:
 
 
 @jit
-def _function(NAME: tl.constexpr, a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    if NAME == "add":
-        a += b
-    elif NAME == "sub":
-        a -= b
-    elif NAME == "mul":
-        a *= b
-    elif NAME == "max":
-        a = tl.where(b > a, b, a)
-    elif NAME == "min":
-        a = tl.where(b < a, b, a)
-    elif NAME == "scale":
-        a *= 1 + b
-    elif NAME == "gate":
-        a *= b * sigmoid(b)
-    elif NAME == "decay":
-        a = tl.exp(-a * tl.minimum(tl.exp(b), 1e30))
-    elif NAME == "exp":
-        a = tl.exp(a)
-    elif NAME == "silu":
-        a *= sigmoid(a)
-    elif NAME == "sigmoid":
-        a = sigmoid(a)
-    elif NAME == "softplus":
-        a = softplus(a)
-    elif NAME == "tanh":
-        a = 1 - 2 / (1 + tl.exp(2 * a))
-    elif NAME == "heavy_tail":
-        a = tl.where(a >= 0, 1 + a, 1 / (1 - a))
-    elif NAME == "gelu":
-        a *= 0.5 + 0.5 * tl.erf(a * 0.7071067811865476)
-    elif NAME == "cos":
-        a = tl.cos(a)
-    elif NAME == "sin":
-        a = tl.sin(a)
+def _function(NAME: tl.constexpr, a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    if NAME == "gate":
+        y = a * b * sigmoid(b)
+    elif NAME == "exp_of_product":
+        y = tl.exp(a * b)
     elif NAME == "within_half_turn":  # 2π in two parts, of which the first multiplies exactly
         turns = tl.floor(a * 0.15915494309189535 + 0.5)
-        a = (a - turns * 6.28125) - turns * 0.0019353071795864769
+        y = (a - turns * 6.28125) - turns * 0.0019353071795864769
     else:
-        tl.static_assert(NAME == "copy")
-    return a
+        y = apply(NAME, a, b, c)
+    return y
 
 
 @triton.constexpr_function  # type: ignore[untyped-decorator]
@@ -74,14 +45,16 @@ def elementwise(
     NAMES: tl.constexpr, links: tl.tuple, token: tl.tensor, rows: tl.tensor, middle: tl.tensor, n: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A link is (out, a, b, out's and a's move per token). It may read what an earlier one wrote."""
+    """A link is (out, a, b, c, out's and a's move per token). It may read what an earlier one wrote."""
     element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     indices, inside = (element // n // middle, element // n % middle, element % n), element // n // middle < rows
     done = tl.load(token)
     for i in tl.static_range(len(links)):
-        a = tl.load(_at(links[i][1], indices) + done * links[i][4], inside, 0.0).to(tl.float32)
-        result = _function(_word(NAMES, i), a, _load(links[i][2], indices, inside))
-        tl.store(_at(links[i][0], indices) + done * links[i][3], result, inside)
+        a = tl.load(_at(links[i][1], indices) + done * links[i][5], inside, 0.0).to(tl.float32)
+        b = a if links[i][2] is None else _load(links[i][2], indices, inside)
+        c = a if links[i][3] is None else _load(links[i][3], indices, inside)
+        result = _function(_word(NAMES, i), a, b, c)
+        tl.store(_at(links[i][0], indices) + done * links[i][4], result, inside)
         tl.debug_barrier()
 
 
@@ -105,7 +78,7 @@ def linear(
 
 @jit
 def norm(
-    out: tl.tuple, x: tl.tuple, eps: tl.tensor, CENTRED: tl.constexpr,
+    out: tl.tuple, x: tl.tuple, weight: tl.tuple, eps: tl.tensor, CENTRED: tl.constexpr,
     HEADS: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, head = peel(tl.program_id(0), HEADS)
@@ -113,7 +86,33 @@ def norm(
     v = _load(x, (row, head, c), c < N)
     if CENTRED:
         v = tl.where(c < N, v - tl.sum(v) / N, 0.0)
-    tl.store(_at(out, (row, head, c)), v * tl.rsqrt(tl.sum(v * v) / N + eps), c < N)
+    v *= tl.rsqrt(tl.sum(v * v) / N + eps)
+    if weight is not None:
+        v *= _load(weight, (head, c), c < N)
+    tl.store(_at(out, (row, head, c)), v, c < N)
+
+
+@jit
+def reduce(
+    out: tl.tuple, x: tl.tuple, LARGEST: tl.constexpr, N: tl.constexpr, INNER: tl.constexpr, BLOCK_N: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    outer, block = peel(tl.program_id(0), (INNER + BLOCK - 1) // BLOCK)
+    c = block * BLOCK + tl.arange(0, BLOCK)[None, :]
+    start = float("-inf") if LARGEST else 0.0
+    totals = tl.full((BLOCK_N, BLOCK), start, tl.float32)
+    for first in range(0, N, BLOCK_N):
+        i = first + tl.arange(0, BLOCK_N)[:, None]
+        values = tl.load(_at(x, (outer, i, c)), (i < N) & (c < INNER), start)
+        totals = tl.maximum(totals, values) if LARGEST else totals + values
+    total = tl.max(totals, 0, keep_dims=True) if LARGEST else tl.sum(totals, 0, keep_dims=True)
+    tl.store(_at(out, (outer, 0, c)), total, c < INNER)
+
+
+@jit
+def gather(out: tl.tuple, x: tl.tuple, index: tl.tuple, N: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(_at(out, (i,)), _load(x, (tl.load(_at(index, (i,)), i < N, 0),), i < N), i < N)
 
 
 @jit

@@ -4,15 +4,20 @@
 number. `reference.py` says what each op computes.
 """
 
-from collections.abc import Callable
+import itertools
+import math
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..recurrence.traced import TracedStep
 from ..runtime import BackendError, default_backend
 from ..runtime.backend import implementation
 from ..runtime.registration import untraced
+from ..tracing.rules import broadcast
 from . import reference
 
 KEYS = 256  # that attention takes at one time. step.cpp has the same
@@ -50,19 +55,21 @@ class Program:
 
     def __init__(self, rows: int, length: int, device: torch.device, backend: str | None = None) -> None:
         self.rows, self.length, self.device, self.done = rows, length, device, 0
-        self._backend = backend or default_backend(device, "step")
-        self._stages: list[Any] = []  # lists of ops until the first run, and functions of the token's number
+        self.backend = backend or default_backend(device, "step")
+        self._stages: list[Any] = [[]]  # lists of ops, with calls of Python between them
+        self._runs: list[Callable[[int], object]] = []  # the stages as functions of the token's number
         self._buffers: dict[tuple[int, ...], Tensor] = {}
+        self._numbers: dict[float, Tensor] = {}
         self._states: list[Tensor] = []
         self._taken = 0
 
     def run(self) -> None:
         if self.done == self.length:
             raise RuntimeError(f"this program has room for {self.length} tokens only")
-        for index, stage in enumerate(self._stages):
-            if isinstance(stage, list):
-                backend = reference if self._backend == "reference" else implementation("step", self._backend)
-                stage = self._stages[index] = backend.build(stage)
+        if not self._runs:
+            backend = reference if self.backend == "reference" else implementation("step", self.backend)
+            self._runs = [backend.build(stage) if isinstance(stage, list) else stage for stage in self._stages if stage]
+        for stage in self._runs:
             stage(self.done)
         self.done += 1
 
@@ -73,7 +80,7 @@ class Program:
 
     def call(self, function: Callable[[], object]) -> None:
         """Go back to Python at this point of each run."""
-        self._stages.append(lambda _: function())
+        self._stages += [lambda _: function(), []]
 
     def recycle(self) -> None:
         """The results so far are no longer needed, so the next ops may have their buffers, which are in cache."""
@@ -84,48 +91,68 @@ class Program:
         self._states.append(state.to(torch.float32, copy=True, memory_format=torch.contiguous_format))
         return self._states[-1]
 
-    def apply(self, function: str, a: Tensor, b: Tensor | float | None = None, out: Tensor | None = None) -> Tensor:
-        """One of `reference.FUNCTIONS`, with broadcasting, on up to three axes."""
-        b = a if b is None else b
-        inputs = torch.broadcast_tensors(a, b if isinstance(b, Tensor) else a.new_full((), b, dtype=torch.float32))
-        out = self._empty(*inputs[0].shape) if out is None else out
-        self._map(function, out, *(x.expand_as(out) for x in inputs))
+    def mark(self) -> tuple[int, int, int]:
+        """A point of the recording that `undo` can go back to."""
+        return len(self._stages), len(self._stages[-1]), len(self._states)
+
+    def undo(self, mark: tuple[int, int, int]) -> None:
+        del self._stages[mark[0] :], self._stages[-1][mark[1] :], self._states[mark[2] :]
+
+    def buffer(self, *shape: int) -> Tensor:
+        self._taken += 1
+        if (key := (self._taken, *shape)) not in self._buffers:
+            self._buffers[key] = torch.empty(shape, dtype=torch.float32, device=self.device)
+        return self._buffers[key]
+
+    def apply(self, function: str, *operands: Tensor | float, out: Tensor | None = None) -> Tensor:
+        """One of `reference.FUNCTIONS`, with broadcasting."""
+        tensors = [x if isinstance(x, Tensor) else self._number(x) for x in operands]
+        out = self.buffer(*broadcast([x.shape for x in tensors])) if out is None else out
+        self._map(function, [out, *tensors])
         return out
 
-    def add(self, a: Tensor, b: Tensor | float, out: Tensor | None = None) -> Tensor:
-        return self.apply("add", a, b, out)
+    def reduce(self, kind: str, x: Tensor) -> Tensor:
+        """The "sum" or "max" of a contiguous (outer, n, inner) over its middle axis."""
+        out = self.buffer(len(x), 1, x.shape[2])
+        self._record("reduce", len(x), x.numel(), out, x, kind == "max")
+        return out
 
-    def mul(self, a: Tensor, b: Tensor | float, out: Tensor | None = None) -> Tensor:
-        return self.apply("mul", a, b, out)
+    def gather(self, x: Tensor, index: Tensor) -> Tensor:
+        """`x[index]`, for a vector x and a contiguous int32 index of any shape."""
+        out = self.buffer(*index.shape)
+        self._record("gather", index.numel(), 4 * index.numel(), out.view(-1), x, index.view(-1))
+        return out
 
     def take(self, table: Tensor) -> Tensor:
         """This token's entry of (rows, length, n)."""
-        first, out = table.expand(self.rows, self.length, -1)[:, 0], self._empty(self.rows, table.shape[2])
-        self._map("copy", out, first, first, a_moves=table.stride(1))
+        out = self.buffer(self.rows, table.shape[2])
+        self._map("copy", [out, table.expand(self.rows, self.length, -1)[:, 0]], a_moves=table.stride(1))
         return out
 
     def put(self, cache: Tensor, x: Tensor) -> None:
         """Write (rows, heads, n) to this token's slot, among the last `length` of (rows, heads, slots, n)."""
-        first = cache[:, :, -self.length]
         self._states.append(cache)
-        self._map("copy", first, x.expand_as(first), x, out_moves=cache.stride(2))
+        self._map("copy", [cache[:, :, -self.length], x], out_moves=cache.stride(2))
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        out = self._empty(self.rows, len(weight))
-        x, bias = x.expand(self.rows, weight.shape[1]), None if bias is None else bias.expand(len(weight)).contiguous()
-        self._record("linear", -(-len(weight) // 16), self.rows * weight.numel(), out, x, weight, bias)
+        """`x` is (any number of rows, inputs), and the weight and the bias are contiguous."""
+        outputs, inputs = weight.shape
+        if x.shape[1] != inputs or (bias is not None and bias.shape != (outputs,)):
+            raise ValueError(f"a weight of shape {(outputs, inputs)} does not fit its input or its bias")
+        out = self.buffer(rows := x.shape[0], outputs)
+        self._record("linear", -(-outputs // 16), rows * outputs * inputs, out, x, weight, bias)
         return out
 
-    def norm(self, x: Tensor, eps: float, centred: bool = False) -> Tensor:
-        """Over the last of two or three axes, to a mean square of 1 and, if `centred`, a mean of 0."""
-        out = self._empty(*x.shape)
-        self._record("norm", x.shape[:-1].numel(), x.numel(), _cube(out), _cube(x), float(eps), centred)
+    def norm(self, x: Tensor, eps: float, centred: bool = False, weight: Tensor | None = None) -> Tensor:
+        """Each run of (any, groups, n) to a mean square of 1 and, if `centred`, a mean of 0. `weight` is (groups, n)."""
+        out, weight = self.buffer(*x.shape), None if weight is None else weight.view(x.shape[1:])
+        self._record("norm", x.shape[0] * x.shape[1], x.numel(), out, x, weight, float(eps), centred)
         return out
 
     def convolve(self, state: Tensor, x: Tensor, taps: Tensor) -> Tensor:
-        """`taps` is (channels, width) and `state` (rows, channels, width − 1)."""
-        out, state = self._empty(self.rows, len(taps)), state.expand(self.rows, len(taps), taps.shape[1] - 1)
-        self._record("convolve", out.numel(), 8 * self.rows * taps.numel(), out, state, x.expand_as(out), taps)
+        """`x` is (rows, channels), `taps` (channels, width) and `state` (rows, channels, width − 1)."""
+        out = self.buffer(*state.shape[:2])
+        self._record("convolve", out.numel(), 8 * out.numel() * taps.shape[1], out, state, x.expand_as(out), taps)
         return out
 
     def recur(self, state: Tensor, decay: Tensor, x: Tensor, B: Tensor, C: Tensor) -> Tensor:
@@ -134,7 +161,7 @@ class Program:
         `state` is (rows, heads, p, n), to which `decay` broadcasts. B and C are (rows, groups, n).
         """
         rows, heads, p, n = state.shape
-        out, B = self._empty(rows, heads, p), B.expand(rows, -1, n)
+        out, B = self.buffer(rows, heads, p), B.expand(rows, -1, n)
         operands = state, decay.expand_as(state), x.expand_as(out), B, C.expand_as(B)
         self._record("recur", out.numel(), 2 * state.numel(), out, *operands)
         return out
@@ -142,16 +169,28 @@ class Program:
     def delta_rule(self, state: Tensor, decay: Tensor, beta: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """`state` is (rows, heads, K, V), `decay` and `beta` (rows, heads), and q and k (rows, key heads, K)."""
         rows, heads, K, V = state.shape
-        out, error, q = self._empty(rows, heads, V), self._empty(rows, heads, V), q.expand(rows, -1, K)
+        out, error, q = self.buffer(rows, heads, V), self.buffer(rows, heads, V), q.expand(rows, -1, K)
         operands = state, decay.expand(rows, heads), beta.expand(rows, heads), q, k.expand_as(q), v.expand_as(out)
         self._record("delta_rule", rows * heads, 3 * state.numel(), out, error, *operands)
         return out
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor, adjacent: bool) -> Tensor:
         """Turn the first pairs of (rows, heads, n) by (rows, heads or 1, pairs). A pair is adjacent, or split."""
-        out, cos = self._empty(*x.shape), cos.expand(*x.shape[:2], -1)
+        out, cos = self.buffer(*x.shape), cos.expand(*x.shape[:2], -1)
         self._record("rotate", x.shape[:-1].numel(), 4 * x.numel(), out, x, cos, sin.expand_as(cos), adjacent)
         return out
+
+    def recurrence(self, step: TracedStep, inputs: Sequence[Tensor], finals: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs of a generated step for one token. The last states go to `finals`."""
+        state = inputs[0]
+        outputs = [self.buffer(state.shape[0], 1, state.shape[1], *shape) for shape in step.output_shapes]
+        kernel, groups = step.kernel(self.backend), step.groups(inputs, outputs, finals, ())
+        heads = math.prod(groups["state"][0].shape[:2])
+        blocks, run = kernel.divide(heads)
+        self._record(
+            "recurrence", heads * -(-blocks.count // run), 3 * state.numel(), outputs[0], kernel, blocks, run, groups
+        )
+        return outputs
 
     def attend(
         self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, visible: Tensor | None,
@@ -161,31 +200,49 @@ class Program:
         rows, kv_heads, slots, d = keys.shape
         reach = min(slots, window or slots)
         count, heads = -(-reach // KEYS), q.shape[1]
-        parts, out = self._empty(rows, heads, count, d + 2), self._empty(rows, heads, d)
+        parts, out = self.buffer(rows, heads, count, d + 2), self.buffer(rows, heads, d)
         operands = q.expand_as(out), keys, values.expand_as(keys), visible, positions.expand(rows, slots), slopes
         work = 2 * out.numel() * reach
         self._record("attend", rows * kv_heads * count, work, parts, *operands, float(scale), reach, self.length)
         self._record("merge", rows * heads, parts.numel(), out, parts)
         return out
 
-    def _empty(self, *shape: int) -> Tensor:
-        self._taken += 1
-        if (key := (self._taken, *shape)) not in self._buffers:
-            self._buffers[key] = torch.empty(shape, dtype=torch.float32, device=self.device)
-        return self._buffers[key]
+    def _number(self, value: float) -> Tensor:
+        if value not in self._numbers:
+            self._numbers[value] = torch.full((), value, dtype=torch.float32, device=self.device)
+        return self._numbers[value]
 
-    def _map(self, function: str, out: Tensor, a: Tensor, b: Tensor, out_moves: int = 0, a_moves: int = 0) -> None:
-        out, a, b = map(_cube, (out, a, b))
-        self._record(function, len(out) * out.shape[1], 2 * out.numel(), out, a, b, out_moves, a_moves)
+    def _map(self, function: str, tensors: list[Tensor], out_moves: int = 0, a_moves: int = 0) -> None:
+        """The result comes first. An op takes three axes, so more of them become several ops."""
+        sizes, strides = _fewest_axes(tensors)
+        for index in itertools.product(*map(range, sizes[:-3])):
+            views: list[Tensor | None] = [
+                x.as_strided(sizes[-3:], own[-3:], x.storage_offset() + sum(map(operator.mul, index, own)))
+                for x, own in zip(tensors, strides, strict=True)
+            ]
+            units, missing = sizes[-3] * sizes[-2], [None] * (4 - len(views))
+            self._record(function, units, 2 * units * sizes[-1], *views, *missing, out_moves, a_moves)
 
-    def _record(self, name: str, units: int, work: int, *operands: Tensor | float | None) -> None:
-        if not work:
-            return
-        if not self._stages or not isinstance(self._stages[-1], list):
-            self._stages.append([])
-        held = tuple(x.detach() if isinstance(x, Tensor) else x for x in operands)  # a parameter may get other memory
-        self._stages[-1].append(Op(name, units, work, held))
+    def _record(self, name: str, units: int, work: int, *operands: Any) -> None:
+        if work:  # a parameter may be given other memory later, so the op holds on to the memory itself
+            held = tuple(x.detach() if isinstance(x, nn.Parameter) else x for x in operands)
+            self._stages[-1].append(Op(name, units, work, held))
 
 
-def _cube(x: Tensor) -> Tensor:
-    return x[:, None] if x.dim() == 2 else x
+def _fewest_axes(tensors: Sequence[Tensor]) -> tuple[list[int], list[list[int]]]:
+    """The first tensor's sizes, and each tensor's strides along them, with neighbouring axes merged where they can be.
+
+    The others broadcast to the first. There are at least three axes.
+    """
+    shape, sizes, steps = tensors[0].shape, list[int](), list[list[int]]()
+    layouts = [(x.shape, x.stride()) for x in tensors]
+    for axis in range(-len(shape), 0):
+        if (size := shape[axis]) != 1:
+            step = [stride[axis] if -axis <= len(own) and own[axis] != 1 else 0 for own, stride in layouts]
+            if steps and steps[-1] == [size * stride for stride in step]:
+                sizes[-1], steps[-1] = sizes[-1] * size, step
+            else:
+                sizes.append(size)
+                steps.append(step)
+    missing = max(0, 3 - len(sizes))
+    return [1] * missing + sizes, [[0] * missing + [step[i] for step in steps] for i in range(len(tensors))]

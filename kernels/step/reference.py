@@ -2,46 +2,36 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from .op import Op
+from ..runtime import functions
 
-FUNCTIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "copy": lambda a, b: a,
-    "add": torch.add,
-    "sub": torch.sub,
-    "mul": torch.mul,
-    "max": torch.maximum,
-    "min": torch.minimum,
-    "scale": lambda a, b: a * (1 + b),
+# Beside the general functions are some that save a pass, or keep more digits.
+FUNCTIONS = functions.FUNCTIONS | {
     "gate": lambda a, b: a * F.silu(b),
-    "decay": lambda a, b: (-a * b.exp().clamp(max=1e30)).exp(),  # over a step of a, at the rate e^b
-    "exp": lambda a, b: a.exp(),
-    "silu": lambda a, b: F.silu(a),
-    "sigmoid": lambda a, b: a.sigmoid(),
-    "softplus": lambda a, b: F.softplus(a),
-    "tanh": lambda a, b: a.tanh(),
-    "heavy_tail": lambda a, b: torch.where(a >= 0, 1 + a, 1 / (1 - a)),
-    "gelu": lambda a, b: F.gelu(a),
-    "cos": lambda a, b: a.cos(),
-    "sin": lambda a, b: a.sin(),
-    "within_half_turn": lambda a, b: a - math.tau * (a / math.tau).round(),
+    "exp_of_product": lambda a, b: (a * b).exp(),
+    "within_half_turn": lambda a: a - math.tau * (a / math.tau).round(),
 }
+_BINARY = ("add", "sub", "mul", "div", "maximum", "minimum", "eq", "lt", "le", "gate", "exp_of_product")
 
 
-def build(ops: Sequence["Op"]) -> Callable[[int], None]:
+def arity(function: str) -> int:
+    return 3 if function in ("where", "addcmul") else 2 if function in _BINARY else 1
+
+
+def build(ops: Sequence[Any]) -> Callable[[int], None]:
     def run(token: int) -> None:
         for name, _, _, (out, *operands) in ops:
             if name in FUNCTIONS:
-                a, b, out_moves, a_moves = operands
-                _moved(out, token * out_moves).copy_(FUNCTIONS[name](_moved(a, token * a_moves).float(), b.float()))
+                a, *others, out_moves, a_moves = operands
+                inputs = [x.float() for x in (_moved(a, token * a_moves), *others) if x is not None]
+                _moved(out, token * out_moves).copy_(FUNCTIONS[name](*inputs))
             else:
-                out.copy_(_OPS[name](*operands, *[token] * (name == "attend")))
+                out.copy_(_OPS[name](*operands, token) if name == "attend" else _OPS[name](*operands))
 
     return run
 
@@ -58,8 +48,16 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return F.linear(x, weight.float(), None if bias is None else bias.float())
 
 
-def norm(x: Tensor, eps: float, centred: bool) -> Tensor:
-    return (F.layer_norm if centred else F.rms_norm)(x, x.shape[-1:], eps=eps)
+def norm(x: Tensor, weight: Tensor | None, eps: float, centred: bool) -> Tensor:
+    return (F.layer_norm if centred else F.rms_norm)(x, x.shape[-1:], eps=eps) * (1 if weight is None else weight)
+
+
+def reduce(x: Tensor, largest: bool) -> Tensor:
+    return x.amax(1, keepdim=True) if largest else x.sum(1, keepdim=True)
+
+
+def gather(x: Tensor, index: Tensor) -> Tensor:
+    return x[index]
 
 
 def convolve(state: Tensor, x: Tensor, taps: Tensor) -> Tensor:
@@ -107,5 +105,5 @@ def merge(parts: Tensor) -> Tensor:
 
 
 _OPS: dict[str, Callable[..., Tensor]] = {
-    op.__name__: op for op in (linear, norm, convolve, recur, delta_rule, rotate, attend, merge)
+    op.__name__: op for op in (linear, norm, reduce, gather, convolve, recur, delta_rule, rotate, attend, merge)
 }

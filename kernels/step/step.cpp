@@ -1,6 +1,7 @@
 // The ops of one token, and the loop that runs a list of them. reference.py says what each computes.
 #include <sched.h>
 
+#include "functions.h"
 #include "native.h"
 
 namespace {
@@ -23,56 +24,95 @@ INLINE void with_type(Index type, Run run) {
     type == F32 ? run(Typed<F32>{}) : type == BF16 ? run(Typed<BF16>{}) : run(Typed<F16>{});
 }
 
-// Elementwise functions. A unit is a run of the last axis, along which an input may be constant.
+// Elementwise functions of up to three inputs. A unit is a run of the last axis.
 
 struct Map {
-    Tensor out, a, b;
-    Index out_moves, a_moves;  // elements per token
+    Tensor out, in[3];
+    Index out_moves, a_moves;  // elements per token, of the result and of the first input
 };
 
-template <class Function>
+// `count` elements from number `c` on, of a run whose elements are `stride` apart.
+INLINE Vec read_run(const Row& run, Index stride, Index c, Index count) {
+    if (__builtin_expect(stride == 1, 1)) return run.load(c, count);
+    if (stride == 0) return splat(element(run, 0));
+    Vec x{};
+    for (Index i = 0; i < min(count, LANES); i++) x[i] = element(run, (c + i) * stride);
+    return x;
+}
+
+template <int INPUTS, class Function>
 INLINE void map(const Map& x, Index first, Index end, Index token, Function function) {
-    const Index n = x.out.size[2], middle = x.out.size[1];
+    const Index n = x.out.size[2], middle = x.out.size[1], stride = x.out.stride[2];
+    auto run = [](const Tensor& t, Index i, Index j, Index moved) __attribute__((always_inline)) {
+        return Row{t.data + (i * t.stride[0] + j * t.stride[1] + moved) * (t.type == F32 ? 4 : 2), t.type};
+    };
     for (Index left = end - first, i = first / middle, j = first % middle; left > 0; left--, j++) {
         if (j == middle) i++, j = 0;
-        const Row out = x.out.row(i, j), a = x.a.row(i, j), b = x.b.row(i, j);
+        const Row out = run(x.out, i, j, token * x.out_moves);
+        Row in[3];
+        UNROLL for (int k = 0; k < INPUTS; k++) in[k] = run(x.in[k], i, j, k ? 0 : token * x.a_moves);
         EACH_VECTOR(c, n) {
-            Vec one = x.a.stride[2] ? a.load(token * x.a_moves + c, count) : splat(element(a, token * x.a_moves));
-            Vec other = x.b.stride[2] ? b.load(c, count) : splat(element(b, 0));
-            out.store(token * x.out_moves + c, function(one, other), count);
+            Vec values[3] = {};
+            UNROLL for (int k = 0; k < INPUTS; k++) values[k] = read_run(in[k], x.in[k].stride[2], c, count);
+            const Vec result = function(values[0], values[1], values[2]);
+            if (__builtin_expect(stride <= 1, 1)) out.store(c, result, count);
+            else for (Index k = 0; k < min(count, LANES); k++) out.store((c + k) * stride, splat(result[k]), 1);
         }
     }
 }
 
-template <class Function>
-INLINE Vec by_lane(Vec a, Function function) {
-    for (Index i = 0; i < LANES; i++) a[i] = function(a[i]);
+INLINE Vec within_half_turn(Vec a) {
+    for (Index i = 0; i < LANES; i++) a[i] = a[i] - 6.283185307179586 * __builtin_rint(a[i] / 6.283185307179586);
     return a;
 }
 
-#define MAP(name, value) \
-    OP(name, Map) { map(x, first, end, token, [](Vec a, Vec b) { return value; }); }
-#define LANEWISE(name, value) MAP(name, by_lane(a, [](float v) { return value; }))
+#define MAP(name, inputs, value) \
+    OP(name, Map) { map<inputs>(x, first, end, token, [](Vec a, Vec b, Vec c) { return value; }); }
+#define UNARY(name) MAP(name, 1, f::name(a))
+#define BINARY(name) MAP(name, 2, f::name(a, b))
 
-MAP(copy, a)
-MAP(add, a + b)
-MAP(sub, a - b)
-MAP(mul, a * b)
-MAP(max, ::max(b, a))
-MAP(min, ::min(b, a))
-MAP(scale, a * (1 + b))
-MAP(gate, a * silu(b))
-MAP(decay, exp(-a * ::min(splat(1e30f), exp(b))))  // over a step of a, at the rate e^b
-MAP(exp, exp(a))
-MAP(silu, silu(a))
-MAP(sigmoid, sigmoid(a))
-MAP(softplus, softplus(a))
-MAP(tanh, tanh(a))
-MAP(heavy_tail, a >= 0 ? 1 + a : 1 / (1 - a))
-LANEWISE(gelu, 0.5f * v * __builtin_erfcf(v * -0.70710678f))
-LANEWISE(cos, __builtin_cosf(v))
-LANEWISE(sin, __builtin_sinf(v))
-LANEWISE(within_half_turn, v - 6.283185307179586 * __builtin_rint(v / 6.283185307179586))
+UNARY(copy) UNARY(abs) UNARY(floor) UNARY(sqrt) UNARY(rsqrt) UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p)
+UNARY(sigmoid) UNARY(silu) UNARY(softplus) UNARY(tanh) UNARY(erf) UNARY(sin) UNARY(cos) UNARY(atan)
+BINARY(add) BINARY(sub) BINARY(mul) BINARY(div) BINARY(maximum) BINARY(minimum) BINARY(eq) BINARY(lt) BINARY(le)
+MAP(where, 3, f::where(a, b, c))
+MAP(addcmul, 3, f::addcmul(a, b, c))
+MAP(gate, 2, a * silu(b))
+MAP(exp_of_product, 2, exp(a * b))
+MAP(within_half_turn, 1, within_half_turn(a))
+
+// A unit is one (n, inner) matrix, whose columns are each reduced to a number.
+struct Reduce {
+    Tensor out, in;
+    Index largest;
+};
+
+OP(reduce, Reduce) {
+    const Index n = x.in.size[1], inner = x.in.size[2];
+    const Vec start = splat(x.largest ? -INF : 0);
+    auto join = [&](Vec a, Vec b) { return x.largest ? f::maximum(a, b) : a + b; };
+    for (Index unit = first; unit < end; unit++) {
+        float *out = x.out.at(unit), *in = x.in.at(unit);
+        if (inner == 1) {
+            Vec total = start;
+            EACH_VECTOR(c, n) total = join(total, lane_numbers() < int(count) ? load(in + c, count) : start);
+            *out = x.largest ? f::largest_or_nan(total) : sum(total);
+            continue;
+        }
+        EACH_VECTOR(c, inner) {
+            Vec total = start;
+            for (Index i = 0; i < n; i++) total = join(total, load(in + i * inner + c, count));
+            store(out + c, total, count);
+        }
+    }
+}
+
+struct Gather {
+    Tensor out, in, index;
+};
+
+OP(gather, Gather) {
+    for (Index i = first; i < end; i++) *x.out.at(i) = *x.in.at(*x.index.at<int32_t>(i));
+}
 
 // A unit is 16 outputs. All that counts is to read the weights from memory once and in order, which the processor
 // then fetches ahead faster by itself than when it is told to. One such stream serves a Zen 5; a Zen 3 needs
@@ -130,7 +170,7 @@ OP(linear, Linear) {
 }
 
 struct Norm {
-    Tensor out, in;
+    Tensor out, in, weight;
     double eps;
     Index centred;
 };
@@ -146,7 +186,11 @@ OP(norm, Norm) {
             squares += off * off;
         }
         const float scale = 1 / __builtin_sqrt(sum(squares) / n + x.eps);
-        EACH_VECTOR(c, n) store(out + c, (load(in + c, count) - mean) * scale, count);
+        const Row weight = x.weight.row(unit % middle);
+        EACH_VECTOR(c, n) {
+            const Vec normal = (load(in + c, count) - mean) * scale;
+            store(out + c, x.weight ? normal * weight.load(c, count) : normal, count);
+        }
     }
 }
 
@@ -307,7 +351,8 @@ OP(merge, Merge) {
     }
 }
 
-// The op's arguments follow, in `size` bytes.
+// The op's arguments follow, in `size` bytes. An op with no tasks is small and follows an op with one: the thread that
+// did that goes straight on to it, while its inputs are still in that core's cache.
 struct Instruction {
     void (*op)(const void* arguments, Index first, Index end, Index token);
     Index units, tasks, size;
@@ -340,12 +385,15 @@ ENTRY(run, Program) {
     parallel_for(min(most, threads), threads, [&](Index) {
         Index before = 0;
         for (auto at = args.first; at < end; before += at->tasks, at = at->next()) {
+            if (!at->tasks) continue;
             for (Index spins = 0; __atomic_load_n(&finished, __ATOMIC_ACQUIRE) < before; spins++) relax(spins);
             for (Index seen = __atomic_load_n(&taken, __ATOMIC_RELAXED); seen < before + at->tasks;) {
                 if (!__atomic_compare_exchange_n(&taken, &seen, seen + 1, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
                     continue;
                 const Index task = seen++ - before;
                 at->op(at + 1, at->units * task / at->tasks, at->units * (task + 1) / at->tasks, args.token);
+                for (auto small = at->next(); small < end && !small->tasks; small = small->next())
+                    small->op(small + 1, 0, small->units, args.token);
                 __atomic_fetch_add(&finished, 1, __ATOMIC_RELEASE);
             }
         }

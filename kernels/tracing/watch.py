@@ -114,12 +114,12 @@ class Watcher(TorchDispatchMode):
         if name in _SHAPE_ONLY or name.startswith("empty"):
             made = op(*args, **kwargs)
             return self.wrap(made.zero_() if "empty" in name else made)
-        varies = False
+        varies = op.namespace == "longzoo"  # our kernels can't run in the middle of a trace
         for argument in (*args, *kwargs.values()):
             for x in argument if isinstance(argument, tuple | list) else (argument,):
                 if isinstance(x, Tensor):
                     if (memory := x.untyped_storage()) in self.variables:
-                        varies = True
+                        varies = varies or x.numel() > 0
                     elif memory not in self.constants:
                         self.accept(x)
         if writes:

@@ -6,11 +6,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from ...kernels.step import Program
+from ...kernels.tracing import Untraceable
 from ..config import require_positive
 from ..errors import ModelError
 from .attend import alibi_slopes, attend, merge_heads, split_heads
-from .cache import KVCache, Timeline, WindowCache, append, empty_timeline, extend_timeline, keep_recent
+from .cache import KVCache, RecordedCache, Timeline, WindowCache, append, empty_timeline, extend_timeline, keep_recent
 from .linear import Linear
 from .mixer import Context, Mixer, matrix_flops
 from .norms import LayerNorm, RMSNorm, ZeroCenteredRMSNorm
@@ -72,7 +72,10 @@ class Attention(Mixer):
 
     def forward(self, x: Tensor, state: Any, context: Context) -> tuple[Tensor, KVCache | WindowCache]:
         q, k, v, gate = self._project(x)
-        if context.split:
+        if isinstance(state, RecordedCache):
+            with state.recorder.paused():
+                y = self._attend_recorded(q, k, v, state)
+        elif context.split:
             y, state = self._attend_split(q, k, v, state, context, context.split)
         else:
             y, state = self._attend(q, k, v, state, context)
@@ -112,17 +115,21 @@ class Attention(Mixer):
         )
         return self._attend(q, k, v, entering, context)[0], final
 
-    def record_step(self, p: Program, x: Tensor, state: Any, context: Context) -> tuple[Tensor, KVCache | WindowCache]:
-        """The caches get room for all of the program's tokens at once."""
-        c, (q, k, v, gate) = self.config, self._record_projections(p, x)
+    def _attend_recorded(self, q: Tensor, k: Tensor, v: Tensor, recorded: RecordedCache) -> Tensor:
+        """`_attend` as ops of a decoding program. The cache gets room for all of the program's tokens at once."""
+        c, state, context, recorder = self.config, recorded.cache, recorded.context, recorded.recorder
+        p = recorder.program
+        if recorded.has_room or q.shape[2] != 1:
+            raise Untraceable("it attends more than once for a token")
+        q, k, v = (recorder.dense(x)[:, :, 0] for x in (q, k, v))  # (batch, heads, head_dim)
         room = state.keys.new_zeros(()).expand(p.rows, c.kv_heads, p.length, c.head_dim)
         keys, values = (append(past, room, 2) if past.shape[2] else room.clone() for past in state[:2])
         timeline, turn, slopes = context.once(c, lambda: self._place(room.transpose(1, 2), state, context))
-        if c.window is None:
-            state = KVCache(keys, values, timeline)
-        else:  # whose state keeps its keys as they were before the rotation
-            filled = (state.filled + p.length).clamp(max=c.window - 1)
-            state = WindowCache(keys[:, :, p.length :], values[:, :, p.length :], filled)
+        if isinstance(state, KVCache):
+            recorded.cache = KVCache(keys, values, timeline)
+        else:  # a window's state keeps its keys as they were before the rotation
+            filled = (state.filled + p.length).clamp(max=state.keys.shape[2])
+            recorded.cache = WindowCache(keys[:, :, p.length :], values[:, :, p.length :], filled)
             if turn:
                 p.put(keys, k)
                 keys = turn.apply(keys).contiguous()
@@ -133,21 +140,8 @@ class Attention(Mixer):
         p.put(values, v)
         visible = None if timeline.documents is None else timeline.documents == timeline.open_document
         y = p.attend(q, keys, values, c.scale or c.head_dim**-0.5, c.window, visible, timeline.positions, slopes)
-        return self.o_proj.record_step(p, (y if gate is None else p.mul(y, p.apply("sigmoid", gate))).flatten(1)), state
-
-    def _record_projections(self, p: Program, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-        """Each is (batch, heads, head_dim)."""
-        c, parts = self.config, list[Tensor]()
-        for name, split in self._splits.items():
-            parts += getattr(self, name).record_step(p, x).split(split, -1)
-        q, (k, v) = parts[0].view(p.rows, c.heads, -1), (part.view(p.rows, c.kv_heads, -1) for part in parts[1:])
-        q, gate = q.chunk(2, -1) if c.gate == "q_proj" else (q, None)
-        if c.qk_norm is not None:
-            q, k = (
-                norm.record_step(p, p.apply("copy", part).flatten(1) if c.qk_norm == "layer" else part).view(part.shape)
-                for norm, part in ((self.q_norm, q), (self.k_norm, k))
-            )
-        return q, k, v, gate if self.g_proj is None else self.g_proj.record_step(p, x).view(q.shape)
+        recorded.has_room = True
+        return recorder.wrap(recorder.variable(y.view(p.rows, 1, -1)))  # type: ignore[no-any-return]
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """q, k and v are (batch, heads, length, head_dim); the gate is (batch, length, ...)."""

@@ -1,11 +1,14 @@
 """What attention remembers between calls. All of it is plain tensors, batch first, that no later call changes."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from torch.utils.weak import WeakIdKeyDictionary
+
+from ...kernels.step import Recorder
 
 PADDING = -1  # the document that padding belongs to
 
@@ -104,6 +107,16 @@ class WindowCache(NamedTuple):
         slots, one = self.keys.shape[2], torch.ones_like(self.filled)
         positions = torch.arange(slots, device=one.device).expand(len(one), -1)
         return Timeline(positions, (positions >= slots - self.filled).long(), one * slots, one)
+
+
+@dataclass
+class RecordedCache:
+    """Stands for a cache while a layer is recorded for decoding. Attention extends it by ops of the program."""
+
+    cache: KVCache | WindowCache
+    recorder: Recorder
+    context: Any  # one for all layers, so that they share their positions
+    has_room: bool = False  # `cache` is now the one that will follow the program's last token
 
 
 def keep_recent(keys: Tensor, values: Tensor, timeline: Timeline, slots: int, padded: bool) -> WindowCache:

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor, nn
 
 from ...kernels.conv import causal_conv1d
-from ...kernels.step import Program
 from .mixer import Context
 from .recompute import recomputable
 
@@ -33,7 +32,3 @@ class CausalConv1d(nn.Conv1d):
             x, taps, self.bias, activation=self.activation, initial_state=state, reset=reset, mask=mask
         )
         return y, state if final is None else final
-
-    def record_step(self, p: Program, x: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        y = p.convolve(state := p.own(state), x, self.weight.squeeze(1))
-        return p.apply("silu" if self.activation else "copy", y if self.bias is None else p.add(y, self.bias)), state

@@ -4,7 +4,6 @@ from torch import Tensor, nn
 from torch.nn.modules import module as everywhere
 
 from ...kernels.linear import linear
-from ...kernels.step import Program
 
 
 class Linear(nn.Linear):
@@ -12,9 +11,6 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
-
-    def record_step(self, p: Program, x: Tensor) -> Tensor:
-        return p.linear(x, self.weight, self.bias)
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module] = Linear) -> bool:

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu, silu
 
 from ...kernels.linear import linear
-from ...kernels.step import Program
 from .linear import Linear, is_plain
 
 
@@ -65,12 +64,3 @@ class MLP(nn.Module):
         if torch.is_grad_enabled() and not torch.compiler.is_compiling() and is_plain(down) and down.bias is None:
             return _GateAndProject.apply(gate, up, down.weight)
         return down(silu(gate) * up)
-
-    def record_step(self, p: Program, x: Tensor) -> Tensor:
-        if self.joined:
-            gate, up = self.joined_proj.record_step(p, x).chunk(2, -1)[:: 1 if self.joined == "gate_up" else -1]
-        elif self.gate_proj is not None:
-            gate, up = self.gate_proj.record_step(p, x), self.up_proj.record_step(p, x)
-        else:
-            return self.down_proj.record_step(p, p.apply("gelu", self.up_proj.record_step(p, x)))
-        return self.down_proj.record_step(p, p.apply("gate", up, gate))

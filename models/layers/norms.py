@@ -8,7 +8,6 @@ from torch.nn.functional import layer_norm
 
 from ...kernels.norm import add_rms_norm, rms_norm
 from ...kernels.runtime import widened
-from ...kernels.step import Program
 from .recompute import recomputable
 
 
@@ -23,9 +22,6 @@ class RMSNorm(nn.Module):
             return rms_norm(x, self.weight, eps=self.eps)
         return add_rms_norm(x, residual, self.weight, eps=self.eps)
 
-    def record_step(self, p: Program, x: Tensor) -> Tensor:
-        return p.mul(p.norm(x, self.eps), self.weight)
-
 
 class ZeroCenteredRMSNorm(nn.Module):
     """Scales by 1 + weight. The sum is never stored, since 16 bits would round most of the weight away."""
@@ -39,9 +35,6 @@ class ZeroCenteredRMSNorm(nn.Module):
         scale = 1 + widened(self.weight)
         return rms_norm(x, scale, eps=self.eps) if residual is None else add_rms_norm(x, residual, scale, eps=self.eps)
 
-    def record_step(self, p: Program, x: Tensor) -> Tensor:
-        return p.apply("scale", p.norm(x, self.eps), self.weight)
-
 
 class LayerNorm(nn.LayerNorm):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
@@ -50,9 +43,6 @@ class LayerNorm(nn.LayerNorm):
         total = x + residual
         weight, bias = self.weight.to(total.dtype), self.bias.to(total.dtype)
         return layer_norm(total, self.normalized_shape, weight, bias, self.eps).to(x.dtype), total
-
-    def record_step(self, p: Program, x: Tensor) -> Tensor:
-        return p.add(p.mul(p.norm(x, self.eps, centred=True), self.weight), self.bias)
 
 
 class GatedRMSNorm(nn.Module):
@@ -66,7 +56,3 @@ class GatedRMSNorm(nn.Module):
     @recomputable
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
         return rms_norm(x, self.weight, eps=self.eps, gate=gate, groups=self.groups)
-
-    def record_step(self, p: Program, x: Tensor, gate: Tensor) -> Tensor:
-        grouped = p.apply("gate", x, gate).view(p.rows, self.groups, -1)
-        return p.mul(p.norm(grouped, self.eps).flatten(1), self.weight)

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from ...kernels.runtime import compute_dtype
 from ...kernels.runtime.registration import untraced
-from ...kernels.step import Program
 from .fusions import FUSIONS
 from .mixer import Context, Mixer, matrix_flops, mixer_of
 from .recompute import run_recomputing
@@ -48,16 +47,6 @@ class Block(nn.Module):
         hidden, residual = self.norm(hidden, residual)
         hidden, state = run_recomputing(mixer, hidden, state, context)
         return hidden, residual, state
-
-    def record_step(self: Any, p: Program, hidden: Tensor, residual: Tensor, state: Any, context: Context) -> Any:
-        """The stream changes in place."""
-        x = self.norm.record_step(p, p.add(residual, hidden, out=residual))
-        y, state = self.mixer.record_step(p, x, state, context)
-        if self.mlp_norm is not None and self.mlp is not None:
-            p.add(residual, p.mul(y, self.multiplier), out=residual)
-            y = self.mlp.record_step(p, self.mlp_norm.record_step(p, residual))
-        p.mul(y, self.multiplier, out=hidden)
-        return state
 
 
 def scaled(x: Tensor, factor: float) -> Tensor:

@@ -59,8 +59,6 @@ class RambaContext(Context):
 class PiecewiseMamba2(Mamba2Mixer):
     """Under memory reset the pieces become rows, and the state is this block's entry of a `PieceState`."""
 
-    record_step = Mamba2Mixer.record_step
-
     def forward(self, x: Tensor, state: Any, context: Any) -> tuple[Tensor, Any]:
         if context.pieces is None:
             return super().forward(x, state, context)

@@ -10,10 +10,11 @@ from longzoo.kernels.delta import gpu as delta_gpu
 from longzoo.kernels.hsa import gpu as hsa_gpu
 from longzoo.kernels.norm import gpu as norm_gpu
 from longzoo.kernels.nsa import gpu as nsa_gpu
+from longzoo.kernels.runtime.gpu_isolation import fill_nan
 from longzoo.kernels.scan import gpu as scan_gpu
 from longzoo.kernels.ssd import gpu as ssd_gpu
 from longzoo.kernels.step import Program
-from longzoo.kernels.step.reference import FUNCTIONS
+from longzoo.kernels.step.reference import FUNCTIONS, arity
 
 WORKLOADS = {}
 
@@ -27,12 +28,25 @@ def empty(*shape, dtype=torch.float32):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def run_scan(dtype, batch, length, channels, train):
+def run_scan(dtype, batch, length, channels, train, flagged=True):
     u, z = empty(batch, length, 2 * channels, dtype=dtype).chunk(2, -1)
     B, C = empty(batch, length, 1, 80, dtype=dtype)[..., 48:].chunk(2, -1)
     state, vector, flags = empty(batch, channels, 16), empty(channels), empty(batch, length, dtype=torch.bool)
     delta = empty(*u.shape, dtype=dtype)
-    inputs = (u, delta, empty(channels, 16), B, C, vector, z, vector, state, flags, flags, True, 1.0)
+    inputs = (
+        u,
+        delta,
+        empty(channels, 16),
+        B,
+        C,
+        vector,
+        z,
+        vector,
+        state,
+        *[flags if flagged else None] * 2,
+        True,
+        1.0,
+    )
     y, state, checkpoints = scan_gpu.forward(*inputs, train)
     if train:
         scan_gpu.backward(y, state, *inputs, checkpoints)
@@ -58,23 +72,27 @@ def run_cross_entropy(dtype, classes, options, rows=8192):
     cross_entropy_gpu.backward(loss, logits, target, lse, options, logits)
 
 
-def run_ssd(dtype, batch, length, heads, p, n, train):
+def run_ssd(dtype, batch, length, heads, p, n, train, packed=False):
     x, B, C = empty(batch, length, heads * p + 2 * n, dtype=dtype).split([heads * p, n, n], -1)
     step, reset = empty(batch, length, heads), empty(batch, length, dtype=torch.bool)
     inputs = (x.unflatten(2, (heads, p)), step, empty(heads), B[:, :, None], C[:, :, None], empty(heads, p))
     inputs += (empty(batch, heads, p, n), None, None, reset)
-    y, state, checkpoints = ssd_gpu.forward(*inputs, train)
+    keep = reset if packed else None
+    y, state, checkpoints = ssd_gpu.forward(*inputs, train, keep=keep)
     if train:
-        ssd_gpu.backward(y, state, *inputs, checkpoints)
+        ssd_gpu.backward(y, state, *inputs, checkpoints, keep=keep)
+    if packed:
+        fill_nan(y, reset)
 
 
-def run_delta(dtype, length, key_heads, heads, size, batch=2):
+def run_delta(dtype, length, key_heads, heads, size, batch=2, packed=False):
     q, k, v = empty(batch, length, 2 * key_heads + heads, size, dtype=dtype).split([key_heads, key_heads, heads], 2)
     gates = empty(batch, length, heads)
     inputs = (q, k, v, gates, gates, empty(batch, heads, size, size), size**-0.5)
-    results = delta_gpu.forward(*inputs, length > 1)
+    keep = empty(batch, length, dtype=torch.bool) if packed else None
+    results = delta_gpu.forward(*inputs, length > 1, keep=keep)
     if length > 1:
-        delta_gpu.backward(*results[:2], *inputs, *results[2:])
+        delta_gpu.backward(*results[:2], *inputs, *results[2:], keep=keep)
 
 
 def run_attend(dtype, heads, groups, d, softmax1, batch=4, length=4096):
@@ -93,12 +111,13 @@ def run_select(dtype, length, chunks, train, batch=4):
         hsa_gpu.select_backward(scores, query, landmarks, indices, 1 / 32)
 
 
-def run_spans(dtype, heads, groups, d, alibi, batch=4, length=4096):
+def run_spans(dtype, heads, groups, d, alibi, batch=4, length=4096, packed=False):
     q, k = empty(batch, length, heads, d, dtype=dtype), empty(batch, length, groups, d, dtype=dtype)
     bounds = empty(batch, length, dtype=torch.int32)
     inputs = (q, k, k, bounds, bounds, bounds, empty(heads) if alibi else None)
-    results = attention_gpu.forward(*inputs, None, None, d**-0.5, True)
-    attention_gpu.backward(*results, *inputs, *results, d**-0.5)
+    keep = bounds.bool() if packed else None
+    results = attention_gpu.forward(*inputs, None, None, d**-0.5, True, keep=keep)
+    attention_gpu.backward(*results, *inputs, *results, d**-0.5, keep=keep)
 
 
 def run_blocks(dtype, heads, groups, d, batch=4, length=4096):
@@ -112,6 +131,7 @@ def run_blocks(dtype, heads, groups, d, batch=4, length=4096):
 def attention(dtype):
     run_spans(dtype, 16, 16, 64, alibi=True)  # MEGABYTE
     run_spans(dtype, 32, 8, 128, alibi=False)  # Llama
+    run_spans(dtype, 32, 8, 128, alibi=False, packed=True)
     run_spans(torch.bfloat16, 16, 4, 256, alibi=False)  # Qwen3.5. In float32 it spills
 
 
@@ -123,9 +143,15 @@ def nsa(dtype):
 @workload
 def step(dtype):
     p, cache = Program(1, 64, torch.device("meta"), "triton"), empty(1, 8, 4096, 128, dtype=dtype)
-    x = p.linear(p.norm(empty(1, 2560), 1e-5), empty(4096, 2560, dtype=dtype), empty(4096, dtype=dtype))
+    x = p.linear(
+        p.norm(empty(1, 1, 2560), 1e-5, weight=empty(2560, dtype=dtype))[:, 0],
+        empty(4096, 2560, dtype=dtype),
+        empty(4096, dtype=dtype),
+    )
     for name in FUNCTIONS:
-        x = p.apply(name, x, empty(4096, dtype=dtype))
+        x = p.apply(name, *(x, empty(4096, dtype=dtype), x)[: arity(name)])
+    p.reduce("sum", x.view(32, 128, 1)), p.reduce("max", x.view(2, 32, 64))
+    p.gather(x[0], empty(4096, dtype=torch.int32))
     heads = p.convolve(empty(1, 4096, 3), x, empty(4096, 4, dtype=dtype)).view(1, 32, 128)
     gates, shared, state = heads[..., 0], heads[:, :8], empty(1, 32, 128, 128)
     p.recur(state, gates[..., None, None], heads, shared, shared)
@@ -139,6 +165,7 @@ def step(dtype):
 @workload
 def scan(dtype):
     run_scan(dtype, 8, 2048, 1536, train=True)  # mamba-130m
+    run_scan(dtype, 8, 2048, 1536, train=True, flagged=False)
     run_scan(dtype, 8, 1, 5120, train=False)  # mamba-2.8b, decoding
 
 
@@ -168,12 +195,14 @@ def cross_entropy(dtype):
 @workload
 def ssd(dtype):
     run_ssd(dtype, 1, 4096, 32, 64, 128, train=True)  # RAMba 370M
+    run_ssd(dtype, 1, 4096, 32, 64, 128, train=True, packed=True)
     run_ssd(dtype, 8, 1, 80, 64, 128, train=False)  # RAMba 3B, decoding
 
 
 @workload
 def delta(dtype):
     run_delta(dtype, 4096, 16, 32, 128)  # Qwen3.5
+    run_delta(dtype, 4096, 16, 32, 128, packed=True)
     run_delta(dtype, 1, 16, 32, 128)
 
 

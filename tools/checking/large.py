@@ -114,9 +114,9 @@ def decoding(backend: str, **tensors: Tensor) -> tuple[Tensor, ...]:
     inputs, taps, weight, state, cache = (x.float() if x.itemsize > 4 else x for x in tensors.values())
     (rows, heads, d, _), cache = state.shape, cache.clone()
     p, groups = Program(rows, 3, inputs.device, backend), cache.shape[1]
-    x = p.linear(p.norm(p.take(inputs), 1e-5), weight, taps[:, 0])
+    x = p.linear(p.norm(p.take(inputs)[:, None], 1e-5)[:, 0], weight, taps[:, 0].contiguous())
     x = p.convolve(p.own(inputs.mT), x, taps).view(rows, heads, d)
-    gates, keys = p.apply("sigmoid", x), p.mul(p.norm(x[:, :groups], 1e-5), d**-0.5)
+    gates, keys = p.apply("sigmoid", x), p.apply("mul", p.norm(x[:, :groups], 1e-5), d**-0.5)
     p.put(cache, keys)
     results = (
         p.recur(p.own(state), gates[..., :1, None], x, keys, keys),

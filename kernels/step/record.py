@@ -1,0 +1,182 @@
+"""Derives a program from ordinary PyTorch code, by running the code once on a token that has no values.
+
+Each op that the code dispatches becomes ops of the program, and what it returns is the buffer that those will fill.
+Whatever depends on the weights alone is computed now, once.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _pop_mode_temporarily
+
+from ..runtime.backend import assuming
+from ..tracing import Operand, Tracer, Untraceable
+from .one_token import FORMS
+from .op import Program
+
+
+class _Overwritten(Exception):
+    """The code read a state after an op had been allowed to update it in place."""
+
+
+def record(program: Program, function: Callable[..., Sequence[Tensor]], buffers: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Have `program` do `function(recorder, *buffers)` at every run. The arguments are contiguous float32 buffers.
+
+    The function gives the next value of each buffer, which the program writes back, and then any other results, whose
+    buffers are returned. If it raises, as with `Untraceable`, the program is left as it was.
+    """
+    mark = program.mark()
+    try:
+        try:
+            return Recorder(program, in_place=True).run(function, buffers)
+        except _Overwritten:
+            program.undo(mark)
+            return Recorder(program, in_place=False).run(function, buffers)
+    except BaseException:
+        program.undo(mark)
+        raise
+
+
+class Recorder(Tracer):
+    """Most variables are the program's buffers themselves. The others stand for a buffer: those that the code expects
+    to be booleans or integers, and the results of ops that work in place.
+    """
+
+    def __init__(self, program: Program, in_place: bool) -> None:
+        super().__init__()
+        self.program, self.in_place = program, in_place
+        self._behind: dict[torch.UntypedStorage, Tensor | None] = {}  # None once the buffer holds something else
+        self._arguments: set[torch.UntypedStorage] = set()
+
+    def run(self, function: Callable[..., Sequence[Tensor]], buffers: Sequence[Tensor]) -> Sequence[Tensor]:
+        self._arguments = {x.untyped_storage() for x in buffers}
+        arguments = self.wrap([self.variable(x) for x in buffers])
+        # Below autograd, an op such as `linear` arrives whole. The assumed backend sends our kernels' ops here too.
+        with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView(), assuming("step"), self:  # type: ignore[attr-defined]
+            returned = function(self, *arguments)
+        results = [self.read(x) for x in returned]
+        if any(new.shape != old.shape for new, old in zip(results, buffers, strict=False)):
+            raise Untraceable("its state changes shape")
+        # A result that lies in an argument is moved aside first, since that argument may be the next to be written.
+        changed = [(old, new) for old, new in zip(buffers, results, strict=False) if not old.is_set_to(new)]
+        for old, new in [(old, self._aside(new)) for old, new in changed]:
+            self.program.apply("copy", new, out=old)
+        return results[len(buffers) :]
+
+    def _aside(self, x: Tensor) -> Tensor:
+        return self.program.apply("copy", x) if x.untyped_storage() in self._arguments else x
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """For code that writes to the program by hand: torch's ops run as usual."""
+        with _pop_mode_temporarily():
+            yield
+
+    def variable(self, buffer: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """The contiguous `buffer` as a variable, or with a `dtype` a new variable that stands for it."""
+        if dtype is not None:
+            stand_in = torch.empty(buffer.shape, dtype=dtype, device=buffer.device)
+            self._behind[stand_in.untyped_storage()], buffer = buffer, stand_in
+        self.variables[buffer.untyped_storage()] = buffer
+        return buffer
+
+    def unknown(self, x: Tensor | None) -> Any:
+        """A variable like `x` that the program has no buffer for, so that code which reads it is not derived."""
+        if x is not None:
+            x = self.variable(torch.empty_like(x))
+            self._behind[x.untyped_storage()] = x
+        return self.wrap(x)
+
+    def read(self, x: Any) -> Any:
+        """What an op of the program can read for `x`: a view of a buffer, a constant of floats, a number or None."""
+        if not isinstance(x, Tensor):
+            return x
+        if (memory := x.untyped_storage()) in self._behind:
+            if (buffer := self._behind[memory]) is None:
+                raise _Overwritten
+            if buffer.untyped_storage() is memory:
+                raise Untraceable("it reads the ids")
+            return buffer.as_strided(x.shape, x.stride(), x.storage_offset())
+        if memory in self.variables:
+            return x
+        if x.dtype == torch.float64 or x.is_complex():
+            raise Untraceable(f"it computes in {x.dtype}")
+        self.constants.pop(memory, None)  # the program will read it, so the code may no longer change it
+        return x.to(self.program.device, None if x.is_floating_point() else torch.float32)
+
+    def dense(self, x: Tensor, axes: int = 1) -> Tensor:
+        """`read(x)` in float32, with its last `axes` axes contiguous."""
+        readable = self.read(x)
+        sizes, strides = readable.shape[readable.dim() - axes :], readable.stride()[readable.dim() - axes :]
+        packed = all(size == 1 or strides[i] == math.prod(sizes[i + 1 :]) for i, size in enumerate(sizes))
+        return readable if packed and readable.dtype == torch.float32 else self.program.apply("copy", readable)  # type: ignore[no-any-return]
+
+    def state(self, x: Tensor | None, *shape: int) -> tuple[Tensor, Tensor]:
+        """A buffer with the values of `x`, or of zeros, for an op to change in place; and the variable of its result."""
+        if x is None:
+            buffer = self.program.apply("copy", 0.0, out=self.program.buffer(*shape))
+        elif self._can_overwrite(x):
+            buffer, self._behind[x.untyped_storage()] = self.read(x), None
+            return buffer, self.variable(buffer, torch.float32)
+        else:
+            buffer = self.program.apply("copy", self.read(x))
+        return buffer, self.variable(buffer)
+
+    def _can_overwrite(self, x: Tensor) -> bool:
+        whole = self.variables.get(x.untyped_storage())
+        return self.in_place and whole is not None and x.numel() == whole.numel() and x.is_contiguous()
+
+    def lower(self, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        form = FORMS.get(f"{op.namespace}.{name}")
+        if form is not None and (result := form(self, *args, **kwargs)) is not NotImplemented:
+            return result
+        return super().lower(op, name, args, kwargs)
+
+    def elementwise(
+        self, function: str, operands: Sequence[Operand], shape: Sequence[int], dtype: torch.dtype
+    ) -> Tensor:
+        inputs, first = [self.read(x) for x in operands], operands[0]
+        is_state = (
+            isinstance(first, Tensor) and first.untyped_storage() in self._arguments and first.shape == tuple(shape)
+        )
+        apart = all(
+            x.untyped_storage() is not inputs[0].untyped_storage()
+            for x in inputs[1:]
+            if is_state and isinstance(x, Tensor)
+        )
+        if function == "addcmul" and is_state and apart:  # a write to a state, which a copy would make twice as slow
+            out, result = self.state(first)  # type: ignore[arg-type]
+            self.program.apply(function, *inputs, out=out)
+            return result
+        out = self.program.apply(function, *inputs, out=self.program.buffer(*shape))
+        return self.variable(out, None if dtype.is_floating_point else dtype)
+
+    def reduce(self, kind: str, x: Tensor, axes: Sequence[int]) -> Tensor:
+        result, shape = self.dense(x, x.dim()) if axes else self.program.apply("copy", self.read(x)), list(x.shape)
+        for axis in axes:
+            result = self.program.reduce(kind, result.view(math.prod(shape[:axis]), shape[axis], -1))
+            shape[axis] = 1
+        return self.variable(result.view(shape))
+
+    def rearrange(self, move: Callable[..., Tensor], sources: Sequence[Tensor]) -> Tensor:
+        """The sources are laid end to end after a zero, and one gather picks from them."""
+        line = torch.zeros(1 + sum(x.numel() for x in sources), dtype=torch.float32, device=self.program.device)
+        numbers = torch.arange(len(line), dtype=torch.int32, device=line.device)
+        sizes = [1, *(x.numel() for x in sources)]
+        for part, x in zip(line.split(sizes)[1:], sources, strict=True):
+            self.program.apply("copy", self.read(x), out=part.view(x.shape))
+        index = move(*(part.view(x.shape) for part, x in zip(numbers.split(sizes)[1:], sources, strict=True)))
+        dtype = None if any(x.is_floating_point() for x in sources) else sources[0].dtype
+        return self.variable(self.program.gather(line, index.contiguous()), dtype)
+
+    def assign(self, target: Tensor, value: Operand) -> None:
+        if (memory := target.untyped_storage()) not in self.variables:  # each run must start from the constant again
+            whole = self.constants.pop(memory)
+            if not whole.is_contiguous():
+                raise Untraceable("it changes a transposed constant in place")
+            self.variables[memory], self._behind[memory] = whole, self.program.apply("copy", self.read(whole.clone()))
+        self.program.apply("copy", self.read(value), out=self.read(target))
