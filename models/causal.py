@@ -64,6 +64,7 @@ class CausalModel(LanguageModel):
         check_shapes(hidden.shape[:2], targets=targets, reset=reset, mask=mask)
         reset, mask = (None if flags is None else flags.bool() for flags in (reset, mask))
         if mask is not None:
+            hidden = hidden.where(mask[..., None], 0)  # the weights' gradients sum over the padding too
             reset = None if reset is None else reset & mask
             targets = None if targets is None else targets.masked_fill(~mask, IGNORE)
         last_only = last_only and targets is None

@@ -50,19 +50,19 @@ def tiles_for(q: Tensor) -> Tiles:
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, ranks: Tensor | None, slopes: Tensor | None,
-    out: Tensor | None, lse: Tensor | None, scale: float, save: bool,
+    out: Tensor | None, lse: Tensor | None, scale: float, save: bool, keep: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     out, lse = allocate("triton", q)
-    _run(_forward, q, (out, lse), q, k, v, first, stop, ranks, slopes, scale)
+    _run(_forward, q, (out, lse), q, k, v, first, stop, ranks, slopes, scale, keep)
     return out, lse
 
 
 def backward(
     dout: Tensor, dlse: Tensor, q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor, ranks: Tensor | None,
-    slopes: Tensor | None, out: Tensor, lse: Tensor, scale: float,
+    slopes: Tensor | None, out: Tensor, lse: Tensor, scale: float, keep: Tensor | None = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     dq, dk, dv, mean = (x.new_empty(x.shape) for x in (q, k, v, lse))
-    inputs, upstream, tile = (q, k, v, first, stop, ranks, slopes, scale), strided(dout), tiles_for(q).own
+    inputs, upstream, tile = (q, k, v, first, stop, ranks, slopes, scale, keep), strided(dout), tiles_for(q).own
     _run(_backward_queries, q, (upstream, dlse.contiguous(), out, lse, mean, dq), *inputs)
     starts = torch.arange(0, k.shape[1], tile, dtype=first.dtype, device=q.device).repeat(len(q), 1)
     readers = torch.searchsorted(stop, starts, right=True), torch.searchsorted(first, starts + tile)
@@ -72,13 +72,13 @@ def backward(
 
 def _run(
     kernel: Any, by: Tensor, arguments: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor,
-    ranks: Tensor | None, slopes: Tensor | None, scale: float,
+    ranks: Tensor | None, slopes: Tensor | None, scale: float, keep: Tensor | None,
 ) -> None:  # fmt: skip
     """A program for each tile of each head of `by`."""
     (batch, length, heads, d), tiles = by.shape, tiles_for(q)
     launch(
         kernel, batch * heads * cdiv(length, tiles.own), q.device, *arguments, *map(strided, (q, k, v)), first, stop,
-        ranks, None if slopes is None else slopes.float().contiguous(), q.shape[1], k.shape[1], scale,
+        ranks, None if slopes is None else slopes.float().contiguous(), keep, q.shape[1], k.shape[1], scale,
         HEADS=q.shape[2], GROUPS=k.shape[2], D=d, BLOCK_D=block_for(d, 16), OWN=tiles.own, OTHER=tiles.other,
         num_warps=tiles.warps, num_stages=2,
     )  # fmt: skip
@@ -97,6 +97,15 @@ def _spans(first: tl.tensor, stop: tl.tensor, batch: tl.tensor, i: tl.tensor, le
     """A query past the end has an empty one."""
     places = batch * length + i
     return tl.load(first + places, i < length, 2**31 - 1), tl.load(stop + places, i < length, 0)
+
+
+@jit
+def _kept(keep: tl.tensor, batch: tl.tensor, i: tl.tensor, length: tl.tensor, size: tl.tensor) -> tl.tensor:
+    """Which of the tokens `i` to read. They count along the last `length` of the `size` that `keep` has."""
+    present = i < length
+    if keep is not None:
+        present = tl.load(keep + batch * size + (size - length + i), present, 0) != 0
+    return present
 
 
 @jit
@@ -150,19 +159,21 @@ def mean_gradient(
 @jit(do_not_specialize=["length", "size"])
 def _forward(
     out: tl.tensor, lse: tl.tensor, q: tl.tuple, k: tl.tuple, v: tl.tuple, first: tl.tensor, stop: tl.tensor,
-    ranks: tl.tensor, slopes: tl.tensor, length: tl.tensor, size: tl.tensor, scale: tl.tensor,
+    ranks: tl.tensor, slopes: tl.tensor, keep: tl.tensor, length: tl.tensor, size: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, GROUPS: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, OWN: tl.constexpr,
     OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, head, _, i = _tile(length, HEADS, OWN)
     low, high = _spans(first, stop, batch, i, length)
-    queries, group = vectors(at(q, (batch, i, head)), i < length, D, BLOCK_D), head // (HEADS // GROUPS)
+    queries = vectors(at(q, (batch, i, head)), _kept(keep, batch, i, length, size), D, BLOCK_D)
+    group = head // (HEADS // GROUPS)
     mixed = tl.zeros((OWN, BLOCK_D), tl.float32)
     top, total = tl.full((OWN,), NOTHING, tl.float32), tl.zeros((OWN,), tl.float32)
     for base in range(tl.min(low), tl.max(high), OTHER):
         j = base + tl.arange(0, OTHER)
-        keys = vectors(at(k, (batch, j, group)), j < size, D, BLOCK_D)
-        values = vectors(at(v, (batch, j, group)), j < size, D, BLOCK_D)
+        present = _kept(keep, batch, j, size, size)
+        keys = vectors(at(k, (batch, j, group)), present, D, BLOCK_D)
+        values = vectors(at(v, (batch, j, group)), present, D, BLOCK_D)
         scores = _scores(
             products(queries, keys), i[:, None], j[None, :], low[:, None], high[:, None], ranks, slopes, batch, head,
             length, size, scale,
@@ -175,7 +186,7 @@ def _forward(
 def _backward_queries(
     dout: tl.tuple, dlse: tl.tensor, out: tl.tensor, lse: tl.tensor, means: tl.tensor, dq: tl.tensor,
     q: tl.tuple, k: tl.tuple, v: tl.tuple, first: tl.tensor, stop: tl.tensor,
-    ranks: tl.tensor, slopes: tl.tensor, length: tl.tensor, size: tl.tensor, scale: tl.tensor,
+    ranks: tl.tensor, slopes: tl.tensor, keep: tl.tensor, length: tl.tensor, size: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, GROUPS: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, OWN: tl.constexpr,
     OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -183,15 +194,17 @@ def _backward_queries(
     batch, head, _, i = _tile(length, HEADS, OWN)
     low, high = _spans(first, stop, batch, i, length)
     rows, live, group = (batch * length + i) * HEADS + head, i < length, head // (HEADS // GROUPS)
-    queries = vectors(at(q, (batch, i, head)), live, D, BLOCK_D)
-    upstream = vectors(at(dout, (batch, i, head)), live, D, BLOCK_D)
-    mean, log_total = mean_gradient(upstream, out, dlse, rows, live, D), tl.load(lse + rows, live, 0.0) * LOG2E
+    kept = _kept(keep, batch, i, length, size)
+    queries = vectors(at(q, (batch, i, head)), kept, D, BLOCK_D)
+    upstream = vectors(at(dout, (batch, i, head)), kept, D, BLOCK_D)
+    mean, log_total = mean_gradient(upstream, out, dlse, rows, kept, D), tl.load(lse + rows, kept, 0.0) * LOG2E
     tl.store(means + rows, mean, live)
     dqueries = tl.zeros((OWN, BLOCK_D), tl.float32)
     for base in range(tl.min(low), tl.max(high), OTHER):
         j = base + tl.arange(0, OTHER)
-        keys = vectors(at(k, (batch, j, group)), j < size, D, BLOCK_D)
-        values = vectors(at(v, (batch, j, group)), j < size, D, BLOCK_D)
+        present = _kept(keep, batch, j, size, size)
+        keys = vectors(at(k, (batch, j, group)), present, D, BLOCK_D)
+        values = vectors(at(v, (batch, j, group)), present, D, BLOCK_D)
         scores = _scores(
             products(queries, keys), i[:, None], j[None, :], low[:, None], high[:, None], ranks, slopes, batch, head,
             length, size, scale,
@@ -205,14 +218,15 @@ def _backward_queries(
 def _backward_keys(
     dout: tl.tuple, lse: tl.tensor, means: tl.tensor, readers: tl.tuple, dk: tl.tensor, dv: tl.tensor,
     q: tl.tuple, k: tl.tuple, v: tl.tuple, first: tl.tensor, stop: tl.tensor,
-    ranks: tl.tensor, slopes: tl.tensor, length: tl.tensor, size: tl.tensor, scale: tl.tensor,
+    ranks: tl.tensor, slopes: tl.tensor, keep: tl.tensor, length: tl.tensor, size: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, GROUPS: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, OWN: tl.constexpr,
     OTHER: tl.constexpr,
 ) -> None:  # fmt: skip
     """`readers` are each tile's first query and the one after its last, (batch, tiles) each."""
     batch, group, tile, j = _tile(size, GROUPS, OWN)
-    keys = vectors(at(k, (batch, j, group)), j < size, D, BLOCK_D)
-    values = vectors(at(v, (batch, j, group)), j < size, D, BLOCK_D)
+    present = _kept(keep, batch, j, size, size)
+    keys = vectors(at(k, (batch, j, group)), present, D, BLOCK_D)
+    values = vectors(at(v, (batch, j, group)), present, D, BLOCK_D)
     dkeys, dvalues = tl.zeros((OWN, BLOCK_D), tl.float32), tl.zeros((OWN, BLOCK_D), tl.float32)
     tile += batch * ((size + OWN - 1) // OWN)
     start, end = tl.load(readers[0] + tile).to(tl.int32), tl.load(readers[1] + tile).to(tl.int32)
@@ -221,7 +235,7 @@ def _backward_keys(
         for base in range(start, end, OTHER):
             i = base + tl.arange(0, OTHER)
             low, high = _spans(first, stop, batch, i, length)
-            rows, live = (batch * length + i) * HEADS + head, i < length
+            rows, live = (batch * length + i) * HEADS + head, _kept(keep, batch, i, length, size)
             queries = vectors(at(q, (batch, i, head)), live, D, BLOCK_D)
             upstream = vectors(at(dout, (batch, i, head)), live, D, BLOCK_D)
             scores = _scores(

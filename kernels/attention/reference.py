@@ -27,4 +27,4 @@ def span_attention(
 def softmax_of_seen(scores: Tensor, seen: Tensor) -> tuple[Tensor, Tensor]:
     """With the log-sum-exp."""
     scores = scores.masked_fill(~seen, NOTHING)
-    return scores.softmax(-1) * seen, scores.logsumexp(-1)
+    return scores.softmax(-1).where(seen, 0), scores.logsumexp(-1)

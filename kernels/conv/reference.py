@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime import compute_dtype
+from ..runtime.isolation import only
 
 
 def causal_conv1d(
@@ -19,7 +20,7 @@ def causal_conv1d(
     dtype = compute_dtype(x, weight, bias, initial_state)
     (batch, length, channels), width = x.shape, weight.shape[1]
     past = x.new_zeros(batch, width - 1, channels) if initial_state is None else initial_state.mT
-    extended = torch.cat([past.to(dtype), x.to(dtype)], dim=1)
+    extended = torch.cat([past.to(dtype), only(mask, x).to(dtype)], dim=1)
 
     # earlier[k][:, t] is what tap k meets at token t; t = length is the final state.
     if reset is None and mask is None:
@@ -36,10 +37,8 @@ def causal_conv1d(
         y = y + bias
     if silu:
         y = F.silu(y)
-    if mask is not None:
-        y = y.masked_fill(~mask[..., None], 0)
     state = torch.stack([tap[:, length] for tap in earlier], dim=2) if earlier else extended[:, :0].mT.clone()
-    return y.to(x.dtype), state
+    return only(mask, y).to(x.dtype), state
 
 
 def window_sources(

@@ -41,13 +41,14 @@ def forward(
     initial_state: Tensor | None,
     scale: float,
     save: bool,
+    keep: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     (batch, length, heads, V), K = v.shape, k.shape[3]
     o, state = empty(v.shape, v.dtype), empty((batch, heads, K, V))
     saved = [empty(shape if save else (0,)) for shape in saved_shapes(batch, length, heads, K, V)]
     if K % PAD or V % PAD:  # nothing reads the padding, but an op's outputs must be the same from call to call
         saved[1].zero_()
-    inputs = (rows(q), rows(k), rows(v), log_decay, beta, float(scale), *_plan(k, v))
+    inputs = (rows(q), rows(k), rows(v), log_decay, beta, keep, float(scale), *_plan(k, v))
     LIBRARY.call("delta_forward", *inputs, *(saved if save else (None, None)), rows(initial_state), o, state)
     return o, state, *saved
 
@@ -64,6 +65,7 @@ def backward(
     scale: float,
     errors: Tensor,
     checkpoints: Tensor,
+    keep: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
     plan = _plan(k, v)
     blocks = math.ceil(v.shape[3] / plan.width)
@@ -71,7 +73,7 @@ def backward(
     dq, dk = (empty((math.ceil(pieces / plan.run), *x.shape), torch.float32 if pieces > 1 else x.dtype) for x in (q, k))
     dlog_decay, dbeta = (empty((blocks, *beta.shape)) for _ in range(2))
     dv, dinitial = empty_like(v), empty_like(initial_state)
-    inputs = (rows(q), rows(k), v, log_decay, beta, float(scale), *plan, errors, checkpoints)
+    inputs = (rows(q), rows(k), v, log_decay, beta, keep, float(scale), *plan, errors, checkpoints)
     LIBRARY.call("delta_backward", *inputs, rows(do), rows(dstate), dq, dk, dv, dlog_decay, dbeta, dinitial)
     dq, dk, dlog_decay, dbeta = (parts[0] if len(parts) == 1 else parts.sum(0) for parts in (dq, dk, dlog_decay, dbeta))
     return dq, dk, dv, dlog_decay, dbeta, dinitial

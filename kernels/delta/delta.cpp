@@ -18,7 +18,7 @@ constexpr Index SPAN = 4;       // chunks between the states saved for backward
 constexpr Index FEW_STEPS = 4;  // up to here the plain recurrence beats filling a chunk
 
 struct Inputs {
-    Tensor q, k, v, log_decay, beta;
+    Tensor q, k, v, log_decay, beta, keep;
     double scale;
     Index width, run;            // columns per piece, and pieces per task
     Tensor errors, checkpoints;  // the latter hold Sᵀ
@@ -70,6 +70,7 @@ struct Task {
     INLINE Rows state_rows(const Tensor& of) const { return {of.row(batch, head, 0, left), of.stride[2]}; }
     INLINE Matrix checkpoint(Index chunk) const { return {in.checkpoints.at(batch, head, chunk / SPAN, left), height}; }
 
+    // A token that is not kept reads as zeros.
     void read(Matrix to, Rows source, Index columns) const {
         const Index bytes = columns * (source.first.type == F32 ? 4 : 2), ahead = direction * Q * source.bytes;
         read_rows(to, Q, count, columns, [=](Index i) {
@@ -77,6 +78,8 @@ struct Task {
                 __builtin_prefetch((const void*)(Index(source(i).data) + ahead + byte), 0, 2);
             return source(i);
         });
+        for (Index i = 0; in.keep && i < count; i++)
+            if (!in.keep.flag(batch, start + i, true)) __builtin_memset(&to(i, 0), 0, to.row_stride * sizeof(float));
     }
 
     // Steps past the end neither decay nor write.
@@ -333,9 +336,10 @@ void recur(const Forward& args, Index batch, Index head) {
         const float* before = t || !args.initial ? after : args.initial.at(batch, head);
         const float decay = exp(splat(*in.log_decay.at(batch, t, head)))[0], beta = *in.beta.at(batch, t, head);
         vectors.clear();
-        read_rows(q, 1, 1, K, [&](Index) { return in.q.row(batch, t, key_head); });
-        read_rows(k, 1, 1, K, [&](Index) { return in.k.row(batch, t, key_head); });
-        read_rows(error, 1, 1, V, [&](Index) { return in.v.row(batch, t, head); });
+        const Index kept = in.keep.flag(batch, t, true);
+        read_rows(q, 1, kept, K, [&](Index) { return in.q.row(batch, t, key_head); });
+        read_rows(k, 1, kept, K, [&](Index) { return in.k.row(batch, t, key_head); });
+        read_rows(error, 1, kept, V, [&](Index) { return in.v.row(batch, t, head); });
         for (Index r = 0; r < K; r++) {
             const float read = decay * k(0, r);
             for (Index c = 0; c < V; c += LANES) error.vec(0, c) -= read * load(before + r * V + c, V - c);

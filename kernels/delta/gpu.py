@@ -22,10 +22,10 @@ def saved_shapes(batch: int, length: int, heads: int, K: int, V: int) -> list[tu
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, initial_state: Tensor | None, scale: float,
-    save: bool,
+    save: bool, keep: Tensor | None = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    o, plan = v.new_empty(v.shape), _Plan(q, k, v, scale)
-    if v.shape[1] == 1:
+    o, plan = v.new_empty(v.shape), _Plan(q, k, v, scale, keep)
+    if v.shape[1] == 1 and keep is None:
         state = beta.new_empty(plan.state_shape)
         tensors = (*plan.readers, sequence(v), log_decay, beta, initial_state, o, state)
         launch(kernels.one_step, plan.columns, v.device, *tensors, scale, **plan.sizes, **plan.tiles, num_warps=4)
@@ -34,7 +34,7 @@ def forward(
         errors, states, state = plan.sweep(v, initial_state)
         launch(
             kernels.read_out, plan.table.shape[:3].numel() * cdiv(v.shape[3], plan.chunk), v.device, plan.readers[0],
-            sequence(errors), plan.table, plan.squares, states, strided(o), scale, plan.length,
+            sequence(errors), keep, plan.table, plan.squares, states, strided(o), scale, plan.length,
             **plan.constants | {"num_stages": 1},
         )  # fmt: skip
     return o, state, beta.new_empty(0), beta.new_empty(0)
@@ -42,9 +42,9 @@ def forward(
 
 def backward(
     do: Tensor, dstate: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor,
-    initial_state: Tensor | None, scale: float, *saved: Tensor,
+    initial_state: Tensor | None, scale: float, *saved: Tensor, keep: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
-    plan, (batch, length, heads, _), K = _Plan(q, k, v, scale), v.shape, k.shape[3]
+    plan, (batch, length, heads, _), K = _Plan(q, k, v, scale, keep), v.shape, k.shape[3]
     plan.prepare(log_decay, beta)
     do, chunks = do.to(plan.dtype), cdiv(length, plan.chunk)
     errors, states, _ = plan.sweep(v, initial_state)
@@ -53,7 +53,8 @@ def backward(
     blocks, programs = cdiv(K, plan.constants["BLOCK"]), batch * heads * chunks
     dq, dk = (beta.new_empty(batch, length, heads, K) for _ in range(2))
     dtiming = beta.new_empty(1 + blocks, batch, heads, 2, chunks * plan.chunk)
-    sources, results = (*plan.readers, *map(sequence, (do, dv, errors)), plan.table), (strided(dq), strided(dk))
+    sources = (*plan.readers, *map(sequence, (do, dv, errors)), keep, plan.table)
+    results = strided(dq), strided(dk)
     launch(
         kernels.within_chunk, programs, v.device, *sources, *results, strided(dtiming[0]), scale, length,
         **plan.constants,
@@ -70,10 +71,11 @@ def backward(
 class _Plan:
     """One call's sizes. Matmuls are in bfloat16 if all inputs are, else in float32: a state can overflow float16."""
 
-    def __init__(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> None:
+    def __init__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, keep: Tensor | None) -> None:
         (batch, self.length, heads, V), K = v.shape, k.shape[3]
         self.dtype = torch.bfloat16 if q.dtype == k.dtype == v.dtype == torch.bfloat16 else torch.float32
         self.readers, self.scale = (sequence(q.to(self.dtype)), sequence(k.to(self.dtype))), scale
+        self.keep = keep
         self.state_shape, self.chunk = (batch, heads, K, V), CHUNK[self.dtype.itemsize]
         self.sizes = {"HEADS": heads, "SHARING": heads // k.shape[2], "K": K, "V": V}
         self.tiles = {"BLOCK_K": block_for(K, 16), "BLOCK_V": block_for(V, 16, self.chunk)}
@@ -88,7 +90,7 @@ class _Plan:
     def prepare(self, log_decay: Tensor, beta: Tensor) -> None:
         self.table = tabulate_decays(beta, None, log_decay, None, self.chunk)
         self.squares = beta.new_empty(*self.table.shape[:3], 2, self.chunk, self.chunk)
-        tensors = (*self.readers, self.table, self.squares)
+        tensors = (*self.readers, self.keep, self.table, self.squares)
         launch(
             kernels.invert,
             self.table.shape[:3].numel(),
@@ -108,8 +110,8 @@ class _Plan:
             self.table.new_empty(batch, *state),
         )
         launch(
-            kernels.sweep_delta, self.columns, x.device, *self.readers, sequence(x), self.table, self.squares, start,
-            *results, self.scale, self.length, **self.sizes, **self.tiles, Q=self.chunk, REVERSE=reverse, num_warps=8,
-            num_stages=1,
+            kernels.sweep_delta, self.columns, x.device, *self.readers, sequence(x), self.keep, self.table,
+            self.squares, start, *results, self.scale, self.length, **self.sizes, **self.tiles, Q=self.chunk,
+            REVERSE=reverse, num_warps=8, num_stages=1,
         )  # fmt: skip
         return results

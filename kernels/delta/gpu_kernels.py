@@ -13,7 +13,7 @@ several.
 import triton.language as tl
 
 from ..runtime.gpu import LOG2E, at, dot, jit, peel
-from ..ssd.gpu_kernels import FIELDS, SINCE_START, STEP, UNTIL_END, WRITE, chunk_rows, decays, field
+from ..ssd.gpu_kernels import FIELDS, SINCE_START, STEP, UNTIL_END, WRITE, chunk_rows, decays, field, kept_steps
 
 
 @jit
@@ -41,7 +41,8 @@ def _similarities(
 
 @jit(do_not_specialize=["length"])
 def invert(
-    q: tl.tuple, k: tl.tuple, table: tl.tensor, squares: tl.tensor, scale: tl.tensor, length: tl.tensor,
+    q: tl.tuple, k: tl.tuple, keep: tl.tensor, table: tl.tensor, squares: tl.tensor, scale: tl.tensor,
+    length: tl.tensor,
     HEADS: tl.constexpr, SHARING: tl.constexpr, K: tl.constexpr, V: tl.constexpr, Q: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fill `squares`, (batch, heads, chunks, 2, Q, Q), with T and P.
@@ -50,7 +51,8 @@ def invert(
     """
     batch, head, chunk, own = _place(tl.program_id(0), length, HEADS, Q)
     i, entry = tl.arange(0, Q), table + own * (FIELDS * Q)
-    qk, kk = _similarities(q, k, batch, chunk, i < length - chunk * Q, head // SHARING, K, Q, BLOCK)
+    kept = kept_steps(keep, batch, chunk, length, i < length - chunk * Q)
+    qk, kk = _similarities(q, k, batch, chunk, kept, head // SHARING, K, Q, BLOCK)
     weights = decays(entry, Q, False) * field(entry, STEP, Q)[None, :]
     cells = squares + own * (2 * Q * Q) + i[:, None] * Q + i[None, :]
     tl.store(cells + Q * Q, scale * weights * qk)
@@ -64,7 +66,7 @@ def invert(
 
 @jit(do_not_specialize=["length"])
 def sweep_delta(
-    q: tl.tuple, k: tl.tuple, x: tl.tuple, table: tl.tensor, squares: tl.tensor, start: tl.tensor,
+    q: tl.tuple, k: tl.tuple, x: tl.tuple, keep: tl.tensor, table: tl.tensor, squares: tl.tensor, start: tl.tensor,
     solved: tl.tensor, states: tl.tensor, end: tl.tensor, scale: tl.tensor, length: tl.tensor,
     HEADS: tl.constexpr, SHARING: tl.constexpr, K: tl.constexpr, V: tl.constexpr, Q: tl.constexpr,
     BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, REVERSE: tl.constexpr,
@@ -90,9 +92,10 @@ def sweep_delta(
         real, e = i < length - chunk * Q, field(entry, SINCE_START, Q)[:, None]
         corner, inside = ((batch * length + chunk * Q) * HEADS + head) * V, real[:, None] & (p < V)[None, :]
         rows = i[:, None] * (HEADS * V) + p[None, :]
+        kept = kept_steps(keep, batch, chunk, length, real)
         keys, given = (
-            chunk_rows(k, batch, chunk, real, head // SHARING, n, K),
-            chunk_rows(x, batch, chunk, real, head, p, V),
+            chunk_rows(k, batch, chunk, kept, head // SHARING, n, K),
+            chunk_rows(x, batch, chunk, kept, head, p, V),
         )
         write = field(entry, WRITE, Q)[:, None]
         read = dot(keys, state.to(keys.dtype), zeros)
@@ -105,15 +108,15 @@ def sweep_delta(
         state *= tl.load(entry + SINCE_START * Q + Q - 1)
         state = dot(tl.trans(keys), ((-e if REVERSE else write) * found).to(keys.dtype), state)
         if REVERSE:
-            queries = chunk_rows(q, batch, chunk, real, head // SHARING, n, K)
+            queries = chunk_rows(q, batch, chunk, kept, head // SHARING, n, K)
             state = dot(tl.trans(queries), (scale * e * given.to(tl.float32)).to(keys.dtype), state)
     tl.store(end + own * (K * V) + cells, state, in_state)
 
 
 @jit(do_not_specialize=["length"])
 def read_out(
-    q: tl.tuple, errors: tl.tuple, table: tl.tensor, squares: tl.tensor, states: tl.tensor, o: tl.tuple,
-    scale: tl.tensor, length: tl.tensor,
+    q: tl.tuple, errors: tl.tuple, keep: tl.tensor, table: tl.tensor, squares: tl.tensor, states: tl.tensor,
+    o: tl.tuple, scale: tl.tensor, length: tl.tensor,
     HEADS: tl.constexpr, SHARING: tl.constexpr, K: tl.constexpr, V: tl.constexpr, Q: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Some columns of a chunk's O."""
@@ -121,20 +124,20 @@ def read_out(
     batch, head, chunk, own = _place(number, length, HEADS, Q)
     i, p = tl.arange(0, Q), block.to(tl.int32) * BLOCK + tl.arange(0, BLOCK)
     t, slot = chunk * Q + i, ((batch * ((length + Q - 1) // Q) + chunk) * HEADS + head) * (K * V)
-    out = tl.zeros((Q, BLOCK), tl.float32)
+    kept, out = kept_steps(keep, batch, chunk, length, t < length), tl.zeros((Q, BLOCK), tl.float32)
     for base in range(0, K, BLOCK):
         n = base + tl.arange(0, BLOCK)
         S = tl.load(states + slot + n[:, None] * V + p[None, :], (n < K)[:, None] & (p < V)[None, :], 0.0)
-        out = dot(chunk_rows(q, batch, chunk, t < length, head // SHARING, n, K), S, out)
+        out = dot(chunk_rows(q, batch, chunk, kept, head // SHARING, n, K), S, out)
     out *= scale * field(table + own * (FIELDS * Q), SINCE_START, Q)[:, None]
-    written = chunk_rows(errors, batch, chunk, t < length, head, p, V)
+    written = chunk_rows(errors, batch, chunk, kept, head, p, V)
     out = dot(tl.load(squares + (2 * own + 1) * (Q * Q) + i[:, None] * Q + i[None, :]).to(written.dtype), written, out)
     tl.store(at(o, (batch, t, head))[:, None] + p[None, :], out, (t < length)[:, None] & (p < V)[None, :])
 
 
 @jit(do_not_specialize=["length"])
 def within_chunk(
-    q: tl.tuple, k: tl.tuple, do: tl.tuple, dv: tl.tuple, errors: tl.tuple, table: tl.tensor,
+    q: tl.tuple, k: tl.tuple, do: tl.tuple, dv: tl.tuple, errors: tl.tuple, keep: tl.tensor, table: tl.tensor,
     dq: tl.tuple, dk: tl.tuple, dtiming: tl.tuple, scale: tl.tensor, length: tl.tensor,
     HEADS: tl.constexpr, SHARING: tl.constexpr, K: tl.constexpr, V: tl.constexpr, Q: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -147,15 +150,16 @@ def within_chunk(
     i, entry = tl.arange(0, Q), table + own * (FIELDS * Q)
     t = chunk * Q + i
     real = t < length
+    kept = kept_steps(keep, batch, chunk, length, real)
     by_query, by_key = tl.zeros((Q, Q), tl.float32), tl.zeros((Q, Q), tl.float32)
     for base in range(0, V, BLOCK):
         p = base + tl.arange(0, BLOCK)
-        written = tl.trans(chunk_rows(errors, batch, chunk, real, head, p, V))
-        by_query = dot(chunk_rows(do, batch, chunk, real, head, p, V), written, by_query)
-        by_key = dot(chunk_rows(dv, batch, chunk, real, head, p, V), written, by_key)
+        written = tl.trans(chunk_rows(errors, batch, chunk, kept, head, p, V))
+        by_query = dot(chunk_rows(do, batch, chunk, kept, head, p, V), written, by_query)
+        by_key = dot(chunk_rows(dv, batch, chunk, kept, head, p, V), written, by_key)
     M, beta = decays(entry, Q, False), field(entry, STEP, Q)[None, :]
     by_query, by_key = scale * M * by_query, tl.where(i[:, None] > i[None, :], -M * by_key, 0.0)
-    qk, kk = _similarities(q, k, batch, chunk, real, head // SHARING, K, Q, BLOCK)
+    qk, kk = _similarities(q, k, batch, chunk, kept, head // SHARING, K, Q, BLOCK)
     pairs = by_query * qk + by_key * kk
     tl.store(at(dtiming, (batch, head, 0)) + t, tl.sum(pairs, 0))
     reaching = tl.cumsum(pairs, 0, reverse=True)  # [i, j]: from step j to i or later
@@ -165,10 +169,10 @@ def within_chunk(
     for base in range(0, K, BLOCK):
         n = base + tl.arange(0, BLOCK)
         inside, zeros = real[:, None] & (n < K)[None, :], tl.zeros((Q, BLOCK), tl.float32)
-        keys = chunk_rows(k, batch, chunk, real, head // SHARING, n, K)
+        keys = chunk_rows(k, batch, chunk, kept, head // SHARING, n, K)
         tl.store(at(dq, (batch, t, head))[:, None] + n[None, :], dot(by_query, keys, zeros), inside)
         # Turned by way of memory, since Triton may miscompile the transpose of a product for Hopper.
-        queries, rows = chunk_rows(q, batch, chunk, real, head // SHARING, n, K), at(dk, (batch, t, head))
+        queries, rows = chunk_rows(q, batch, chunk, kept, head // SHARING, n, K), at(dk, (batch, t, head))
         turned = dot(tl.trans(keys), by_key, dot(tl.trans(queries), by_query, tl.zeros((BLOCK, Q), tl.float32)))
         tl.store(rows[None, :] + n[:, None], turned, real[None, :] & (n < K)[:, None])
         tl.debug_barrier()
@@ -179,8 +183,9 @@ def within_chunk(
 
 @jit(do_not_specialize=["length"])
 def through_states(
-    q: tl.tuple, k: tl.tuple, do: tl.tuple, dv: tl.tuple, errors: tl.tuple, table: tl.tensor, states: tl.tensor,
-    dstates: tl.tensor, dq: tl.tuple, dk: tl.tuple, dtiming: tl.tuple, scale: tl.tensor, length: tl.tensor,
+    q: tl.tuple, k: tl.tuple, do: tl.tuple, dv: tl.tuple, errors: tl.tuple, keep: tl.tensor, table: tl.tensor,
+    states: tl.tensor, dstates: tl.tensor, dq: tl.tuple, dk: tl.tuple, dtiming: tl.tuple, scale: tl.tensor,
+    length: tl.tensor,
     HEADS: tl.constexpr, SHARING: tl.constexpr, K: tl.constexpr, V: tl.constexpr, Q: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Adds what passes through S and G to `within_chunk`'s dq and dk. `dtiming` has a first axis for blocks of K."""
@@ -189,19 +194,20 @@ def through_states(
     i, entry, n = tl.arange(0, Q), table + own * (FIELDS * Q), block.to(tl.int32) * BLOCK + tl.arange(0, BLOCK)
     t, slot = chunk * Q + i, ((batch * ((length + Q - 1) // Q) + chunk) * HEADS + head) * (K * V)
     real, zeros = t < length, tl.zeros((Q, BLOCK), tl.float32)
+    kept = kept_steps(keep, batch, chunk, length, real)
     by_query, by_key, written, through = zeros, zeros, zeros, 0.0
     for base in range(0, V, BLOCK):
         p = base + tl.arange(0, BLOCK)
         cells, in_state = p[:, None] + n[None, :] * V, (p < V)[:, None] & (n < K)[None, :]
         S, G = tl.load(states + slot + cells, in_state, 0.0), tl.load(dstates + slot + cells, in_state, 0.0)
-        by_query = dot(chunk_rows(do, batch, chunk, real, head, p, V), S, by_query)
-        by_key = dot(chunk_rows(dv, batch, chunk, real, head, p, V), S, by_key)
-        written = dot(chunk_rows(errors, batch, chunk, real, head, p, V), G, written)
+        by_query = dot(chunk_rows(do, batch, chunk, kept, head, p, V), S, by_query)
+        by_key = dot(chunk_rows(dv, batch, chunk, kept, head, p, V), S, by_key)
+        written = dot(chunk_rows(errors, batch, chunk, kept, head, p, V), G, written)
         through += tl.sum(S.to(tl.float32) * G.to(tl.float32))
     e, beta = field(entry, SINCE_START, Q)[:, None], field(entry, STEP, Q)
     by_query, by_key, written = scale * e * by_query, -e * by_key, field(entry, UNTIL_END, Q)[:, None] * written
-    keys = chunk_rows(k, batch, chunk, real, head // SHARING, n, K).to(tl.float32)
-    queries = chunk_rows(q, batch, chunk, real, head // SHARING, n, K).to(tl.float32)
+    keys = chunk_rows(k, batch, chunk, kept, head // SHARING, n, K).to(tl.float32)
+    queries = chunk_rows(q, batch, chunk, kept, head // SHARING, n, K).to(tl.float32)
     from_start, to_end = tl.sum(by_query * queries + by_key * keys, 1), tl.sum(written * keys, 1)
     separated = tl.sum(tl.where(i[None, :] < i[:, None], (to_end * beta)[None, :], from_start[None, :]), 1)
     tl.store(at(dtiming, (block, batch, head, 0)) + t, to_end)

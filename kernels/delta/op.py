@@ -4,15 +4,16 @@ The decays and write strengths are small tensors, so `reset` and `mask` are appl
 `cpu.py` and `gpu.py` follow `runtime.Kernel`, with no axis empty:
 
     saved_shapes(batch, length, heads, K, V) -> the shapes of `errors` and `checkpoints`, in the backend's own layout
-    forward(q, k, v, log_decay, beta, initial_state, scale, save)
+    forward(q, k, v, log_decay, beta, initial_state, scale, save, keep=None)
         -> o (v's type), state, errors, checkpoints (all float32; the last two of shape (0,) unless `save`)
-    backward(do, dstate, q, k, v, log_decay, beta, initial_state, scale, errors, checkpoints)
+    backward(do, dstate, q, k, v, log_decay, beta, initial_state, scale, errors, checkpoints, keep=None)
         -> dq, dk, dv, dlog_decay, dbeta, dinitial_state
 
     q, k              (batch, length, key heads, K); adjacent heads share a key head
     v, o, do          (batch, length, heads, V)
     log_decay, beta   (batch, length, heads) float32, contiguous: both 0 at padding, and log_decay −∞ at a reset
     initial_state     (batch, heads, K, V) float32, contiguous, or None
+    keep              (batch, length) bool, contiguous, or None: where it is false, q, k, v and do are read as zeros
 
 A step's error is v − Sᵀk, of which it writes the share beta. With the errors kept, the CPU's backward rebuilds the
 states between checkpoints by one matmul and no solve.
@@ -28,6 +29,7 @@ from ..runtime import Kernel, check_flags, check_floats, check_rank, choose_back
 from ..runtime.autocast import without_autocast
 from ..runtime.backend import implementation
 from ..runtime.checks import check_groups
+from ..runtime.isolation import Packed, only
 from . import reference
 
 LONGEST_GPU_KEY = 256  # a program holds whole columns of the state
@@ -53,7 +55,7 @@ def gated_delta_rule(
     log_decay, at most 0, and beta: (batch, length, value heads). The state stays bounded while beta·|k|² is in [0, 2].
     initial_state, state: (batch, value heads, K, V), both differentiable. The state is float32.
     reset: (batch, length) bool, true where a document starts and the state before it is dropped.
-    mask: (batch, length) bool, false on padding, which leaves the state as it is.
+    mask: (batch, length) bool, false on padding, which leaves the state as it is and whose o is 0.
     """
     batch, length, key_heads, K = check_rank("q", q, "batch", "length", "key heads", "K")
     heads, V = check_rank("v", v, "batch", "length", "value heads", "V")[2:]
@@ -77,17 +79,19 @@ def gated_delta_rule(
 
     floats = (q, k, v, log_decay, beta, initial_state)
     backend, wide = choose_backend("delta", backend, *floats), compute_dtype(*floats)
-    log_decay, beta = log_decay.to(wide), beta.to(wide)
-    if reset is not None:
-        log_decay = log_decay.masked_fill(reset[..., None], -torch.inf)
-    if mask is not None:
-        log_decay, beta = (tensor.masked_fill(~mask[..., None], 0) for tensor in (log_decay, beta))
+    reset = reset if reset is None or mask is None else reset & mask
+    log_decay, beta = (only(mask, tensor.to(wide)).contiguous() for tensor in (log_decay, beta))
     initial_state = None if initial_state is None else initial_state.to(wide).contiguous()
-    inputs = (q, k, v, log_decay.contiguous(), beta.contiguous(), initial_state, float(scale))
     if backend == "reference" or v.numel() == 0 or K == 0 or (backend == "triton" and K > LONGEST_GPU_KEY):
         with without_autocast(q.device):
-            return reference.gated_delta_rule(*inputs)
-    o, state = KERNEL(backend, *inputs)
+            return reference.gated_delta_rule(q, k, v, log_decay, beta, initial_state, reset, mask, float(scale))
+    if reset is not None:
+        log_decay = log_decay.masked_fill(reset[..., None], -torch.inf)
+    inputs = (q, k, v, log_decay, beta, initial_state)
+    if reset is None and mask is None:
+        o, state = KERNEL(backend, *inputs, float(scale))
+    else:
+        o, state = PACKED(backend, *inputs, reset, mask, float(scale), True)
     return o, state
 
 
@@ -98,11 +102,12 @@ def _fake(backend: str, q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Te
     return v.new_empty(v.shape), state, *map(state.new_empty, saved)
 
 
-KERNEL = Kernel(
-    "delta",
+_SCHEMA: dict[str, Any] = dict(
     inputs="Tensor q, Tensor k, Tensor v, Tensor log_decay, Tensor beta, Tensor? initial_state",
     options="float scale",
     outputs=2,
     saved=2,
     fake=_fake,
 )
+KERNEL = Kernel("delta", **_SCHEMA)
+PACKED = Packed(KERNEL, _SCHEMA, tokens=("q", "k", "v"), scalars=("log_decay", "beta"))

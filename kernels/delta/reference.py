@@ -7,19 +7,36 @@ since the chunk began and w that until it ends. The rows of U are what each step
     O = e ⊙ Q S + (M ⊙ Q Kᵀ) U             S ← e_last·S + (w ⊙ K)ᵀ U
 """
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..runtime import bounded_rates
+from ..runtime.isolation import isolate, only
 from ..ssd.reference import decay_matrix
 
 CHUNK = 32
 
 
 def gated_delta_rule(
+    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, initial_state: Tensor | None,
+    reset: Tensor | None, mask: Tensor | None, scale: float,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """`log_decay` and `beta` must be 0 on padding, and `reset` false. Computes in the dtype of `beta`."""
+    q, k, v = (only(mask, tensor) for tensor in (q, k, v))
+    if reset is None:
+        o, S = _by_chunks(q, k, v, log_decay, beta, initial_state, scale=scale)
+    else:
+        log_decay = bounded_rates(log_decay.masked_fill(reset[..., None], -torch.inf))  # −∞ would taint its document
+        o, S = isolate(partial(_by_chunks, scale=scale), (q, k, v, log_decay, beta), initial_state, reset, mask)
+    return only(mask, o), S
+
+
+def _by_chunks(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, initial_state: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """Arguments as in a backend's `forward`. Computes in the dtype of `beta`."""
     batch, length, heads, width = v.shape
     size = max(1, min(CHUNK, length))
     count = max(1, -(-length // size))

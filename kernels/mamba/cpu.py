@@ -15,6 +15,7 @@ from ..linear.op import own_matmul
 from ..runtime import Kernel, check_flags
 from ..runtime.backend import constant_when_compiled, named_backend, unavailable
 from ..runtime.checks import check_placement
+from ..runtime.isolation import only
 from ..runtime.memory import empty, empty_like
 from ..runtime.native import Library, floats
 from ..scan.cpu import checkpoint_shape
@@ -72,6 +73,8 @@ def forward(x: Tensor, residual: Tensor, *rest: Any) -> tuple[Tensor, ...]:
 def backward(*arguments: Any) -> tuple[Tensor | None, ...]:
     upstream, total, rest = arguments[:4], arguments[4], arguments[6:]
     tensors, settings, saved = rest[:12], rest[12:16], rest[16:]
+    # The weights' gradients sum over the padding too, so it must hold no NaN.
+    total, upstream = only(settings[1], total), (only(settings[1], upstream[0]), *upstream[1:])
     dtotal, *gradients = (empty_like(tensor, torch.float32) for tensor in (total, *tensors))
     inputs = *map(floats, (total, *tensors)), *settings, *_plan(total, tensors, 4, most=4)
     LIBRARY.call("mamba_backward", *inputs, *map(floats, (*upstream, *saved)), dtotal, *gradients)

@@ -16,6 +16,7 @@ from torch import Tensor
 from ..runtime import Kernel, check_flags, check_floats, check_rank, choose_backend, compute_dtype
 from ..runtime.backend import named_backend
 from ..runtime.checks import check_groups
+from ..runtime.isolation import only
 from . import reference
 
 
@@ -29,6 +30,7 @@ def rotate(
     *,
     initial_phase: Tensor | None = None,
     reset: Tensor | None = None,
+    mask: Tensor | None = None,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Run φ += rate·step along the length, per head; return B + B_bias and C + C_bias turned by φ, and the last φ.
@@ -37,9 +39,10 @@ def rotate(
 
     B, C: (batch, length, groups, n); a group serves adjacent heads. B_bias, C_bias: (heads, n).
     The turned ones: (batch, length, heads, n), in B's type.
-    rate: (batch, length, angles), in radians. step: (batch, length, heads), 0 on padding.
+    rate: (batch, length, angles), in radians. step: (batch, length, heads).
     initial_phase, phase: (batch, heads, angles), both differentiable. The phase is float32, within ±π.
     reset: (batch, length) bool, true where a document starts and the phase before it is dropped.
+    mask: (batch, length) bool, false on padding, which leaves the phase as it is and whose results are 0.
     """
     batch, length, groups, n = check_rank("B", B, "batch", "length", "groups", "n")
     heads = check_rank("step", step, "batch", "length", "heads")[2]
@@ -54,11 +57,13 @@ def rotate(
         step=(step, (batch, length, heads)),
         initial_phase=(initial_phase, (batch, heads, angles)),
     )
-    check_flags(B.device, (batch, length), reset=reset)
+    check_flags(B.device, (batch, length), reset=reset, mask=mask)
     check_groups(groups, heads)
     if 2 * angles > n:
         raise ValueError(f"{angles} angles need {2 * angles} channels, but B and C have {n}")
 
+    B, C, rate, step = (only(mask, tensor) for tensor in (B, C, rate, step))
+    reset = reset if reset is None or mask is None else reset & mask
     if initial_phase is None:
         initial_phase = step.new_zeros(batch, heads, angles)
     small = (B_bias, C_bias, rate, step, initial_phase)
@@ -71,7 +76,7 @@ def rotate(
     inputs.append(None if reset is None else reset.contiguous())
     native = backend != "reference" and step.numel() and angles
     k, q, phase = KERNEL(backend, *inputs) if native else reference.rotate(*inputs)
-    return k, q, phase
+    return only(mask, k), only(mask, q), phase
 
 
 def _fake(backend: str, B: Tensor, C: Tensor, B_bias: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:

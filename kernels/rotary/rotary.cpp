@@ -90,10 +90,18 @@ struct Task {
         for (Index i = 0; i < angles; i++) to[i] = share * (channels[2 * i] + channels[2 * i + 1]);
     }
 
+    // An integer cannot be NaN, so beside each phase goes a number that is 0 while all its angles are finite.
     void forward(const Forward& out) {
+        Buffer<Vec> taints(heads * vectors);
+        for (Index h = first; h < stop; h++) {
+            spread(rate, in.initial.row(batch, h));
+            for (Index v = 0; v < vectors; v++) taints[h * vectors + v] = 0 * rate[v];
+        }
         for (Index t = 0; t < length; t++) {
             advance(t);
+            if (in.reset.flag(batch, t, false)) clear(taints, heads * vectors);
             for (Index h = first; h < stop; h++) {
+                const float step = *in.step.at(batch, t, h);
                 const Row B = in.B.row(batch, t, h / per_group), C = in.C.row(batch, t, h / per_group);
                 const Row k = out.k.row(batch, t, h), q = out.q.row(batch, t, h);
                 for (Index v = 0, c = 0; c < n; v++, c += LANES) {
@@ -101,6 +109,7 @@ struct Task {
                     Vec query = C.load(c, n - c) + load(in.C_bias.at(h, c), n - c);
                     if (v < vectors) {
                         Rotation rotation(phases[h * vectors + v]);
+                        rotation.cos += taints[h * vectors + v] += 0 * step * rate[v];
                         key = rotation.apply(key), query = rotation.apply(query);
                     }
                     k.store(c, key, n - c), q.store(c, query, n - c);
@@ -108,7 +117,7 @@ struct Task {
             }
         }
         for (Index h = first; h < stop; h++) {
-            for (Index v = 0; v < vectors; v++) rate[v] = to_radians(phases[h * vectors + v]);
+            for (Index v = 0; v < vectors; v++) rate[v] = to_radians(phases[h * vectors + v]) + taints[h * vectors + v];
             fold(out.phase.at(batch, h), rate, 0.5f);
         }
     }

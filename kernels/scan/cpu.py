@@ -43,7 +43,7 @@ def summarise(
     inputs = _inputs(source, delta, A, B, B, None, z, delta_bias, None, reset, None, softplus, ratio)
     LIBRARY.call("scan_summarise", *inputs, reverse, added, elapsed)
     decay = (elapsed[..., None] * A).exp()
-    return decay if reset is None else decay * ~reset.any(1)[:, None, None], added
+    return decay if reset is None else decay.masked_fill(reset.any(1)[:, None, None], 0), added
 
 
 def _inputs(*inputs: Any) -> tuple[Argument, ...]:

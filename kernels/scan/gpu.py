@@ -38,8 +38,9 @@ def checkpoint_shape(batch: int, length: int, channels: int, n: int) -> tuple[in
 def forward(
     u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None, z: Tensor | None,
     delta_bias: Tensor | None, initial_state: Tensor | None, reset: Tensor | None, mask: Tensor | None,
-    softplus: bool, ratio: float, save: bool,
+    softplus: bool, ratio: float, save: bool, keep: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    mask = mask if keep is None else keep
     (batch, length, channels), (groups, n) = u.shape, B.shape[2:]
     y = u.new_empty(u.shape)
     checkpoints = u.new_empty(checkpoint_shape(batch, length, channels, n) if save else 0, dtype=torch.float32)
@@ -64,8 +65,9 @@ def forward(
 def backward(
     dy: Tensor, dstate: Tensor, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor | None,
     z: Tensor | None, delta_bias: Tensor | None, initial_state: Tensor | None, reset: Tensor | None,
-    mask: Tensor | None, softplus: bool, ratio: float, checkpoints: Tensor,
+    mask: Tensor | None, softplus: bool, ratio: float, checkpoints: Tensor, keep: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
+    mask = mask if keep is None else keep
     (batch, length, channels), (groups, n) = u.shape, B.shape[2:]
     plan = _Plan(delta, A, B, C, delta_bias, reset, mask, softplus, ratio)
     upstream, gate = sequence(dy), sequence(z)
@@ -92,7 +94,12 @@ def summarise(
     source: Tensor, delta: Tensor, A: Tensor, B: Tensor, z: Tensor | None, delta_bias: Tensor | None,
     reset: Tensor | None, softplus: bool, ratio: float, reverse: bool,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    plan = _Plan(delta, A, B, B, delta_bias, reset, None, softplus, ratio)
+    """Only the document at the end whose state is wanted counts. The others are taken for padding."""
+    mask = None
+    if reset is not None:
+        documents = reset.cumsum(1)
+        mask = documents == (0 if reverse else documents[:, -1:])
+    plan = _Plan(delta, A, B, B, delta_bias, reset, mask, softplus, ratio)
     added, decays = plan.summaries(sequence(source), sequence(z), reverse)
     return decays.prod(1).mT, carry(added, decays, torch.zeros_like(added[:, 0]), reverse)[1].mT
 
@@ -111,7 +118,7 @@ class _Plan:
         span = segment_length(length, across, wanted, EVERY * STEPS)
         self.segments = cdiv(length, span)
         self.programs, self.sizes = across * self.segments, (length, span, LANES)
-        self.constants = {"WIDTH": channels, "GROUPS": groups, "N": n, "SOFTPLUS": softplus}
+        self.constants = {"WIDTH": channels, "GROUPS": groups, "N": n, "SOFTPLUS": softplus, "MASKED": mask is not None}
         self.state_shape = batch, self.segments, n, channels
 
         rates = torch.mul(A.T.float(), LOG2E.value, out=A.new_empty((n, channels), dtype=torch.float32))

@@ -72,17 +72,17 @@ def pack(
     k = tl.arange(0, STEPS)
     t = tile * STEPS + k
     table += tl.program_id(0).to(tl.int64) * ((N + 1) * 2 * STEPS) + k
-    for base in range(0, N, 16):
-        i = base + tl.arange(0, 16)[:, None]
-        inside = (i < N) & (t < length)[None, :]
-        places = table[None, :] + i * (2 * STEPS)
-        tl.store(places, tl.load(at(B, (batch, t, group))[None, :] + i, inside, 0.0), i < N)
-        tl.store(places + STEPS, tl.load(at(C, (batch, t, group))[None, :] + i, inside, 0.0), i < N)
     real, cut = t < length, tl.zeros((STEPS,), tl.float32)
     if reset is not None:
         cut = tl.where(tl.load(at(reset, (batch,)) + t, real, 0) != 0, float("-inf"), cut)
     if mask is not None:
         real &= tl.load(at(mask, (batch,)) + t, real, 0) != 0
+    for base in range(0, N, 16):
+        i = base + tl.arange(0, 16)[:, None]
+        inside = (i < N) & real[None, :]
+        places = table[None, :] + i * (2 * STEPS)
+        tl.store(places, tl.load(at(B, (batch, t, group))[None, :] + i, inside, 0.0), i < N)
+        tl.store(places + STEPS, tl.load(at(C, (batch, t, group))[None, :] + i, inside, 0.0), i < N)
     tl.store(table + N * 2 * STEPS, cut)
     tl.store(table + N * 2 * STEPS + STEPS, tl.where(real, ratio, 0.0))
 
@@ -119,8 +119,12 @@ def _pointers(source: tl.tuple, window: tl.tuple) -> tl.tensor:
 
 
 @jit
-def _load(source: tl.tuple, window: tl.tuple) -> tl.tensor:
-    return tl.load(_pointers(source, window), window[3], 0.0).to(tl.float32)
+def _load(source: tl.tuple, window: tl.tuple, factors: tl.tensor, N: tl.constexpr, MASKED: tl.constexpr) -> tl.tensor:
+    """Whatever padding holds, it reads as zeros."""
+    values = tl.load(_pointers(source, window), window[3], 0.0).to(tl.float32)
+    if MASKED:
+        values = tl.where(_shared(factors, N, 1) != 0, values, 0.0)
+    return values
 
 
 @jit
@@ -149,7 +153,8 @@ def _checkpoint(
 def summarise(
     source: tl.tuple, z: tl.tuple, delta: tl.tuple, bias: tl.tensor, rates: tl.tensor, table: tl.tensor,
     carried: tl.tensor, decays: tl.tensor, length: tl.tensor, span: tl.tensor, lanes: tl.tensor,
-    WIDTH: tl.constexpr, GROUPS: tl.constexpr, N: tl.constexpr, SOFTPLUS: tl.constexpr, REVERSE: tl.constexpr,
+    WIDTH: tl.constexpr, GROUPS: tl.constexpr, N: tl.constexpr, SOFTPLUS: tl.constexpr, MASKED: tl.constexpr,
+    REVERSE: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each segment's total decay, and what it adds to the state (`source` is u) or its gradient (REVERSE: dy)."""
     batch, segment, first, stop, group, _, d, live = _locate(length, span, lanes, WIDTH, GROUPS)
@@ -160,14 +165,18 @@ def summarise(
     for visited in range(stop - first):
         tile = stop - 1 - visited if REVERSE else first + visited
         window, factors = _window(batch, tile, length, d, live), table + tile.to(tl.int64) * ((N + 1) * 2 * STEPS)
-        raw, x, cut = _load(delta, window) + shift, _load(source, window), _shared(factors, N, 0)
+        raw, x, cut = (
+            _load(delta, window, factors, N, MASKED) + shift,
+            _load(source, window, factors, N, MASKED),
+            _shared(factors, N, 0),
+        )
         step = _shared(factors, N, 1) * (softplus(raw) if SOFTPLUS else raw)
         elapsed += tl.sum(step, 1)
         cut_off += tl.sum(cut)
         if not REVERSE:
             x *= step
         elif z is not None:
-            gate = _load(z, window)
+            gate = _load(z, window, factors, N, MASKED)
             x *= gate * sigmoid(gate)
         for i in range(N):
             row = tl.cast(i, tl.int64) * WIDTH
@@ -186,7 +195,7 @@ def summarise(
 def forward(
     u: tl.tuple, z: tl.tuple, delta: tl.tuple, bias: tl.tensor, rates: tl.tensor, table: tl.tensor, D: tl.tensor,
     carried: tl.tensor, y: tl.tuple, checkpoints: tl.tensor, length: tl.tensor, span: tl.tensor, lanes: tl.tensor,
-    WIDTH: tl.constexpr, GROUPS: tl.constexpr, N: tl.constexpr, SOFTPLUS: tl.constexpr,
+    WIDTH: tl.constexpr, GROUPS: tl.constexpr, N: tl.constexpr, SOFTPLUS: tl.constexpr, MASKED: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, segment, first, stop, group, _, d, live = _locate(length, span, lanes, WIDTH, GROUPS)
     tiles = (length + STEPS - 1) // STEPS
@@ -196,9 +205,13 @@ def forward(
     for tile in range(first, stop):
         window = _window(batch, tile, length, d, live)
         factors = table + tl.cast(tile, tl.int64) * ((N + 1) * 2 * STEPS)
-        raw, x, cut = _load(delta, window) + shift, _load(u, window), _shared(factors, N, 0)
+        raw, x, cut = (
+            _load(delta, window, factors, N, MASKED) + shift,
+            _load(u, window, factors, N, MASKED),
+            _shared(factors, N, 0),
+        )
         if z is not None:
-            gate = _load(z, window)  # early, so that it arrives during the loop
+            gate = _load(z, window, factors, N, MASKED)  # early, so that it arrives during the loop
         step = _shared(factors, N, 1) * (softplus(raw) if SOFTPLUS else raw)
         out, written, due = skip * x, step * x, window[1] % (EVERY * STEPS) == 0
         for i in range(N):
@@ -239,11 +252,12 @@ def _sum_over_lanes(terms: tl.tensor, PIECES: tl.constexpr) -> tl.tensor:
 def _rebuild(
     before: tl.tensor, after: tl.tensor, window: tl.tuple, live: tl.tensor, u: tl.tuple, delta: tl.tuple,
     bias: tl.tensor, rates: tl.tensor, factors: tl.tensor, WIDTH: tl.constexpr, N: tl.constexpr, SOFTPLUS: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Take the states through one tile."""
-    raw = _load(delta, window) + _per_channel(bias, window[2], live)[:, None]
+    raw = _load(delta, window, factors, N, MASKED) + _per_channel(bias, window[2], live)[:, None]
     step = _shared(factors, N, 1) * (softplus(raw) if SOFTPLUS else raw)
-    written, cut = step * _load(u, window), _shared(factors, N, 0)
+    written, cut = step * _load(u, window, factors, N, MASKED), _shared(factors, N, 0)
     for i in range(N):
         row = tl.cast(i, tl.int64) * WIDTH + window[2]
         decay = tl.exp2(step * tl.load(rates + row, live, 0.0)[:, None] + cut)
@@ -257,7 +271,8 @@ def backward(
     dout: tl.tuple, u: tl.tuple, z: tl.tuple, delta: tl.tuple, bias: tl.tensor, rates: tl.tensor, table: tl.tensor,
     D: tl.tensor, checkpoints: tl.tensor, rebuilt: tl.tensor, carried: tl.tensor, du: tl.tuple, ddelta: tl.tuple,
     dz: tl.tuple, dBC: tl.tensor, dparameters: tl.tensor, length: tl.tensor, span: tl.tensor, lanes: tl.tensor,
-    WIDTH: tl.constexpr, GROUPS: tl.constexpr, N: tl.constexpr, SOFTPLUS: tl.constexpr, PIECES: tl.constexpr,
+    WIDTH: tl.constexpr, GROUPS: tl.constexpr, N: tl.constexpr, SOFTPLUS: tl.constexpr, MASKED: tl.constexpr,
+    PIECES: tl.constexpr,
 ) -> None:  # fmt: skip
     """`carried` holds the state's gradient. The caller adds up the partial sums, which have these shapes:
 
@@ -282,15 +297,19 @@ def backward(
             before, entering = entering, room + earlier * (N * WIDTH)
             window = _window(batch, tile - past + earlier, length, d + hidden, live)
             factors = table + (tile - past + earlier) * ((N + 1) * 2 * STEPS)
-            _rebuild(before, entering, window, live, u, delta, bias, rates, factors, WIDTH, N, SOFTPLUS)
+            _rebuild(before, entering, window, live, u, delta, bias, rates, factors, WIDTH, N, SOFTPLUS, MASKED)
         if past > 0:
             entering = room + (past - 1) * (N * WIDTH)
         window = _window(batch, tile, length, d + hidden, live)
         factors = table + tile * ((N + 1) * 2 * STEPS)
         shift, skip = _per_channel(bias, window[2], live)[:, None], _per_channel(D, window[2], live)[:, None]
-        raw, x, dy = _load(delta, window) + shift, _load(u, window), _load(dout, window)
+        raw, x, dy = (
+            _load(delta, window, factors, N, MASKED) + shift,
+            _load(u, window, factors, N, MASKED),
+            _load(dout, window, factors, N, MASKED),
+        )
         if z is not None:
-            gate = _load(z, window)
+            gate = _load(z, window, factors, N, MASKED)
             dy *= gate * sigmoid(gate)
         step = _shared(factors, N, 1) * (softplus(raw) if SOFTPLUS else raw)
         y, written = skip * x, step * x
@@ -321,12 +340,16 @@ def backward(
         shift, skip = _per_channel(bias, window[2], live)[:, None], _per_channel(D, window[2], live)[:, None]
         dD = tl.load(dparameters + N * WIDTH, only_if(visited > 0, live), 0.0)
         dbias = tl.load(dparameters + (N + 1) * WIDTH, only_if(visited > 0, live), 0.0)
-        x = _load(u, window)
+        x = _load(u, window, factors, N, MASKED)
         dstep = (dstep * LN2 + dwritten * x) * _shared(factors, N, 1)
         if SOFTPLUS:
-            dstep *= sigmoid(_load(delta, window) + shift)
+            dstep *= sigmoid(_load(delta, window, factors, N, MASKED) + shift)
         if z is not None:
-            _store(dz, window, _load(dout, window) * y * silu_and_slope(_load(z, window))[1])
+            _store(
+                dz,
+                window,
+                _load(dout, window, factors, N, MASKED) * y * silu_and_slope(_load(z, window, factors, N, MASKED))[1],
+            )
         _store(du, window, dwritten * step + skip * dy)
         _store(ddelta, window, dstep)
         tl.store(dparameters + N * WIDTH, dD + tl.sum(dy * x, 1), live)
@@ -346,21 +369,23 @@ def one_step(
     lane, i = block * CHANNELS + tl.arange(0, CHANNELS), tl.arange(0, STATES)[None, :]
     d, live = group * (WIDTH // GROUPS) + lane, lane < WIDTH // GROUPS
     inside = live[:, None] & (i < N)
-    raw = _per_channel(at(delta, (batch,)), d, live) + _per_channel(bias, d, live)
-    step = ratio * (softplus(raw) if SOFTPLUS else raw)
-    if mask is not None:
-        step *= tl.load(at(mask, (batch,))).to(tl.float32)
-    x = _per_channel(at(u, (batch,)), d, live)
-    state = (step * x)[:, None] * tl.load(at(B, (batch, 0, group)) + i, i < N, 0.0).to(tl.float32)
+    read, shared = live, i < N
+    if mask is not None:  # padding reads as zeros
+        real = tl.load(at(mask, (batch,))) != 0
+        read, shared, ratio = only_if(real, read), only_if(real, shared), tl.where(real, ratio, 0.0)
+    raw = _per_channel(at(delta, (batch,)), d, read) + _per_channel(bias, d, live)
+    step, x = ratio * (softplus(raw) if SOFTPLUS else raw), _per_channel(at(u, (batch,)), d, read)
+    state = (step * x)[:, None] * tl.load(at(B, (batch, 0, group)) + i, shared, 0.0).to(tl.float32)
     if initial is not None:
         decay = tl.exp2((step * LOG2E)[:, None] * tl.load(at(A, (d,))[:, None] + i, inside, 0.0).to(tl.float32))
+        kept = decay * tl.load(at(initial, (batch, d))[:, None] + i, inside, 0.0).to(tl.float32)
         if reset is not None:
-            decay = tl.where(tl.load(at(reset, (batch,))) != 0, 0.0, decay)
-        state += decay * tl.load(at(initial, (batch, d))[:, None] + i, inside, 0.0).to(tl.float32)
-    out = tl.sum(state * tl.load(at(C, (batch, 0, group)) + i, i < N, 0.0).to(tl.float32), 1)
+            kept = tl.where(tl.load(at(reset, (batch,))) != 0, 0.0, kept)
+        state += kept
+    out = tl.sum(state * tl.load(at(C, (batch, 0, group)) + i, shared, 0.0).to(tl.float32), 1)
     out += x * _per_channel(D, d, live)
     if z is not None:
-        gate = _per_channel(at(z, (batch,)), d, live)
+        gate = _per_channel(at(z, (batch,)), d, read)
         out *= gate * sigmoid(gate)
     row = batch.to(tl.int64) * WIDTH + d
     tl.store(y + row, out, live)

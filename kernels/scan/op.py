@@ -9,7 +9,9 @@
         -> du, ddelta, dA, dB, dC, dD, dz, ddelta_bias, dinitial_state
     summarise(source, delta, A, B, z, delta_bias, reset, softplus, ratio, reverse) -> decay, added (both float32)
 
-`reset` makes the step's decay 0. Where `mask` is false the step size is 0, and `reset` is false.
+`reset` drops the state. Where `mask` is false the step size is 0, every input and dy reads as zeros, and `reset` is
+false. A GPU drops a state by a decay of 0, so it runs packed rows through `runtime.isolation`, whose `keep=`
+replaces `mask`.
 """
 
 import math
@@ -21,6 +23,7 @@ from torch import Tensor
 from ..runtime import Kernel, bounded_rates, check_flags, check_floats, check_rank, choose_backend
 from ..runtime.backend import implementation
 from ..runtime.checks import check_groups
+from ..runtime.isolation import Packed
 from . import reference
 
 
@@ -50,7 +53,7 @@ def selective_scan(
     B, C: (batch, length, n) or (batch, length, groups, n); a group serves adjacent channels.
     initial_state, state: (batch, channels, n), both differentiable. The state is float32.
     reset: (batch, length) bool, true where a document starts and the state before it is dropped.
-    mask: (batch, length) bool, false on padding, which leaves the state as it is.
+    mask: (batch, length) bool, false on padding, which leaves the state as it is and whose y is 0.
     """
     batch, length, channels = check_rank("u", u, "batch", "length", "channels")
     n = check_rank("A", A, "channels", "n")[1]
@@ -84,7 +87,11 @@ def selective_scan(
     backend = choose_backend("scan", backend, *inputs)
     if backend == "reference" or u.numel() == 0 or n == 0:
         return reference.selective_scan(*inputs, reset, mask, delta_softplus, delta_ratio)
-    y, state = KERNEL(backend, *inputs, reset, mask, bool(delta_softplus), float(delta_ratio))
+    rest = (reset, mask, bool(delta_softplus), float(delta_ratio))
+    if backend == "triton" and reset is not None:
+        y, state = PACKED(backend, *inputs, reset, mask, *rest, True)
+    else:
+        y, state = KERNEL(backend, *inputs, *rest)
     return y, state
 
 
@@ -111,8 +118,7 @@ def _fake(backend: str, u: Tensor, delta: Tensor, A: Tensor, *rest: Any) -> tupl
     return u.new_empty(u.shape), state, state.new_empty(checkpoints)
 
 
-KERNEL = Kernel(
-    "scan",
+_SCHEMA: dict[str, Any] = dict(
     inputs="Tensor u, Tensor delta, Tensor A, Tensor B, Tensor C, Tensor? D, Tensor? z, Tensor? delta_bias, "
     "Tensor? initial_state",
     constants="Tensor? reset, Tensor? mask",
@@ -121,3 +127,5 @@ KERNEL = Kernel(
     saved=1,
     fake=_fake,
 )
+KERNEL = Kernel("scan", **_SCHEMA)
+PACKED = Packed(KERNEL, _SCHEMA, tokens=("u", "delta", "B", "C", "z"))

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime import compute_dtype
+from ..runtime.isolation import only
 from ..runtime.recompute import recomputed
 
 CHUNK = 32  # steps whose states exist at one time
@@ -28,16 +29,15 @@ def selective_scan(
     """B and C are (batch, length, groups, n); the rest is as in `op.selective_scan`."""
     dtype = compute_dtype(u, delta, A, B, C, D, z, delta_bias, initial_state)
     (batch, length, channels), (groups, n) = u.shape, B.shape[2:]
-    x, step, A, B, C = (tensor.to(dtype) for tensor in (u, delta, A, B, C))
+    x, step, B, C = (only(mask, tensor).to(dtype) for tensor in (u, delta, B, C))
+    A = A.to(dtype)
     state = x.new_zeros(batch, channels, n) if initial_state is None else initial_state.to(dtype)
     if length == 0:
         return u.clone(), state.clone()
 
     if delta_bias is not None:
         step = step + delta_bias
-    step = ratio * (F.softplus(step, threshold=40) if softplus else step)
-    if mask is not None:
-        step = step * mask[..., None]
+    step = only(mask, ratio * (F.softplus(step, threshold=40) if softplus else step))
 
     # Channels go last, where torch vectorises: the state is (batch, groups, n, channels per group).
     per_group = (groups, channels // groups)
@@ -54,8 +54,8 @@ def selective_scan(
     if D is not None:
         y = y + D * x
     if z is not None:
-        y = y * F.silu(z.to(dtype))
-    return y.to(u.dtype), state.mT.flatten(1, 2).contiguous()
+        y = y * F.silu(only(mask, z).to(dtype))
+    return only(mask, y).to(u.dtype), state.mT.flatten(1, 2).contiguous()
 
 
 def summarise(
@@ -75,10 +75,10 @@ def _scan_chunk(
 ) -> tuple[Tensor, Tensor]:
     decays = torch.exp(step[..., None, :] * A)  # (batch, steps, groups, n, channels per group)
     writes = written[..., None, :] * B[..., None]
-    if reset is not None:
-        decays = decays * ~reset[:, :, None, None, None]
     states = []
-    for decay, write in zip(decays.unbind(1), writes.unbind(1), strict=True):
+    for t, (decay, write) in enumerate(zip(decays.unbind(1), writes.unbind(1), strict=True)):
+        if reset is not None:
+            state = only(~reset[:, t], state)
         state = torch.addcmul(write, decay, state)
         states.append(state)
     return (torch.stack(states, dim=1) * C[..., None]).sum(-2), state

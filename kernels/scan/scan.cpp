@@ -98,7 +98,7 @@ struct Walk {
     Index b, start, steps;
     Ahead ahead;
     float ratio[CHUNK];  // 0 on padding
-    bool reset[CHUNK];
+    bool reset[CHUNK], has_padding;
     Vec u[CHUNK], raw[CHUNK], step[CHUNK], written[CHUNK], y[CHUNK];  // of one vector of channels
 
     Walk(const Inputs& in, const Plan& plan, Index task)
@@ -123,13 +123,14 @@ struct Walk {
     float* checkpoint(const Tensor& checkpoints, Index c) const { return checkpoints.at(b, start / CHUNK) + c * n; }
 
     void open_chunk(Index row, Index chunk) {
-        b = row, start = chunk * CHUNK, steps = min(CHUNK, length - start);
+        b = row, start = chunk * CHUNK, steps = min(CHUNK, length - start), has_padding = false;
         for (Index t = 0; t < steps; t++) {
             ratio[t] = in.mask.flag(b, start + t, true) ? in.ratio : 0;
             reset[t] = in.reset.flag(b, start + t, false);
+            has_padding |= !ratio[t];
             for (Index j = 0; j < padded; j += LANES) {
-                store(B + t * padded + j, in.B.row(b, start + t, group).load(j, n - j), padded - j);
-                store(C + t * padded + j, in.C.row(b, start + t, group).load(j, n - j), padded - j);
+                store(B + t * padded + j, ratio[t] ? in.B.row(b, start + t, group).load(j, n - j) : Vec{}, padded - j);
+                store(C + t * padded + j, ratio[t] ? in.C.row(b, start + t, group).load(j, n - j) : Vec{}, padded - j);
             }
         }
     }
@@ -141,10 +142,16 @@ struct Walk {
 
     INLINE Stream stream(const Tensor& x, Index c) const { return {x, x.offset(b, start, 0, 0) + c, x.stride[1]}; }
 
+    // Whatever padding holds, it reads as zeros.
+    INLINE void read(const Tensor& x, Index c, Index count, Vec* to) const {
+        stream(x, c).read(to, steps, count);
+        for (Index t = 0; has_padding && t < steps; t++)
+            if (!ratio[t]) to[t] = Vec{};
+    }
+
     void open_vector(Index c, Index count) {
         Vec bias = in.bias ? load(in.bias.at(c), count) : Vec{}, D = in.D ? load(in.D.at(c), count) : Vec{};
-        stream(in.u, c).read(u, steps, count);
-        stream(in.delta, c).read(raw, steps, count);
+        read(in.u, c, count, u), read(in.delta, c, count, raw);
         for (Index t = 0, steps = this->steps; t < steps; t++) {
             raw[t] += bias;
             step[t] = ratio[t] * (in.softplus ? softplus(raw[t]) : raw[t]);
@@ -199,7 +206,7 @@ void forward_task(const Forward& args, const Plan& plan, Index task) {
                     UNROLL for (Index i = 0; i < BLOCK; i++) state[j + i] = h[i];
                 }
                 if (args.z) {
-                    walk.stream(args.z, c).read(z, steps, count);
+                    walk.read(args.z, c, count, z);
                     for (Index t = 0; t < steps; t++) walk.y[t] *= silu(z[t]);
                 }
                 walk.stream(args.y, c).write(walk.y, steps, count);
@@ -244,7 +251,7 @@ void summary_task(const Summary& args, const Plan& plan, Index task) {
             for (Index v = 0, c = walk.first; c < walk.end; v++, c += LANES) {
                 Index count = min(LANES, walk.end - c), steps = walk.steps;
                 walk.open_vector(c, count);
-                if (args.z) walk.stream(args.z, c).read(z, steps, count);
+                if (args.z) walk.read(args.z, c, count, z);
                 Vec passed{};
                 open = true;
                 for (Index k = 0; k < steps; k++) {
@@ -254,7 +261,10 @@ void summary_task(const Summary& args, const Plan& plan, Index task) {
                         walk.written[t] = args.z ? walk.u[t] * silu(z[t]) : walk.u[t];
                     }
                     walk.raw[t] = elapsed[v] + passed;
-                    if (!open) walk.written[t] = Vec{};
+                    if (!open) {
+                        walk.written[t] = walk.raw[t] = Vec{};
+                        __builtin_memset(walk.B + t * walk.padded, 0, walk.padded * sizeof(float));
+                    }
                     if (!args.reverse) passed += walk.step[t], open &= !walk.reset[t];
                 }
                 absorb(walk, walk.A + v * walk.padded, states + v * walk.padded, elapsed[v]);
@@ -320,6 +330,7 @@ struct Reverse : Walk {
                 dsize[i % 2] += dexponent * A[j + i];
                 dA[i] += dexponent * size;
             }
+            if (__builtin_expect(reset[t], 0)) UNROLL for (Index i = 0; i < BLOCK; i++) carried[i] = Vec{};
             dwritten[t] = dinput[0] + dinput[1], dstep[t] = dsize[0] + dsize[1];
         }
         UNROLL for (Index i = 0; i < BLOCK; i++) g[v * padded + j + i] = carried[i];
@@ -329,9 +340,9 @@ struct Reverse : Walk {
     void run_vector(Index v) {
         Index c = first + v * LANES, count = min(LANES, end - c), steps = this->steps;
         open_vector(c, count);
-        stream(args.dy, c).read(dy, steps, count);
+        read(args.dy, c, count, dy);
         if (args.z) {
-            stream(args.z, c).read(z, steps, count);
+            read(args.z, c, count, z);
             for (Index t = 0; t < steps; t++) {
                 Vec s = sigmoid(z[t]);
                 dgate[t] = dy[t] * silu_slope(z[t], s);

@@ -33,11 +33,24 @@ def forward(
     own_step: Tensor | None,
     reset: Tensor | None,
     save: bool,
+    keep: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     (batch, length, heads, p), n = x.shape, B.shape[3]
     y, state = empty(x.shape, x.dtype), step.new_empty(batch, heads, p, n)
     checkpoints = empty(checkpoint_shape(batch, length, heads, p, n) if save else (0,))
-    inputs = (rows(x), rows(step), A, rows(B), rows(C), rows(D), log_decay, own_step, reset, _heads_per_task(x, B))
+    inputs = (
+        rows(x),
+        rows(step),
+        A,
+        rows(B),
+        rows(C),
+        rows(D),
+        log_decay,
+        own_step,
+        reset,
+        keep,
+        _heads_per_task(x, B),
+    )
     LIBRARY.call("ssd_forward", *inputs, rows(initial_state), y, state, checkpoints if save else None)
     return y, state, checkpoints
 
@@ -56,6 +69,7 @@ def backward(
     own_step: Tensor | None,
     reset: Tensor | None,
     checkpoints: Tensor,
+    keep: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:
     (batch, _, heads, p), per_task = x.shape, _heads_per_task(x, B)
     slices = math.ceil(heads // B.shape[2] / per_task)
@@ -63,7 +77,7 @@ def backward(
     dA, dD = step.new_empty(batch, heads), step.new_empty(batch, heads, p)
     dB, dC = ((B if slices == 1 else step).new_empty(slices, *B.shape) for _ in range(2))
     optional = empty_like(initial_state), empty_like(log_decay), empty_like(own_step)
-    inputs = (rows(x), rows(step), A, rows(B), rows(C), rows(D), log_decay, own_step, reset, per_task)
+    inputs = (rows(x), rows(step), A, rows(B), rows(C), rows(D), log_decay, own_step, reset, keep, per_task)
     LIBRARY.call("ssd_backward", *inputs, checkpoints, rows(dy), rows(dstate), dx, dstep, dA, dB, dC, dD, *optional)
     dB, dC = (parts[0] if slices == 1 else parts.sum(0) for parts in (dB, dC))
     return dx, dstep, dA.sum(0), dB, dC, None if D is None else dD.sum(0), *optional

@@ -48,9 +48,9 @@ def checkpoint_shape(batch: int, length: int, heads: int, p: int, n: int) -> tup
 
 def forward(
     x: Tensor, step: Tensor, A: Tensor | None, B: Tensor, C: Tensor, D: Tensor | None, initial_state: Tensor | None,
-    log_decay: Tensor | None, own_step: None, reset: Tensor | None, save: bool,
+    log_decay: Tensor | None, own_step: None, reset: Tensor | None, save: bool, keep: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
-    plan = _Plan(x, step, A, log_decay, B, reset)
+    plan = _Plan(x, step, A, log_decay, B, reset, keep)
     batch, length, heads, p = x.shape
     checkpoints = step.new_empty(checkpoint_shape(batch, length, heads, p, B.shape[3]) if save else 0)
     sources = sequence(x), sequence(B), sequence(C)
@@ -62,8 +62,9 @@ def forward(
 def backward(
     dy: Tensor, dstate: Tensor, x: Tensor, step: Tensor, A: Tensor | None, B: Tensor, C: Tensor, D: Tensor | None,
     initial_state: Tensor | None, log_decay: Tensor | None, own_step: None, reset: Tensor | None, checkpoints: Tensor,
+    keep: Tensor | None = None,
 ) -> tuple[Tensor | None, ...]:  # fmt: skip
-    plan = _Plan(x, step, A, log_decay, B, reset)
+    plan = _Plan(x, step, A, log_decay, B, reset, keep)
     (batch, length, heads, p), (groups, n), config = x.shape, B.shape[2:], plan.config
     sources = upstream, values, keys, queries = sequence(dy), sequence(x), sequence(B), sequence(C)
     states, dstates = (x.new_empty(batch, plan.chunks, heads, p, n) for _ in range(2))
@@ -79,11 +80,11 @@ def backward(
     dtiming = step.new_empty(1 + blocks, batch, heads, 2, plan.chunks * config.chunk)
     dD = None if D is None else step.new_empty(batch * plan.chunks, heads, p)
     launch(
-        kernels.within_chunks, programs * runs, x.device, *sources, plan.table,
+        kernels.within_chunks, programs * runs, x.device, *sources, keep, plan.table,
         *map(strided, (dB[0], dC[0], dtiming[0])), dD, length, team, **within,
     )  # fmt: skip
     launch(
-        kernels.across_chunks, programs * runs * blocks, x.device, *sources, plan.table, states, dstates,
+        kernels.across_chunks, programs * runs * blocks, x.device, *sources, keep, plan.table, states, dstates,
         *map(strided, (dB[1], dC[1], dtiming[1:])), length, team, **across,
     )  # fmt: skip
     dscale, dlog = dtiming.sum(0)[..., :length].permute(2, 0, 3, 1)
@@ -111,8 +112,9 @@ class _Plan:
     """The sizes of one call, and its table of decays."""
 
     def __init__(
-        self, x: Tensor, step: Tensor, A: Tensor | None, log_decay: Tensor | None, B: Tensor, reset: Tensor | None
-    ) -> None:
+        self, x: Tensor, step: Tensor, A: Tensor | None, log_decay: Tensor | None, B: Tensor, reset: Tensor | None,
+        keep: Tensor | None,
+    ) -> None:  # fmt: skip
         usual = CONFIGS[x.element_size(), capability(x.device) == 90]
         tiles = (tuned(f"ssd {name}", x, getattr(usual, name)) for name in ("sweep", "within", "across"))
         self.config = Config(usual.chunk, *tiles)
@@ -122,7 +124,7 @@ class _Plan:
         self.chunks, self.tiles = cdiv(length, chunk), self.constants(self.config.sweep)
         self.blocks_n = cdiv(n, self.tiles["BLOCK_N"])
         self.across = batch * heads * cdiv(p, self.tiles["BLOCK_P"]) * self.blocks_n
-        self.table = tabulate_decays(step, A, log_decay, reset, chunk)
+        self.table, self.keep = tabulate_decays(step, A, log_decay, reset, chunk), keep
 
     def constants(self, tiles: Tiles) -> dict[str, Any]:
         blocks = {
@@ -138,8 +140,8 @@ class _Plan:
         length = self.x.shape[1]
         optional = [tensors.get(name) for name in ("D", "starts", "y", "states", "ends", "totals")]
         launch(
-            kernels.sweep, self.across * cdiv(length, span), self.x.device, *sources, self.table, *optional,
-            length, span // self.config.chunk, EVERY=every, REVERSE=reverse, **self.tiles,
+            kernels.sweep, self.across * cdiv(length, span), self.x.device, *sources, self.keep, self.table,
+            *optional, length, span // self.config.chunk, EVERY=every, REVERSE=reverse, **self.tiles,
         )  # fmt: skip
 
     def recur(

@@ -70,6 +70,14 @@ def decays(entry: tl.tensor, Q: tl.constexpr, TRANSPOSED: tl.constexpr) -> tl.te
 
 
 @jit
+def kept_steps(keep: tl.tensor, batch: tl.tensor, chunk: tl.tensor, length: tl.tensor, real: tl.tensor) -> tl.tensor:
+    """Those of a chunk's `real` steps that `keep`, (batch, length) or None, does not leave out."""
+    if keep is not None:
+        real = tl.load(keep + batch * length + chunk * real.shape[0] + tl.arange(0, real.shape[0]), real, 0) != 0
+    return real
+
+
+@jit
 def chunk_rows(
     source: tl.tuple, batch: tl.tensor, chunk: tl.tensor, real: tl.tensor, head: tl.tensor, columns: tl.tensor,
     COLUMNS: tl.constexpr,
@@ -91,7 +99,7 @@ def _record(
 
 @jit(do_not_specialize=["length", "span"])
 def sweep(
-    x: tl.tuple, written: tl.tuple, read: tl.tuple, table: tl.tensor, D: tl.tensor, starts: tl.tensor,
+    x: tl.tuple, written: tl.tuple, read: tl.tuple, keep: tl.tensor, table: tl.tensor, D: tl.tensor, starts: tl.tensor,
     y: tl.tensor, states: tl.tensor, ends: tl.tensor, totals: tl.tensor, length: tl.tensor, span: tl.tensor,
     HEADS: tl.constexpr, GROUPS: tl.constexpr, P: tl.constexpr, N: tl.constexpr, Q: tl.constexpr,
     BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr, EVERY: tl.constexpr, REVERSE: tl.constexpr,
@@ -127,14 +135,14 @@ def sweep(
         chunk = first + (count - 1 - visited if REVERSE else visited)
         entry = table + ((batch * HEADS + head) * chunks + chunk) * (FIELDS * Q)
         real, step = k < length - chunk * Q, field(entry, STEP, Q)
-        decay = tl.load(entry + SINCE_START * Q + Q - 1)
+        kept, decay = kept_steps(keep, batch, chunk, length, real), tl.load(entry + SINCE_START * Q + Q - 1)
         # Channels are the rows of every product, so that the state and x stay in registers as left operands.
         values, keys = (
-            tl.trans(chunk_rows(x, batch, chunk, real, head, p, P)),
-            chunk_rows(written, batch, chunk, real, group, n, N),
+            tl.trans(chunk_rows(x, batch, chunk, kept, head, p, P)),
+            chunk_rows(written, batch, chunk, kept, group, n, N),
         )
         if y is not None:
-            queries = tl.trans(chunk_rows(read, batch, chunk, real, group, n, N))
+            queries = tl.trans(chunk_rows(read, batch, chunk, kept, group, n, N))
             mixing = dot(keys, queries, tl.zeros((Q, Q), tl.float32)) * decays(entry, Q, not REVERSE)
             mixing = (mixing * (step[None, :] if REVERSE else step[:, None])).to(values.dtype)
             out = dot(state.to(values.dtype), queries, tl.zeros((BLOCK_P, Q), tl.float32))
@@ -173,7 +181,7 @@ def _team(
 
 @jit(do_not_specialize=["length", "team"])
 def within_chunks(
-    dy: tl.tuple, x: tl.tuple, B: tl.tuple, C: tl.tuple, table: tl.tensor,
+    dy: tl.tuple, x: tl.tuple, B: tl.tuple, C: tl.tuple, keep: tl.tensor, table: tl.tensor,
     dB: tl.tuple, dC: tl.tuple, dtiming: tl.tuple, dD: tl.tensor, length: tl.tensor, team: tl.tensor,
     HEADS: tl.constexpr, GROUPS: tl.constexpr, P: tl.constexpr, N: tl.constexpr, Q: tl.constexpr,
     BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr,
@@ -187,11 +195,12 @@ def within_chunks(
     chunks, k = (length + Q - 1) // Q, tl.arange(0, Q)
     t = chunk * Q + k
     real = t < length
+    kept = kept_steps(keep, batch, chunk, length, real)
     dtype: tl.constexpr = x[0].dtype.element_ty
     similarity, dsimilarity = tl.zeros((Q, Q), tl.float32), tl.zeros((Q, Q), tl.float32)
     for base in range(0, N, BLOCK_N):
         n = base + tl.arange(0, BLOCK_N)
-        keys, queries = chunk_rows(B, batch, chunk, real, group, n, N), chunk_rows(C, batch, chunk, real, group, n, N)
+        keys, queries = chunk_rows(B, batch, chunk, kept, group, n, N), chunk_rows(C, batch, chunk, kept, group, n, N)
         similarity = dot(queries, tl.trans(keys), similarity)
     onward = (k[None, :] >= k[:, None]).to(tl.float32).to(dtype)
     for head in range(first, stop):
@@ -200,8 +209,8 @@ def within_chunks(
         for base in range(0, P, BLOCK_P):
             p = base + tl.arange(0, BLOCK_P)
             upstream, values = (
-                chunk_rows(dy, batch, chunk, real, head, p, P),
-                chunk_rows(x, batch, chunk, real, head, p, P),
+                chunk_rows(dy, batch, chunk, kept, head, p, P),
+                chunk_rows(x, batch, chunk, kept, head, p, P),
             )
             pairs = dot(upstream, tl.trans(values), pairs)
             if dD is not None:
@@ -217,7 +226,7 @@ def within_chunks(
     for base in range(0, N, BLOCK_N):
         n = base + tl.arange(0, BLOCK_N)
         inside, zeros = real[:, None] & (n < N)[None, :], tl.zeros((Q, BLOCK_N), tl.float32)
-        keys, queries = chunk_rows(B, batch, chunk, real, group, n, N), chunk_rows(C, batch, chunk, real, group, n, N)
+        keys, queries = chunk_rows(B, batch, chunk, kept, group, n, N), chunk_rows(C, batch, chunk, kept, group, n, N)
         tl.store(at(dC, (run, batch, t, group))[:, None] + n[None, :], dot(dsimilarity.to(dtype), keys, zeros), inside)
         # Transposed, since Triton may miscompile the transpose of a product for Hopper.
         dkeys = dot(tl.trans(queries), dsimilarity.to(dtype), tl.zeros((BLOCK_N, Q), tl.float32))
@@ -226,8 +235,8 @@ def within_chunks(
 
 @jit(do_not_specialize=["length", "team"])
 def across_chunks(
-    dy: tl.tuple, x: tl.tuple, B: tl.tuple, C: tl.tuple, table: tl.tensor, states: tl.tensor, dstates: tl.tensor,
-    dB: tl.tuple, dC: tl.tuple, dtiming: tl.tuple, length: tl.tensor, team: tl.tensor,
+    dy: tl.tuple, x: tl.tuple, B: tl.tuple, C: tl.tuple, keep: tl.tensor, table: tl.tensor, states: tl.tensor,
+    dstates: tl.tensor, dB: tl.tuple, dC: tl.tuple, dtiming: tl.tuple, length: tl.tensor, team: tl.tensor,
     HEADS: tl.constexpr, GROUPS: tl.constexpr, P: tl.constexpr, N: tl.constexpr, Q: tl.constexpr,
     BLOCK_P: tl.constexpr, BLOCK_N: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -237,7 +246,8 @@ def across_chunks(
     chunks, k = (length + Q - 1) // Q, tl.arange(0, Q)
     t, n = chunk * Q + k, block_n.to(tl.int32) * BLOCK_N + tl.arange(0, BLOCK_N)
     real = t < length
-    keys, queries = chunk_rows(B, batch, chunk, real, group, n, N), chunk_rows(C, batch, chunk, real, group, n, N)
+    kept = kept_steps(keep, batch, chunk, length, real)
+    keys, queries = chunk_rows(B, batch, chunk, kept, group, n, N), chunk_rows(C, batch, chunk, kept, group, n, N)
     dkeys, dqueries = tl.zeros((Q, BLOCK_N), tl.float32), tl.zeros((Q, BLOCK_N), tl.float32)
     for head in range(first, stop):
         entry = table + ((batch * HEADS + head) * chunks + chunk) * (FIELDS * Q)
@@ -247,8 +257,8 @@ def across_chunks(
             p = base + tl.arange(0, BLOCK_P)
             cells, in_state = p[:, None] * N + n[None, :], (p < P)[:, None] & (n < N)[None, :]
             S, G = tl.load(states + slot + cells, in_state, 0.0), tl.load(dstates + slot + cells, in_state, 0.0)
-            read = dot(chunk_rows(dy, batch, chunk, real, head, p, P), S, read)
-            written = dot(chunk_rows(x, batch, chunk, real, head, p, P), G, written)
+            read = dot(chunk_rows(dy, batch, chunk, kept, head, p, P), S, read)
+            written = dot(chunk_rows(x, batch, chunk, kept, head, p, P), G, written)
             through += tl.sum(S.to(tl.float32) * G.to(tl.float32))
         step = field(entry, STEP, Q)
         read *= field(entry, SINCE_START, Q)[:, None]

@@ -4,9 +4,9 @@ The step sizes are a small tensor, so softplus, limits, ratio and mask are appli
 `cpu.py` and `gpu.py` follow `runtime.Kernel`, with no axis empty:
 
     checkpoint_shape(batch, length, heads, p, n) -> the shape of `checkpoints`, whose layout is the backend's own
-    forward(x, step, A, B, C, D, initial_state, log_decay, own_step, reset, save)
+    forward(x, step, A, B, C, D, initial_state, log_decay, own_step, reset, save, keep=None)
         -> y (x's type), state (float32), checkpoints (float32; shape (0,) unless `save`)
-    backward(dy, dstate, x, step, A, B, C, D, initial_state, log_decay, own_step, reset, checkpoints)
+    backward(dy, dstate, x, step, A, B, C, D, initial_state, log_decay, own_step, reset, checkpoints, keep=None)
         -> dx, dstep, dA, dB, dC, dD, dinitial_state, dlog_decay, down_step
 
     x, y, dy        (batch, length, heads, p), of one type
@@ -16,6 +16,7 @@ The step sizes are a small tensor, so softplus, limits, ratio and mask are appli
     initial_state   (batch, heads, p, n) float32, contiguous, or None
     log_decay, own_step   like `step`, as in `general_ssd`. Either these two are None, or A is. A GPU gets no own_step
     reset           (batch, length) bool, contiguous, or None: the decay of that step is 0
+    keep            like `reset`: where it is false, x, B, C and dy are read as zeros. See `runtime.isolation`
 """
 
 import math
@@ -29,6 +30,7 @@ from ..runtime import Kernel, bounded_rates, check_flags, check_floats, check_ra
 from ..runtime.autocast import without_autocast
 from ..runtime.backend import implementation
 from ..runtime.checks import check_groups
+from ..runtime.isolation import Packed, only
 from . import reference
 
 
@@ -59,7 +61,7 @@ def ssd(
     B, C: (batch, length, n) or (batch, length, groups, n), read in x's type; a group serves adjacent heads.
     initial_state, state: (batch, heads, p, n), both differentiable. The state is float32.
     reset: (batch, length) bool, true where a document starts and the state before it is dropped.
-    mask: (batch, length) bool, false on padding, which leaves the state as it is.
+    mask: (batch, length) bool, false on padding, which leaves the state as it is and whose y is 0.
     """
     batch, length, heads, p = check_rank("x", x, "batch", "length", "heads", "p")
     shape = check_rank("B", B, "...", "n")
@@ -89,14 +91,12 @@ def ssd(
 
     floats = (x, delta, A, B, C, D, z, delta_bias, initial_state)
     backend, wide = choose_backend("ssd", backend, *floats), compute_dtype(*floats)
-    step = step_sizes(delta.to(wide), delta_bias, delta_softplus, delta_limit, delta_ratio)
-    if mask is not None:
-        step = step.masked_fill(~mask[..., None], 0)
-        reset = None if reset is None else reset & mask
+    step = only(mask, step_sizes(only(mask, delta).to(wide), delta_bias, delta_softplus, delta_limit, delta_ratio))
     if B.dim() == 3:
         B, C = B.unsqueeze(2), C.unsqueeze(2)
-    y, state = _run(backend, wide, x, step, bounded_rates(A.to(wide)), B, C, D, initial_state, None, None, reset)
-    return y if z is None else (y * F.silu(z.to(wide))).to(x.dtype), state
+    A = bounded_rates(A.to(wide))
+    y, state = _run(backend, wide, x, step, A, B, C, D, initial_state, None, None, reset, mask)
+    return y if z is None else (y * F.silu(only(mask, z).to(wide))).to(x.dtype), state
 
 
 def general_ssd(
@@ -110,13 +110,14 @@ def general_ssd(
     *,
     initial_state: Tensor | None = None,
     reset: Tensor | None = None,
+    mask: Tensor | None = None,
     backend: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """SSD with each token's decay and write given apart, and another write for the token's own output:
 
         y_t = (a·h + own_step·x·Bᵀ)·C + D·x        h ← a·h + step·x·Bᵀ        a = exp(log_decay)
 
-    log_decay, step, own_step: (batch, length, heads). Zeros in the first two make a token padding.
+    log_decay, step, own_step: (batch, length, heads).
     B, C: (batch, length, groups, n). D: (heads). The rest is as in `ssd`.
     """
     batch, length, heads, p = check_rank("x", x, "batch", "length", "heads", "p")
@@ -133,32 +134,38 @@ def general_ssd(
         D=(D, (heads,)),
         initial_state=(initial_state, (batch, heads, p, n)),
     )
-    check_flags(x.device, (batch, length), reset=reset)
+    check_flags(x.device, (batch, length), reset=reset, mask=mask)
     check_groups(groups, heads)
     floats = (x, log_decay, step, own_step, B, C, D, initial_state)
     backend, wide = choose_backend("ssd", backend, *floats), compute_dtype(*floats)
+    log_decay, step, own_step = (only(mask, tensor) for tensor in (log_decay, step, own_step))
     if backend != "triton":
-        return _run(backend, wide, x, step, None, B, C, D, initial_state, log_decay, own_step, reset)
-    y, state = _run(backend, wide, x, step, None, B, C, D, initial_state, log_decay, None, reset)
-    similarity = (B.to(wide) * C).sum(-1).repeat_interleave(heads // groups, 2)
-    return (y + ((own_step - step) * similarity)[..., None] * x).to(x.dtype), state
+        return _run(backend, wide, x, step, None, B, C, D, initial_state, log_decay, own_step, reset, mask)
+    y, state = _run(backend, wide, x, step, None, B, C, D, initial_state, log_decay, None, reset, mask)
+    similarity = (only(mask, B).to(wide) * only(mask, C)).sum(-1).repeat_interleave(heads // groups, 2)
+    return (y + ((own_step - step) * similarity)[..., None] * only(mask, x)).to(x.dtype), state
 
 
 def _run(
     backend: str, wide: torch.dtype, x: Tensor, step: Tensor, A: Tensor | None, B: Tensor, C: Tensor, D: Tensor | None,
     initial_state: Tensor | None, log_decay: Tensor | None, own_step: Tensor | None, reset: Tensor | None,
+    mask: Tensor | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     def dense(*tensors: Tensor | None) -> list[Any]:
         return [None if tensor is None else tensor.to(wide).contiguous() for tensor in tensors]
 
     if D is not None and D.dim() == 1:
         D = D.unsqueeze(1).expand(x.shape[2:])
+    if reset is not None:
+        reset = (reset if mask is None else reset & mask).contiguous()
     inputs = [x, *dense(step, A), B.to(x.dtype), C.to(x.dtype), *dense(D, initial_state, log_decay, own_step)]
-    inputs.append(None if reset is None else reset.contiguous())
     if backend == "reference" or x.numel() == 0 or B.numel() == 0:
         with without_autocast(x.device):
-            return reference.ssd(*inputs)
-    y, state = KERNEL(backend, *inputs)
+            return reference.ssd(*inputs, reset, mask)  # type: ignore[call-arg]
+    if reset is None and mask is None:
+        y, state = KERNEL(backend, *inputs, None)
+    else:
+        y, state = PACKED(backend, *inputs, reset, mask, reset, True)
     return y, state
 
 
@@ -179,8 +186,7 @@ def _fake(backend: str, x: Tensor, step: Tensor, A: Any, B: Tensor, *rest: Any) 
     return x.new_empty(x.shape), state, state.new_empty(checkpoints)
 
 
-KERNEL = Kernel(
-    "ssd",
+_SCHEMA: dict[str, Any] = dict(
     inputs="Tensor x, Tensor step, Tensor? A, Tensor B, Tensor C, Tensor? D, Tensor? initial_state, "
     "Tensor? log_decay, Tensor? own_step",
     constants="Tensor? reset",
@@ -188,3 +194,5 @@ KERNEL = Kernel(
     saved=1,
     fake=_fake,
 )
+KERNEL = Kernel("ssd", **_SCHEMA)
+PACKED = Packed(KERNEL, _SCHEMA, tokens=("x", "B", "C"), scalars=("step", "log_decay", "own_step"))

@@ -1,8 +1,13 @@
 """SSD in plain PyTorch: attention-like matmuls inside a chunk, and the recurrence between chunks."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from ..runtime import bounded_rates
+from ..runtime.isolation import isolate, only
 
 CHUNK = 64
 
@@ -15,10 +20,28 @@ def decay_matrix(log_decay: Tensor) -> Tensor:
     size = log_decay.shape[-1]
     lower = torch.ones(size, size, dtype=torch.bool, device=log_decay.device).tril()
     sums = torch.where(lower.tril(-1), log_decay[..., None], 0).cumsum(-2)
-    return sums.exp() * lower
+    return sums.exp().where(lower, 0)
 
 
 def ssd(
+    x: Tensor, step: Tensor, A: Tensor | None, B: Tensor, C: Tensor, D: Tensor | None, initial_state: Tensor | None,
+    log_decay: Tensor | None, own_step: Tensor | None, reset: Tensor | None, mask: Tensor | None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
+    """Arguments as in a backend's `forward`, with `mask` for `keep`. Computes in the dtype of `step`."""
+
+    def run(x: Tensor, step: Tensor, B: Tensor, C: Tensor, log_decay: Any, own_step: Any, start: Any) -> Any:
+        return _by_chunks(x, step, A, B, C, D, start, log_decay, own_step, reset)
+
+    x, B, C = (only(mask, tensor) for tensor in (x, B, C))
+    if reset is None:
+        y, state = run(x, step, B, C, log_decay, own_step, initial_state)
+    else:
+        log_decay = None if log_decay is None else bounded_rates(log_decay)  # −∞ is a valid one, and must not taint
+        y, state = isolate(run, (x, step, B, C, log_decay, own_step), initial_state, reset, mask)
+    return only(mask, y), state
+
+
+def _by_chunks(
     x: Tensor,
     step: Tensor,
     A: Tensor | None,
@@ -30,7 +53,6 @@ def ssd(
     own_step: Tensor | None,
     reset: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """Arguments as in a backend's `forward`. Computes in the dtype of `step`."""
     batch, length, heads, head_size = x.shape
     groups, state_size = B.shape[2:]
     size = max(1, min(CHUNK, length))

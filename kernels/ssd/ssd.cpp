@@ -13,7 +13,7 @@ constexpr Index FEW_STEPS = 4;  // up to here the plain recurrence beats filling
 
 // Either A, or log_decay and own_step.
 struct Inputs {
-    Tensor x, step, A, B, C, D, log_decay, own_step, reset;
+    Tensor x, step, A, B, C, D, log_decay, own_step, reset, keep;
     Index slice;  // heads per task
 };
 
@@ -56,6 +56,7 @@ struct Task {
     INLINE Rows rows(const Tensor& of, Index part) const { return {of.row(batch, start, part), of.stride[1]}; }
 
     // Rows lie too far apart for the processor to foresee them, so each read asks for the same row of the next chunk.
+    // A token that is not kept reads as zeros.
     void read(Matrix to, const Tensor& from, Index part, Index width) const {
         const Rows source = rows(from, part);
         const Index bytes = width * (from.type == F32 ? 4 : 2), ahead = direction * Q * source.bytes;
@@ -64,6 +65,8 @@ struct Task {
                 __builtin_prefetch((const void*)(Index(source(i).data) + ahead + byte), 0, 2);
             return source(i);
         });
+        for (Index i = 0; in.keep && i < count; i++)
+            if (!in.keep.flag(batch, start + i, true)) __builtin_memset(&to(i, 0), 0, to.row_stride * sizeof(float));
     }
 
     // The chunk's part of a (batch, length, heads) tensor, with a row per head.
@@ -350,9 +353,10 @@ void recur(const Forward& args, Index batch, Index head) {
     Scratch vectors(4, round_up(max(p, n), PAD));
     Matrix x = vectors, y = vectors.from_row(1), B = vectors.from_row(2), C = vectors.from_row(3);
     for (Index t = 0; t < in.x.size[1]; t++) {
-        read_rows(x, 1, 1, p, [&](Index) { return in.x.row(batch, t, head); });
-        read_rows(B, 1, 1, n, [&](Index) { return in.B.row(batch, t, group); });
-        read_rows(C, 1, 1, n, [&](Index) { return in.C.row(batch, t, group); });
+        const Index kept = in.keep.flag(batch, t, true);
+        read_rows(x, 1, kept, p, [&](Index) { return in.x.row(batch, t, head); });
+        read_rows(B, 1, kept, n, [&](Index) { return in.B.row(batch, t, group); });
+        read_rows(C, 1, kept, n, [&](Index) { return in.C.row(batch, t, group); });
         float step = *in.step.at(batch, t, head);
         float decay = exp(splat(in.A ? step * *in.A.at(head) : *in.log_decay.at(batch, t, head)))[0];
         const Tensor& before = t ? args.state : args.initial;

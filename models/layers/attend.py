@@ -11,7 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from ...kernels.attention import span_attention
 from ...kernels.runtime.autocast import is_autocasting, matmul_dtype
 from ...kernels.runtime.backend import runs_on_triton
-from ...kernels.runtime.registration import untraced
+from ...kernels.runtime.isolation import can_look, isolate
+from ...kernels.runtime.registration import needs_grad, untraced
 from .cache import PADDING, Timeline
 from .documents import batches_of
 
@@ -53,6 +54,7 @@ def attend(
     The queries belong to the last keys. A query sees the real keys of its own document, as `timeline` gives them,
     at most `window` positions away; head n's score falls by `slopes[n]` per position of distance. A padding query
     gives finite values that mean nothing. A bias exists for one block of queries at a time, in backward too.
+    NaN in padding or in another document reaches no query.
     """
     queries, keys = q.shape[2], k.shape[2]
     if q.shape[1] % k.shape[1] or queries > keys or (timeline is not None and timeline.positions.shape[1] != keys):
@@ -80,6 +82,31 @@ def attend(
                     return batches.apply(each, q, k, v)
                 return batches.apply(each, pad(q, (0, 0, keys - queries, 0)), k, v)[:, :, -queries:]
 
+    by_blocks = partial(_attend_blocks, timeline=timeline, causal=causal, window=window, slopes=slopes, scale=scale)
+    if timeline is None or timeline.documents is None:
+        return by_blocks(q, k, v)
+    if can_look(q) and not needs_grad(q, k, v) and (y := by_blocks(q, k, v)).isfinite().all():
+        return y  # which spares decoding a second pass over its cache
+
+    def run(k: Tensor, v: Tensor, q: Tensor, _: None) -> list[Tensor]:
+        return [by_blocks(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)]
+
+    tokens = [x.transpose(1, 2) for x in (k, v, q)]
+    return isolate(run, tokens, None, *_reset_and_mask(timeline.documents), causal=causal)[0].transpose(1, 2)
+
+
+def _reset_and_mask(documents: Tensor) -> tuple[Tensor, Tensor]:
+    """A timeline's documents as the kernels take them."""
+    latest = documents.cummax(1).values
+    return pad(latest[:, 1:] != latest[:, :-1], (1, 0)), documents != PADDING
+
+
+def _attend_blocks(
+    q: Tensor, k: Tensor, v: Tensor, timeline: Timeline | None, causal: bool, window: int | None,
+    slopes: Tensor | None, scale: float | None,
+) -> Tensor:  # fmt: skip
+    """Each block of queries meets all the keys within its reach, under a bias that hides some."""
+    queries, keys = q.shape[2], k.shape[2]
     reach = keys if window is None else window
     if window is not None and timeline is not None and timeline.documents is not None:
         reach += int((timeline.documents == PADDING).sum(1).max())  # padding inside a window does not count
@@ -124,8 +151,11 @@ def _attend_spans(
     if documents is not None:
         ranks = ranks.masked_fill(documents == PADDING, -1)
     q, k, v = (x.transpose(1, 2) for x in (q.to(matmul_dtype(q)), k, v))
-    plain = documents is None and slopes is None
-    y, _ = span_attention(q, k, v, first, stop, ranks=None if plain else ranks, slopes=slopes, scale=scale)
+    reset, mask = (None, None) if documents is None else _reset_and_mask(documents)
+    y, _ = span_attention(
+        q, k, v, first, stop, ranks=None if documents is None and slopes is None else ranks, slopes=slopes,
+        scale=scale, reset=reset, mask=mask, causal=causal,
+    )  # fmt: skip
     return y.transpose(1, 2)
 
 

@@ -47,11 +47,11 @@ def run_general_ssd(
     pending: tuple[Tensor, Tensor], context: Context,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`general_ssd` from state + v·kᵀ, where `pending` is v, (batch, heads, p), and k, (batch, heads, n)."""
-    v, k = pending
+    (v, k), reset, mask = pending, context.reset, context.mask
 
     def run(start: Tensor) -> tuple[Tensor, Tensor]:
         entering = None if context.fresh else torch.addcmul(start, v[..., None], k[:, :, None])
-        return general_ssd(x, log_decay, step, own_step, B, C, D, initial_state=entering, reset=context.reset)
+        return general_ssd(x, log_decay, step, own_step, B, C, D, initial_state=entering, reset=reset, mask=mask)
 
     if context.split:
         return split_ssd(context.split, run, state, x, step, log_decay, B, C, v[..., None] * k[:, :, None])

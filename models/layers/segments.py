@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 from ...kernels.delta import gated_delta_rule
 from ...kernels.linear.op import matmul_into
 from ...kernels.rotary.reference import within_half_turn
+from ...kernels.runtime.isolation import only, token_sums
 from ...kernels.scan.op import selective_scan, summarise
 from .split import Split, fold
 
@@ -33,8 +34,8 @@ def split_scan(
     def pull_back(*inputs: Any) -> Tensor:
         return summarise(*inputs, *constants, True)[1]  # type: ignore[call-arg]
 
-    summary = summarise(u, delta, A, B, None, bias, *constants, False)  # type: ignore[call-arg]
-    return _relay(split, initial_state, summary, run, pull_back, delta, A, C, z, bias)
+    decay, added = summarise(u, delta, A, B, None, bias, *constants, False)  # type: ignore[call-arg]
+    return _relay(split, initial_state, (decay, _tainted(split, added, u, B)), run, pull_back, delta, A, C, z, bias)
 
 
 def split_ssd(
@@ -42,24 +43,34 @@ def split_ssd(
     pending: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """`run`, an SSD of these tensors, from and to the states of the whole row. It adds `pending` to its first state."""
+    first, last = split.outer_documents()
     with torch.no_grad():
-        if split.reset is not None:
-            log_decay = log_decay.masked_fill(split.own(split.reset)[..., None], -torch.inf)
         since, until = log_decay.cumsum(1), pad(log_decay[:, 1:].flip(1).cumsum(1).flip(1), (0, 0, 0, 1))
         since, until = (total.masked_fill(total < FORGOTTEN, -torch.inf).exp() for total in (since, until))
-        decay, added = since[:, -1, :, None, None], _written(x, step * until, B)
-        added = added if pending is None else added + decay * pending
-    return _relay(split, start, (decay, added), run, _written, since, C)
+        since = only(first, since)
+        decay, added = since[:, -1, :, None, None], _written(x, only(last, step * until), B, last)
+        if pending is not None:
+            added = added + decay * only(None if first is None else first[:, -1], pending)
+    return _relay(split, start, (decay, _tainted(split, added, x, B)), run, _written, since, C, first)
 
 
-def _written(x: Tensor, weight: Tensor, B: Tensor) -> Tensor:
-    """Σ weight·x·Bᵀ over the length: (batch, heads, p, n)."""
+@torch.no_grad()
+def _tainted(split: Split, added: Tensor, *written: Tensor) -> Tensor:
+    """`added`, with NaN in the rows whose last document wrote one: a summary skips the tokens that have decayed."""
+    sums = only(split.outer_documents()[1], sum(map(token_sums, written)))
+    return added.where(sums.isfinite().all(1).view(-1, *[1] * (added.dim() - 1)), torch.nan)
+
+
+def _written(x: Tensor, weight: Tensor, B: Tensor, keep: Tensor | None) -> Tensor:
+    """Σ weight·x·Bᵀ over the tokens in `keep`, or over all: (batch, heads, p, n). Elsewhere `weight` must be 0."""
     (batch, length, heads, p), (groups, n) = x.shape, B.shape[2:]
     total = weight.new_zeros(batch, groups, heads // groups * p, n)
     for first in range(0, length, SLICE):
         own, scale, shared = (tensor[:, first : first + SLICE] for tensor in (x, weight, B))
         if scale.is_cpu and not scale.any():  # a GPU would have to stop to be asked
             continue
+        if keep is not None:
+            own, shared = (only(keep[:, first : first + SLICE], tensor) for tensor in (own, shared))
         weighted = (own * scale[..., None]).to(x.dtype).reshape(*shared.shape[:3], -1)
         for row, group in itertools.product(range(batch), range(groups)):
             pair = weighted[row, :, group].T, shared[row, :, group].to(x.dtype)
@@ -76,7 +87,7 @@ def _relay(
     `summary` is the segment's (decay, added). `pull_back(dy, *inputs)` is the gradient that y sends to its first state.
     """
     decays, added = split.gather(*summary)
-    states = fold(start.detach(), decays, added)
+    states = fold(start.detach(), decays, added, unbroken=split.unbroken())
     y, end = run(states[split.index].clone())
     return _Join.apply(y, end, start, states[-1].clone(), split, pull_back, decays.clone(), *inputs)  # type: ignore[no-any-return,no-untyped-call]
 
@@ -97,16 +108,16 @@ class _Join(torch.autograd.Function):
         split, (decays, *inputs) = ctx.split, ctx.saved_tensors
         # Each rank has a part of the gradient of the row's last state, and the first rank gets all of its first.
         sent_back, dfinals = split.gather(ctx.pull_back(dy, *inputs), dfinal, spare_too=True)
-        gradients = fold(dfinals.sum(0), decays.flip(0), sent_back[: len(decays)].flip(0)).flip(0)
-        dend, dstart = gradients[split.index + 1] * (not split.spare), gradients[0] * (split.peers.rank == 0)
+        unbroken = None if split.reset is None else split.unbroken().flip(0)
+        gradients = fold(dfinals.sum(0), decays.flip(0), sent_back[: len(decays)].flip(0), unbroken=unbroken).flip(0)
+        dend = torch.zeros_like(gradients[0]) if split.spare else gradients[split.index + 1]
+        dstart = gradients[0] if split.peers.rank == 0 else torch.zeros_like(gradients[0])
         return dy, dend, dstart, *[None] * (4 + len(inputs))
 
 
 def split_phase(split: Split, start: Tensor, rate: Tensor, step: Tensor) -> tuple[Tensor, Tensor]:
     """The phase that enters this segment and the one that ends the row. As in `rotate`, the sums are in float64."""
-    if split.reset is not None:
-        documents = split.own(split.reset).cumsum(1)
-        rate, step = (x.where((documents == documents[:, -1:])[..., None], 0) for x in (rate, step))
+    rate, step = (only(split.outer_documents()[1], x) for x in (rate, step))
     turned = step.double().mT @ rate.double()
     entering, final = split.chain(start, turned.new_ones(len(turned), 1, 1), turned)
     return within_half_turn(entering).to(step.dtype), within_half_turn(final).to(step.dtype)
@@ -126,4 +137,6 @@ def split_delta_rule(
     o, end = gated_delta_rule(q, k, pad(v, (0, K)), log_decay, beta, initial_state=wide, **flags)
     (o, reads), (added, decay) = o.split([V, K], -1), end.split([V, K], -1)
     entering, final = split.chain(initial_state, decay, added, torch.matmul)
-    return o + (reads.transpose(1, 2) @ entering.to(o.dtype)).transpose(1, 2), final
+    first = split.outer_documents()[0]
+    carried = (only(first, reads).transpose(1, 2) @ entering.to(o.dtype)).transpose(1, 2)
+    return o + only(first, carried), final

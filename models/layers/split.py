@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ...kernels.runtime import compute_dtype
 from ...kernels.runtime.autocast import without_autocast
+from ...kernels.runtime.isolation import only
 
 Product = Callable[[Tensor, Tensor], Tensor]
 
@@ -57,14 +58,25 @@ class Split:
         """The state that enters this segment and the one that ends the row, which began with `start`.
 
         This segment turns a state into `product(decay, state) + added`, so `added` is where it ends from zero. Rows
-        come first in all three. Where a document starts in the segment, `decay` is taken to be zero.
+        come first in all three. Where a document starts in the segment, the state that enters it is dropped.
         """
-        if self.reset is not None:
-            decay = decay.masked_fill(_by_row(self.own(self.reset).any(1), decay), 0)
         wide = compute_dtype(start, added)
         decays, added = self.gather(decay.to(wide), added.to(wide))
-        states = fold(start, decays, added, product)
+        states = fold(start, decays, added, product, self.unbroken())
         return states[self.index], states[-1].clone()
+
+    def unbroken(self) -> Tensor | None:
+        """(segments, batch): whether no document starts in a segment. None if there are no resets."""
+        if self.reset is None:
+            return None
+        return torch.stack([~self.reset[:, start:stop].any(1) for start, stop in itertools.pairwise(self.cuts)])
+
+    def outer_documents(self) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """Which of this segment's tokens, (batch, length), come before its first reset, and which from its last on."""
+        if self.reset is None:
+            return None, None
+        documents = self.own(self.reset).cumsum(1)
+        return documents == 0, documents == documents[:, -1:]
 
     def halo(self, x: Tensor, past: Tensor, filled: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The tokens just before this segment, and those that end the row. Other documents' tokens are zeros.
@@ -105,12 +117,15 @@ class Split:
         return [tail[:, :length] for tail, length in zip(self.gather(tail)[0], lengths, strict=True)]
 
 
-def fold(start: Tensor, decays: Tensor, added: Tensor, product: Product = torch.mul) -> Tensor:
-    """(segments + 1, ...): `start`, and the state after each segment."""
+def fold(
+    start: Tensor, decays: Tensor, added: Tensor, product: Product = torch.mul, unbroken: Tensor | None = None
+) -> Tensor:
+    """(segments + 1, ...): `start`, and the state after each segment. A state crosses only `unbroken` segments."""
     states = [start.to(added.dtype)]
     with without_autocast(start.device):  # in 16 bits it would drift
-        for decay, own in zip(decays, added, strict=True):
-            states.append(product(decay, states[-1]) + own)
+        for index, (decay, own) in enumerate(zip(decays, added, strict=True)):
+            crosses = None if unbroken is None else unbroken[index]
+            states.append(product(only(crosses, decay), only(crosses, states[-1])) + own)
     return torch.stack(states)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from ...kernels.runtime import widened
+from ...kernels.runtime.isolation import isolate
 from ..formats.ramba import NSAFormat
 from ..layers import Attention, AttentionConfig, Block, Linear, Mixer, RMSNorm
 from ..layers.attend import split_heads
@@ -57,6 +58,21 @@ class NSA(Mixer):
         self.o_proj = Linear(width, width, bias=False)
 
     def forward(self, x: Tensor, state: ChunkMemory, context: Any) -> tuple[Tensor, ChunkMemory]:
+        """Every later document multiplies the stored blocks by zeros, so no NaN may enter the store.
+
+        A NaN in the open document is remembered in the tail instead.
+        """
+        after = state
+
+        def run(x: Tensor, tail: Tensor) -> tuple[Tensor, Tensor]:
+            nonlocal after
+            y, after = self._attend(x, state._replace(tail=tail), context)
+            return y, after.tail
+
+        y, tail = isolate(run, [x], state.tail, context.reset, context.mask)
+        return y, after._replace(tail=tail)
+
+    def _attend(self, x: Tensor, state: ChunkMemory, context: Any) -> tuple[Tensor, ChunkMemory]:
         config, groups, head_dim = self.config, self.config.num_kv_heads, self.config.attention_head_dim
         plan = context.once("chunks", lambda: plan_chunks(state.cursor, x.shape[1], config.chunk_size, context))
         turn = Rope(config.rotary_emb_base).at(plan.positions, head_dim)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ...kernels.hsa import chunk_weights, hsa, select_chunks, visible_chunks
+from ...kernels.runtime.isolation import only
 from ..layers import MLP, Attention, AttentionConfig, Block, Context, Linear, Mixer, RMSNorm, Stack
 from ..layers.mixer import matrix_flops
 from .base import ChunkMemory, empty_memory
@@ -99,6 +100,7 @@ class Selection(Mixer):
 
     def forward(self, x: Tensor, state: Fetched, context: Any) -> tuple[Found, Fetched]:
         c, found, heads = self.config, context.found, (self.config.selection_heads, -1)
+        x = only(context.mask, x)  # padding chooses chunks too, and would send them its gradients
         tokens, positions, first = (_after(part, context.skipped) for part in (x, found.positions, found.first))
         stop = first + visible_chunks(positions, c.chunk_size, c.sliding_window if c.mask_slide_window else None)
         query = self.lmk_q_norm(self.ln(self.pre_norm(tokens)).unflatten(-1, heads))
@@ -135,10 +137,12 @@ class HSA(Mixer):
 
     def forward(self, x: Tensor, state: None, context: Any) -> tuple[Tensor, None]:
         c, found, (_, keys, values) = self.config, context.found, context.found.chunks
-        q = self.q_norm(self.q_proj(_after(x, context.skipped)).unflatten(-1, (c.num_attention_heads, -1)))
+        q = self.q_norm(
+            self.q_proj(_after(only(context.mask, x), context.skipped)).unflatten(-1, (c.num_attention_heads, -1))
+        )
         q, keys = q.to(values.dtype), keys.to(values.dtype)
         y = self.o_proj(hsa(q, keys, values, found.indices, found.weights, softmax1=c.enable_softmax1).flatten(2))
-        return pad(y, (0, 0, context.skipped, 0)) if context.skipped else y, None
+        return only(context.mask, pad(y, (0, 0, context.skipped, 0)) if context.skipped else y), None
 
     def zero_state(self, batch: int, device: torch.device) -> None:
         return None

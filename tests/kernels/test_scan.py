@@ -30,6 +30,7 @@ def recurrence(
         h = after if mask is None else torch.where(mask[:, t, None, None], after, h)
         ys.append((h * C_t).sum(-1))
     y = torch.stack(ys, 1) + (0 if D is None else D * u)
+    y = y if mask is None else y * mask[..., None]
     return y if z is None else y * z * z.sigmoid(), h
 
 

@@ -34,6 +34,7 @@ def recurrence(
     y = torch.stack(ys, 1)
     if D is not None:
         y = y + D.reshape(heads, -1) * x
+    y = y if mask is None else y * mask[..., None, None]
     return y if z is None else y * F.silu(z), h
 
 

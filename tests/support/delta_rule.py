@@ -16,7 +16,7 @@ def recurrence(q, k, v, log_decay, beta, scale=None, initial_state=None, reset=N
         new = decay[..., None, None] * (S if reset is None else S * ~reset[:, t, None, None, None])
         new = new + strength[..., None, None] * key * (value - key.mT @ new)
         S = new if mask is None else torch.where(mask[:, t, None, None, None], new, S)
-        outputs.append((query * S).sum(-2))
+        outputs.append((query * S).sum(-2) * (1 if mask is None else mask[:, t, None, None]))
     return torch.stack(outputs, 1) * (q.shape[3] ** -0.5 if scale is None else scale), S
 
 
