@@ -6,6 +6,9 @@ import textwrap
 
 import numpy as np
 
+from longzoo.utils.data import DataSettings, load_corpus
+from longzoo.utils.tokenizer import ByteTokenizer
+
 PROSE = inspect.getsource(textwrap) + "Ünïcode 字字字 🙂, and\t tabs.\n"
 
 
@@ -54,3 +57,25 @@ def train_tokenizer(folder, kind="byte-level"):
     wrapped = PreTrainedTokenizerFast(tokenizer_object=inner, unk_token="<unk>", bos_token="<s>", eos_token="</s>")
     wrapped.save_pretrained(folder)
     return folder
+
+
+def write_repository(folder, records):
+    """A copy of a hub repository, whose card still gives the size of its first version."""
+    card = "configs:\n- config_name: default\n  data_files: rows.jsonl\n"
+    card += "dataset_info:\n  splits:\n  - name: train\n    num_bytes: 1\n    num_examples: 1\n"
+    write_jsonl(folder / "rows.jsonl", records)
+    (folder / "README.md").write_text(f"---\n{card}---\n")
+    return folder
+
+
+def load(path, tokenizer=None, **flags):
+    return load_corpus(DataSettings(data=(str(path),), **flags), tokenizer or ByteTokenizer())
+
+
+def texts_and_answers(corpus, tokenizer=None):
+    """Each document's text, and the part of it that the loss counts."""
+    spell, found = (tokenizer or ByteTokenizer()).spell, []
+    for start, stop in map(corpus.document_span, range(corpus.document_count)):
+        ids = corpus.read(start, stop - start)[0]
+        found.append((spell(ids), spell(ids[~corpus.ignored(start, stop - start)])))
+    return found

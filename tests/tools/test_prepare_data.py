@@ -104,3 +104,19 @@ def test_a_store_is_not_replaced_by_what_was_to_be_added_to_it(tmp_path, capsys)
     text.write_text("second\n")
     assert "is in --data" in refusal(capsys, "--data", store, text, "--output-dir", store).err
     assert (store / "tokens.bin").read_bytes() == b"first\n"
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_show_prints_the_first_rows_with_what_is_learned(tmp_path, capsys, stored):
+    turns = [{"role": "user", "content": "Clear\x1b[2J it"}, {"role": "assistant", "content": "No.\nNever."}]
+    flags = ["--data", write_jsonl(tmp_path / "a.jsonl", [{"messages": turns}] * 2), "--chat-template", "chatml"]
+    prepare(*flags, "--show", 9, *(["--output-dir", tmp_path / "store"] if stored else []))
+    row = r"""83 tokens, 21 learned
+  context | <|im_start|>user\n
+  context | Clear\x1b[2J it<|im_end|>\n
+  context | <|im_start|>assistant\n
+  LEARNED | No.\n
+  LEARNED | Never.<|im_end|>\n
+
+"""
+    assert capsys.readouterr().out.startswith(f"Row 1: {row}Row 2: {row}")

@@ -1,10 +1,15 @@
+import hashlib
+import json
+import shutil
+
 import numpy as np
 import pytest
-from corpora import PROSE, train_tokenizer
-from transformers import AutoTokenizer, ByT5Tokenizer
+from corpora import PROSE, load, train_tokenizer, write_jsonl
+from transformers import AutoTokenizer, ByT5Tokenizer, Qwen3_5Tokenizer
 
-from longzoo.models.loading import plan_model
+from longzoo.models.loading import load_model, plan_model
 from longzoo.utils import tokenizer as module
+from longzoo.utils.data import DataSettings, write_store
 from longzoo.utils.errors import UserError
 from longzoo.utils.tokenizer import ByteTokenizer, check_fits, choose_tokenizer, load_tokenizer, tokenizer_of
 
@@ -87,3 +92,57 @@ def test_a_folder_without_a_tokenizer_is_refused(tmp_path):
     for source in (tmp_path, tmp_path / "config.json", tmp_path / "missing"):
         with pytest.raises(UserError, match="tokenizer"):
             load_tokenizer(source)
+
+
+HINDI = "नमस्ते दुनिया"
+
+
+def qwen_release(folder):
+    """As Qwen3.5 is published: a config with a text part, and a tokenizer that names an older class."""
+    trained = Qwen3_5Tokenizer().train_new_from_iterator([HINDI] * 9, 300, show_progress=False)
+    trained.save_pretrained(folder)
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "tokenizer_config.json").write_text(json.dumps(config | {"tokenizer_class": "Qwen2Tokenizer"}))
+    load_model("qwen3.5-tiny", vocab_size=300, num_hidden_layers=1).save_pretrained(folder / "text")
+    (folder / "text/model.safetensors").rename(folder / "model.safetensors")
+    text = json.loads((folder / "text/config.json").read_text())
+    del text["longzoo"]
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": text}))
+    return folder
+
+
+def test_qwen3_5_keeps_its_own_tokenizer(tmp_path):
+    release = qwen_release(tmp_path / "release")
+    wanted = AutoTokenizer.from_pretrained(release).encode(HINDI)
+    (model := load_model(release)).save_pretrained(tmp_path / "saved")
+    assert (
+        tokenizer_of(model).encode(HINDI) == AutoTokenizer.from_pretrained(tmp_path / "saved").encode(HINDI) == wanted
+    )
+
+    (release / "config.json").unlink()
+    right, older = tokenizer_of(model), load_tokenizer(release)
+    assert len(older.encode(HINDI)) > len(wanted) and older.fingerprint != right.fingerprint
+    (tmp_path / "a.txt").write_text(HINDI, encoding="utf-8")
+    write_store(DataSettings(data=(str(tmp_path / "a.txt"),)), right, tmp_path / "store")
+    with pytest.raises(UserError, match="prepared with another tokenizer"):
+        load(tmp_path / "store", older)
+
+
+def test_a_store_that_records_only_the_released_fingerprint_opens(folder, tmp_path):
+    tokenizer, stock = load_tokenizer(folder), AutoTokenizer.from_pretrained(folder)
+    source = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "the", "completion": " text"}])
+    written = write_store(DataSettings(data=(str(source),)), tokenizer, tmp_path / "store")
+    probe = stock.encode(
+        "The 12345 quick  foxes don't\n\n\tjump: x_y=f(z)! Ünï\u0301code 字 🙂 ", add_special_tokens=False
+    )
+    released = hashlib.sha256(json.dumps([sorted(stock.get_vocab().items()), probe]).encode()).hexdigest()[:32]
+    manifest = json.loads((file := tmp_path / "store/store.json").read_text())
+    assert manifest["tokenizer"]["fingerprint"] == released
+    file.write_text(json.dumps(manifest | {"tokenizer": {"name": "old", "fingerprint": released}}))
+    assert load(tmp_path / "store", tokenizer).fingerprint == written.fingerprint
+
+
+def test_a_published_mamba_3_gets_llamas_tokenizer(folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(folder, tmp_path / "meta-llama/Llama-3.1-8B")  # a folder wins over the hub
+    assert tokenizer_of(plan_model("mamba3-siso-187m").model).fingerprint == load_tokenizer(folder).fingerprint

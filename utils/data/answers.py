@@ -45,7 +45,7 @@ class Layout:
         self._header = self.prompt[_shared(unprompted, self.prompt) : _shared(to_answer, self.prompt)]
         is_alike = to_question.startswith(self.ending)
         closing = self.ending if is_alike else to_question[: self._find_end_mark(self.ending, to_question, 0)]
-        self._has_end_mark = bool(closing.strip())
+        self.has_end_mark = bool(closing.strip())
         self._trailer = self._find_trailer(closing, unprompted)
         self._closing = self.ending.removesuffix(self._trailer).strip() or to_question[: self.end_in(to_question, "")]
 
@@ -63,10 +63,7 @@ class Layout:
         """Where an answer ends in the text after its words, given how the text would end if it were the last turn."""
         closing = ending.removesuffix(self._trailer)
         end = len(closing) if gap.startswith(closing) else self._find_end_mark(closing, gap, _shared(closing, gap))
-        if self._has_end_mark:
-            if closing.strip() and not gap[:end].strip():
-                raise ValueError("its end mark cannot be found")
-        elif (mark := MARK.match(gap, end)) and mark[0] in self._special_tokens:
+        if not self.has_end_mark and (mark := MARK.match(gap, end)) and mark[0] in self._special_tokens:
             return mark.end()  # with no end mark, a model stops by writing the token that opens the next turn
         return end
 
@@ -78,7 +75,7 @@ class Layout:
             _, shown, rest = self.template.render_excerpt(self.template.fit([QUESTION, CALL])).rpartition(ARGUMENT)
         except ValueError:
             return found
-        return [*found, rest.removesuffix(self._trailer)] if shown and self._has_end_mark else found
+        return [*found, rest.removesuffix(self._trailer)] if shown and self.has_end_mark else found
 
     def _find_trailer(self, closing: str, unprompted: str) -> str:
         """What the template writes after the whole conversation, such as an end token or the next header.
@@ -107,7 +104,7 @@ class Layout:
 def find_answers(layout: Layout, conversation: Conversation) -> tuple[str, list[Span]]:
     """The conversation's text, and the spans of it that are to be learned."""
     rendering = _Rendering(layout, conversation)
-    return rendering.text, [span for turn, span in rendering.answers().items() if turn in conversation.learned]
+    return rendering.text, [span for turn, span in rendering.answers() if turn in conversation.learned]
 
 
 class _Rendering:
@@ -133,29 +130,28 @@ class _Rendering:
         firsts = {point.tag: at for at, point in reversed(list(enumerate(points)))}
         self._points = [p for at, p in enumerate(points) if not self._is_answer(p.turn) or firsts[p.tag] == at]
 
-    def answers(self) -> dict[int, Span]:
-        """The span of each of the assistant's turns. It holds all of that turn's points, and no other's."""
+    def answers(self) -> list[tuple[int, Span]]:
+        """A turn and a span for each run of the assistant's words. No span reaches anyone else's words."""
         runs = [list(run) for _, run in itertools.groupby(self._points, lambda point: point.turn)]
-        spans: dict[int, Span] = {}
-        done = 0
+        spans, done = [], 0
         for at, run in enumerate(runs):
             if not self._is_answer(turn := run[0].turn):
                 continue
-            if turn in spans:
-                raise ValueError(f"the chat template puts another turn's words inside {self._name(turn)}")
             before = runs[at - 1][-1] if at else None
             low = before.position if before else 0
             high = runs[at + 1][0].position if at + 1 < len(runs) else len(self.text)
             start = self._layout.start_in(self.text[low : run[0].position], self._prompt_after(before, turn))
             if start is None:
                 start = (done if before and self._is_answer(before.turn) else run[0].position) - low
-            try:
-                end = self._layout.end_in(self.text[run[-1].position : high], self._ending_after(run[-1]))
-            except ValueError as error:
-                raise ValueError(f"{self._name(turn)}: {error}") from None
+            gap = self.text[run[-1].position : high]
+            end = self._layout.end_in(gap, self._ending_after(run[-1]))
+            is_joined = at + 1 < len(runs) and self._is_answer(runs[at + 1][0].turn)  # some templates make one of two
+            if self._layout.has_end_mark and not gap[:end].strip() and not is_joined:
+                raise ValueError(f"the chat template gives {self._name(turn)} no end mark, unlike other answers")
             span = max(done, low + start), run[-1].position + end
-            spans[turn] = self._as_marked(span, run[0].position, max(done, low), high)
-            done = spans[turn][1]
+            span = self._as_marked(span, run[0].position, max(done, low), high)
+            spans.append((turn, span))
+            done = span[1]
         return spans
 
     def _as_marked(self, span: Span, first_word: int, low: int, high: int) -> Span:
@@ -197,10 +193,11 @@ class _Rendering:
 
     def _after(self, point: Point | None, excerpt: Sequence[Message], prompt: bool = False) -> str:
         text, points = self._tagged.locate(self._template.render_excerpt(excerpt, self._tagged.tools, prompt))
-        places = [own.position for own in points if own.tag == point.tag] if point else [0]
-        if not places:
-            raise ValueError("the chat template does not show it when it is the last turn")
-        return text[places[0 if point and self._is_answer(point.turn) else -1] :]
+        if point is None:
+            return text
+        if not (places := [own.position for own in points if own.tag == point.tag]):
+            raise ValueError(f"the chat template does not show {self._name(point.turn)} in a shorter conversation")
+        return text[places[0 if self._is_answer(point.turn) else -1] :]
 
     def _locate(self, count: int, text: str, prompt: bool = False) -> list[Point] | None:
         """The points in `text`, the rendering of the first `count` messages. None if the tags change it."""
@@ -243,12 +240,11 @@ class _Rendering:
 
 
 def _shared(one: str, other: str) -> int:
-    """The length of the beginning that both have. It divides no word or mark of `other`, unless `one` ends there."""
+    """The length of the beginning that both have. It divides no word or mark, unless `one` ends there."""
     if other.startswith(one):
         return len(one)
-    return next(
-        (piece.start() for piece in _PIECE.finditer(other) if not one.startswith(piece[0], piece.start())), len(other)
-    )
+    pairs = zip(_PIECE.finditer(one), _PIECE.finditer(other), strict=False)
+    return next((mine.start() for mine, theirs in pairs if mine[0] != theirs[0]), len(other))
 
 
 def _openers(preamble: str) -> set[str]:

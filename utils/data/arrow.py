@@ -46,7 +46,9 @@ def read_arrow(file: File, encoder: Encoder, progress: text.Progress) -> Iterato
 
     try:
         with pyarrow.OSFile(str(file.path)) as source:
-            if source.read_at(6, 0) == b"ARROW1":
+            magic = source.read(6)
+            source.seek(0)
+            if magic == b"ARROW1":
                 reader = pyarrow.ipc.open_file(source)
                 batches: Iterable[Any] = map(reader.get_batch, range(reader.num_record_batches))
             else:

@@ -20,6 +20,7 @@ ARGUMENT = "7305183"
 _FUNCTION = {"name": "probe", "arguments": {"key": ARGUMENT}}
 CALL: Message = {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": _FUNCTION}]}
 _SYSTEM: Message = {"role": "system", "content": "7305184"}
+_RESULT: Message = {"role": "tool", "content": "7305187"}
 _PARTS = ("7305185", "7305186")
 _SCHEMA = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}, "required": ["key"]}
 _TOOLS = [{"type": "function", "function": {"name": "probe", "description": "A probe.", "parameters": _SCHEMA}}]
@@ -60,15 +61,15 @@ class Template:
 
     def _fit_content(self, message: Message) -> Message:
         role, content = message["role"], message["content"]
-        takes_text, takes_parts = self._content_forms(role if role in ("system", "assistant", "tool") else "user")
-        if isinstance(content, list) and not takes_parts:
-            return message | {"content": "".join(part["text"] for part in content)}
-        if isinstance(content, str) and takes_parts and not takes_text:
-            return message | {"content": _as_parts(content)}
-        return message
+        takes_parts, needs_part = self._content_forms(role if role in ("system", "assistant", "tool") else "user")
+        if isinstance(content, list):
+            if takes_parts:
+                return message
+            content = "".join(part["text"] for part in content)
+        return message | {"content": _as_parts(content) if needs_part else content}
 
     def _find_content_forms(self, role: str) -> tuple[bool, bool]:
-        """Whether the template shows this role's content when it is a string, and when it is a list of parts."""
+        """Whether the template shows this role's content when it is in several parts, and only when it is in parts."""
 
         def shown(content: Any) -> str:
             own = {"role": role, "content": content}
@@ -81,13 +82,14 @@ class Template:
         between = re.search("(.*)".join(_PARTS), shown(_as_parts(*_PARTS)), re.DOTALL)
         # A template that knows nothing of parts prints the list, keys and all.
         takes_parts = between is not None and not re.search(r"""(?i)["']text\\?["']""", between[1])
-        return _PARTS[0] in shown(_PARTS[0]), takes_parts
+        return takes_parts, _PARTS[0] not in shown(_PARTS[0]) and _PARTS[0] in shown(_as_parts(_PARTS[0]))
 
     @functools.cached_property
     def _call_form(self) -> tuple[bool, bool]:
         """Whether the template needs a call's arguments as a JSON string, and whether it needs calls to have ids."""
-        for with_ids, as_strings in itertools.product((False, True), repeat=2):
-            text = self._try(_with_calls([*self.fit([QUESTION]), self._fit_content(CALL)], as_strings, with_ids))
+        asked = [*self.fit([QUESTION]), self._fit_content(CALL)]
+        for turns, with_ids, as_strings in itertools.product(([*asked, _RESULT], asked), (False, True), (False, True)):
+            text = self._try(_with_calls(turns, as_strings, with_ids))
             if ARGUMENT in text and repr(_FUNCTION["arguments"]) not in text:
                 return as_strings, with_ids
         return False, False
@@ -126,6 +128,7 @@ def _with_calls(messages: Sequence[Message], as_strings: bool, with_ids: bool) -
                 call["function"] = call["function"] | {"arguments": arguments}
             message, unanswered = message | {"tool_calls": calls}, calls[::-1]
         elif with_ids and message["role"] == "tool" and unanswered:
-            message = {"tool_call_id": unanswered.pop()["id"], **message}
+            call = unanswered.pop()
+            message = {"tool_call_id": call["id"], "name": call["function"]["name"], **message}
         fitted.append(message)
     return fitted

@@ -6,13 +6,13 @@ import numpy as np
 import pandas
 import pytest
 import torch
-from corpora import documents, train_tokenizer, write_jsonl
+from corpora import documents, load, train_tokenizer, write_jsonl
 from launch import make_recipe, updates, with_data
 from zoo import losses, saved, tiny
 
 import longzoo
 from longzoo.train.lm import LanguageModelling
-from longzoo.utils.data import DataSettings, load_corpus, write_store
+from longzoo.utils.data import DataSettings, write_store
 from longzoo.utils.data.chat import CHATML
 from longzoo.utils.errors import UserError
 from longzoo.utils.tokenizer import ByteTokenizer, load_tokenizer
@@ -29,10 +29,6 @@ MARKED = "<s>{% for m in messages %}[{{ m.role }}]\n{% if m.role == 'assistant' 
 MARKED += (
     "{% endgeneration %}{% else %}" + TURN + "{% endif %}{% endfor %}{{ '[assistant]\n' * add_generation_prompt }}"
 )
-
-
-def load(path, tokenizer=None, **flags):
-    return load_corpus(DataSettings(data=(str(path),), **flags), tokenizer or ByteTokenizer())
 
 
 def learned(corpus):
@@ -145,3 +141,14 @@ def test_a_document_longer_than_a_pack_loses_no_target(tmp_path):
     )
     targets = torch.cat([recipe.batch(step + 1, range(1)).targets for step in range(recipe.available_steps())])
     assert ((targets == ord("c")).sum(), (targets == 256).sum(), (targets == ord("p")).sum()) == (66, 5, 0)
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_training_says_how_many_examples_are_cut(tmp_path, capsys, packed):
+    """With the end token they have 5, 17, 18, 40 and 9 tokens. A row holds 17, and the next one starts at its last."""
+    file = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "p", "completion": "c" * n} for n in (3, 15, 16, 38, 7)])
+    flags = ["--data", file, "--holdout", 0, "--seq-length", 16, *(["--document-resets"] if packed else [])]
+    with_data(make_recipe(LanguageModelling, ["--model", saved("llama", tmp_path / "m"), *flags]))
+    said = "".join(capsys.readouterr())
+    assert "2 of 5 examples are cut because they are longer than --seq-length allows (17 tokens)" in said
+    assert ("Another 1 are cut where a row ends" in said) != packed

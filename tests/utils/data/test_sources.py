@@ -6,7 +6,7 @@ import datasets
 import pyarrow
 import pyarrow.parquet
 import pytest
-from corpora import documents, write_jsonl
+from corpora import documents, write_jsonl, write_repository
 
 from longzoo.utils.data import DataSettings, load_corpora, load_corpus, write_store
 from longzoo.utils.errors import UserError
@@ -134,3 +134,10 @@ def test_evaluation_prefers_the_test_split_and_says_so(tmp_path):
         assert texts(corpus) == [best] and f"({best}): " in corpus.description
         del splits[best]
     assert texts(load_corpus(naming(tmp_path / "test", data_split="train"), BYTES, evaluation=True)) == ["train"]
+
+
+def test_a_copy_of_a_dataset_is_read_as_it_is_now(tmp_path):
+    for folder, rows in ("one", ["a"]), ("one", ["b", "c"]), ("two", ["d", "e", "f", "g"]):
+        copy = write_repository(tmp_path / folder / "copy", [{"text": text} for text in rows])
+        assert texts(load_corpus(naming(copy), BYTES)) == rows
+    assert texts(load_corpus(naming(copy, data_split="train[50%:]"), BYTES)) == ["f", "g"]

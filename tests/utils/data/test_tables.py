@@ -2,6 +2,7 @@ import csv
 import gzip
 import json
 import resource
+import shutil
 
 import pandas
 import pyarrow
@@ -45,6 +46,11 @@ def test_a_table_gives_its_text_column(tmp_path, separator, columns):
         ('id, text\n1, "a, b"\n2, c\n', ["a, b", "c"]),
         ('id\ttext\n1\t"Yes," he said\n2\t"open\n', ['"Yes," he said', '"open']),
         ("id,review\n1,text\n", ["text"]),
+        ("label,review\ntext,Dull.\n", ["Dull."]),
+        ("Export, May\nprompt,completion\na,b\n", ["ab"]),
+        ("Export;;\n;;\ninstruction;input;output\na;;b\n", ["a\n\nb"]),
+        ("All our pages\ncontent,id\na,1\n", ["a"]),
+        ("Notes, as exported in May\nid,text\n1,a\n", ["a"]),
     ],
 )
 def test_tables_as_they_are_typed(tmp_path, content, expected):
@@ -65,6 +71,14 @@ def test_tables_as_they_are_typed(tmp_path, content, expected):
         ("a.json", '[\n{"text": "a"}\n{"text": "b"}]', "line 3: broken JSON .unexpected '{'"),
         ("a.json", '[{"text": "a"},\n{"text":\nb}]', "line 3: broken JSON"),
         ("a.json", '[{"text": "a"},\n{"body": "b"}]', "line 2: the field .* is missing; it has 'body'"),
+        ("a.json", '{"v": 1, "data": [\n{"text": "a"},\n{"body": "b"}]}', "line 3: the field .* is missing"),
+        ("a.json", '{"train": [{"text": "a"}], "test": [{"text": "b"}]}', "records under each of 'train', 'test'"),
+        ("a.json", '{"body": "a", "tags": [{"text": "b"}]}\n' * 2, "line 1: the field .* is missing"),
+        ("a.json", '{"columns": ["body"], "data": [["a"]]}', "line 1: the field .* is missing"),
+        ("a.json", '["a"]\n["b"]', "line 2: broken JSON .expected one array"),
+        ("a.json", '[\n{"text": "\\ud83d"}]', "line 2: .*surrogate"),
+        ("a.json", '[{"text": "a"},\n{"text": "\0"}]', "line 2: a NUL byte"),
+        ("a.arrow", "text\na\n", "as an Arrow file"),
         ("a.jsonl", '{"Text": "a", "TEXT": "b"}', "line 1: choose one of the fields 'Text', 'TEXT'"),
         ("a.jsonl", '{"input_ids": [1, 2], "attention_mask": [1]}', "line 1: attention_mask must hold a 0 or 1"),
     ],
@@ -88,7 +102,12 @@ def test_json_in_any_layout(tmp_path, monkeypatch, block):
     monkeypatch.setattr(tables, "BLOCK", block)
     records = [{"ok": True, "score": -1.5e-3, "Text": own} for own in TEXTS[:3]]
     spread = "".join(json.dumps(record, indent=1) for record in records)
-    for content in json.dumps(records), json.dumps(records, indent=2), json.dumps(TEXTS[:3]), spread:
+    records[0] |= {"score": float("nan"), "hash": 2**64}
+    wrapped = {"version": 2, "authors": [{"name": "A"}], "data": records, "tags": ["a"]}
+    layouts = [
+        json.dumps(own, indent=n) for own in (records, TEXTS[:3], wrapped, {"all": TEXTS[:3]}) for n in (None, 2)
+    ]
+    for content in (*layouts, spread):
         (tmp_path / "a.json").write_text(content)
         assert texts(tmp_path / "a.json") == TEXTS[:3]
 
@@ -132,3 +151,13 @@ def test_a_line_of_gigabytes_is_refused_under_a_memory_cap(tmp_path):
 
     done = run_script("tools/prepare_data.py", "--data", tmp_path / "a.jsonl.gz", check=False, preexec_fn=cap)
     assert done.returncode == 2 and "line 1: the record is over the limit of 268,435,456" in done.stderr
+
+
+@pytest.mark.parametrize("form", ["zip", "tar", "gztar", "xztar"])
+@pytest.mark.parametrize("name", [None, "corpus"])
+def test_an_archive_is_refused_as_one(tmp_path, form, name):
+    write_jsonl(tmp_path / "in" / "a.jsonl", [{"text": "a"}])
+    path = shutil.make_archive(tmp_path / "a.jsonl", form, tmp_path / "in")
+    with pytest.raises(UserError, match=r"archive.*; unpack it") as caught:
+        load(shutil.move(path, tmp_path / name) if name else path)
+    assert "raw" not in str(caught.value)
