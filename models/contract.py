@@ -34,6 +34,10 @@ Check = Callable[[Any, Tensor], str | None]
 CHECKS: dict[str, Check] = {}
 
 
+class NearMiss(AssertionError):
+    """A failure by so little that it may be float32's rounding, which a norm of a small vector can magnify."""
+
+
 def check_mixer(name: str, /, d_model: int = 32, **options: Any) -> None:
     """`check_model` on two layers of the registered mixer `name`, built with `options`."""
     check_model(mixer_model(name, d_model, **options))
@@ -57,16 +61,26 @@ def check_model(model: LanguageModel, *names: str) -> dict[str, str]:
         with torch.random.fork_rng([]), torch.no_grad():
             torch.default_generator.manual_seed(0)
             subject = copy.deepcopy(model).cpu().eval()
-            for weight in subject.parameters():  # a weight that starts at zero would hide what lies behind it
-                weight.add_(torch.randn_like(weight), alpha=0.1)
+            _add_noise(subject)
             try:
                 if reason := CHECKS[name](subject, _random_ids(model, ROWS, LENGTH)):
                     skipped[name] = reason
             except AssertionError as error:
-                raise AssertionError(f"{name}: {error}") from None
+                kind = NearMiss if isinstance(error, NearMiss) else AssertionError
+                raise kind(f"{name}: {error}") from None
             except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
                 raise AssertionError(f"{name}: {_describe(error, subject)}") from error
     return skipped
+
+
+def _add_noise(model: LanguageModel) -> None:
+    """A weight that starts at zero would hide what lies behind it.
+
+    Matrices with more than 32 inputs get less, so that activations and their rounding errors don't grow with the width.
+    """
+    for weight in model.parameters():
+        inputs = weight.shape[-1] if weight.dim() > 1 else 1
+        weight.add_(torch.randn_like(weight, dtype=torch.float32), alpha=0.1 * math.sqrt(32 / max(32, inputs)))
 
 
 def _describe(error: Exception, model: LanguageModel) -> str:
@@ -113,7 +127,7 @@ def _expect(actual: Any, expected: Any, complaint: str, tolerance: float = 1e-4)
                 raise AssertionError(f"{complaint} (they differ in shape)")
             gap = (x * 1 - y * 1).abs().max().item()
             detail = "a value is NaN" if math.isnan(gap) else f"they differ by {gap:.2g}"
-            raise AssertionError(f"{complaint} ({detail})")
+            raise (NearMiss if gap < 10 * tolerance else AssertionError)(f"{complaint} ({detail})")
 
 
 def _gradients(model: Any, loss: Tensor) -> Sequence[Tensor]:

@@ -1,10 +1,14 @@
 """Check that a mixer of your own keeps the contract that training and generation rely on, and say how fast it is."""
 
+import copy
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from longzoo.models.contract import CHECKS, check_model, mixer_model
+from longzoo.kernels.runtime import FallbackWarning
+from longzoo.models.base import LanguageModel
+from longzoo.models.contract import CHECKS, NearMiss, check_model, mixer_model
 from longzoo.tools.checking.speed import describe_speed
 from longzoo.utils.cli import parse, read_value, script
 from longzoo.utils.errors import UserError
@@ -37,14 +41,27 @@ def read_options(settings: Settings) -> dict[str, Any]:
     return options
 
 
+def run_check(model: LanguageModel, name: str) -> str:
+    """The line to print if the check does not fail."""
+    try:
+        reason = check_model(model, name).get(name)
+    except NearMiss as miss:
+        try:  # rounding errors shrink in float64, and mistakes stay
+            with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # float64 has no kernels
+                check_model(copy.deepcopy(model).double(), name)
+        except AssertionError:
+            raise miss from None
+        return f"ok      {name}, in float64; in float32 it misses narrowly, by rounding"
+    return f"skipped {name}: {reason}" if reason else f"ok      {name}"
+
+
 @script
 def main(argv: Sequence[str] | None = None) -> None:
     settings, failed = parse(Settings, argv), False
     model = mixer_model(settings.mixer, settings.d_model, **read_options(settings))
     for name in CHECKS:
         try:
-            reason = check_model(model, name).get(name)
-            print(f"skipped {name}: {reason}" if reason else f"ok      {name}", flush=True)
+            print(run_check(model, name), flush=True)
         except AssertionError as error:
             failed = True
             print(printable(f"FAILED  {error}"), flush=True)

@@ -3,8 +3,10 @@
 import re
 
 import pytest
+import torch
 
-from longzoo.models.contract import CHECKS, mixer_model
+from longzoo.models.contract import CHECKS, NearMiss, mixer_model
+from longzoo.models.layers import Mixer, register_mixer
 from longzoo.tools import check
 from longzoo.tools.checking import speed
 
@@ -71,6 +73,33 @@ def test_a_mixer_that_crashes_gets_a_line_for_each_check(own, capsys):
         check.main([*own, "--set", "broken=true"])
     said = capsys.readouterr().out
     assert "FAILED  pieces: RuntimeError at running_sum.py:21: " in said and "can't be timed" in said
+
+
+@register_mixer("nearly")
+class Nearly(Mixer):
+    """A call of one token is off by a little: by a multiple of the type's rounding error, or by a fixed amount."""
+
+    def __init__(self, d_model, rounding):
+        super().__init__()
+        self.rounding = rounding
+
+    def zero_state(self, batch, device):
+        return torch.zeros(batch, 1, device=device)
+
+    def forward(self, x, state, context):
+        error = 2000 * torch.finfo(x.dtype if self.rounding else torch.float32).eps
+        return x + error * (x.shape[1] == 1), state
+
+
+def test_a_near_miss_passes_only_if_it_is_rounding():
+    assert check.run_check(mixer_model("nearly", rounding=True), "pieces").startswith("ok      pieces, in float64")
+    with pytest.raises(NearMiss):
+        check.run_check(mixer_model("nearly", rounding=False), "pieces")
+
+
+def test_a_layer_that_decodes_in_python_is_told_why():
+    assert speed.why_decoded_in_python(mixer_model("short_conv")) is None
+    assert speed.why_decoded_in_python(mixer_model("hashed_ngrams"))
 
 
 def test_the_reference_backend_is_not_blamed_on_the_mixer(monkeypatch):

@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from ...models.base import LanguageModel
 from ...models.contract import mixer_model
 from ...models.generation import generate
+from ...models.layers.steps import Steps, has_steps
 from ..benchmarks.meters import seconds_per_call
 
 BASELINE = "gated_delta"
@@ -37,6 +38,8 @@ def describe_speed(model: LanguageModel, name: str, d_model: int) -> str:
         lines.append(f"  {what:<32}{own:>9,.1f} {unit} against {other:>7,.1f} {unit}: {own / other:.1f}× the time")
     if cause := find_loop(model, is_slow=training[0] > SLOW * training[1]):
         lines.append(f"{name} {cause}")
+    if reason := why_decoded_in_python(model):
+        lines.append(f"{name} decodes in Python, outside the one-token program: {reason}")
     return "\n".join(lines)
 
 
@@ -61,6 +64,17 @@ def find_loop(model: LanguageModel, is_slow: bool = True) -> str | None:
             f"has a Python loop over tokens at {where}, which makes {per_token:.0f} calls to torch for each. {remedy}"
         )
     return f"has a Python loop over chunks at {where}. {remedy}" if is_slow else None
+
+
+@torch.no_grad()
+def why_decoded_in_python(model: Any) -> str | None:
+    """None if the layers' decoding was derived from their `forward`, or if no layer's can be on this backend."""
+    if not has_steps(model.eval().backbone):
+        return None
+    steps = Steps(model.backbone, model(_ids(1)).state, length=1)
+    steps.ids = _ids(1)
+    steps(model.get_input_embeddings()(steps.ids)[:, 0])
+    return next(iter(steps.in_python.values()), None)
 
 
 def _training_step(model: LanguageModel) -> Callable[[], None]:
