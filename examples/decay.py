@@ -1,9 +1,15 @@
-"""A layer that works under --context-parallel: a leaky average, h = a·h + (1 − a)·x."""
+"""A layer that shares the work of a row among ranks under --context-parallel: a leaky average, h = a·h + (1 − a)·x."""
 
 import torch
 from torch import nn
 
-from longzoo.models.layers import Mixer, register_mixer
+from longzoo.models.layers import Context, Mixer, recurrence, register_mixer
+
+
+@recurrence
+def average(h, x, *, a):
+    h = a * h + (1 - a) * x
+    return h, h
 
 
 @register_mixer("leaky")
@@ -18,17 +24,12 @@ class Leaky(Mixer):
         return torch.zeros(batch, len(self.memory), device=device)
 
     def forward(self, x, state, context):
+        a, own = self.memory.sigmoid(), Context(reset=context.reset, mask=context.mask)
         if context.split is None:
-            return self.run(x, state, context)
-        added = self.run(x, torch.zeros_like(state), context)[1]
-        decay = (self.memory.sigmoid() ** x.shape[1]).expand_as(state)
-        entering, final = context.split.chain(state, decay, added)
-        return self.run(x, entering, context)[0], final
-
-    def run(self, x, h, context):
-        a, ys = self.memory.sigmoid(), []
-        for t in range(x.shape[1]):
-            new = (a * h if context.reset is None else a * h * ~context.reset[:, t, None]) + (1 - a) * x[:, t]
-            h = new if context.mask is None else new.where(context.mask[:, t, None], h)
-            ys.append(h)
-        return self.out_proj(torch.stack(ys, 1).to(x.dtype)), h
+            y, final = average(state, x, a=a, context=own)
+        else:
+            # This segment turns a state into aⁿ·state + added. The ranks exchange those two to find their starts.
+            _, added = average(torch.zeros_like(state), x, a=a, context=own)
+            entering, final = context.split.chain(state, (a ** x.shape[1]).expand_as(state), added)
+            y, _ = average(entering, x, a=a, context=own)
+        return self.out_proj(y), final

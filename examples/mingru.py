@@ -1,9 +1,23 @@
-"""A layer of one's own: minGRU (Feng et al. 2024) behind a token shift. docs/your-layer.md has the commands."""
+"""A layer of one's own: minGRU (Feng et al. 2024) behind a token shift. docs/your-layer.md has the commands.
+
+Each channel is a recurrence of its own, so here a channel is a head, and the steps see numbers.
+"""
 
 import torch
 from torch import nn
 
-from longzoo.models.layers import Mixer, register_mixer
+from longzoo.models.layers import Mixer, recurrence, register_mixer
+
+
+@recurrence
+def shift(previous, x):
+    return previous, x
+
+
+@recurrence
+def mingru(h, gate, candidate):
+    h = h + gate.sigmoid() * (candidate - h)
+    return h, h
 
 
 @register_mixer("mingru")
@@ -18,13 +32,8 @@ class MinGRU(Mixer):
         return h, (previous,)
 
     def forward(self, x, state, context):
-        (h, (previous,)), ys = state, []
-        for t in range(x.shape[1]):
-            if context.reset is not None:  # a document starts from the zero state
-                h, previous = (part * ~context.reset[:, t, None] for part in (h, previous))
-            gate, candidate = self.in_proj(torch.cat((x[:, t], previous.to(x.dtype)), -1)).chunk(2, -1)
-            real = 1 if context.mask is None else context.mask[:, t, None].float()  # padding leaves the state alone
-            h = h + real * gate.sigmoid() * (candidate - h)
-            previous = real * x[:, t] + (1 - real) * previous
-            ys.append(h)
-        return self.out_proj(torch.stack(ys, 1).to(x.dtype)), (h, (previous,))
+        h, (previous,) = state
+        shifted, previous = shift(previous, x, context=context)
+        gate, candidate = self.in_proj(torch.cat((x, shifted), -1)).chunk(2, -1)
+        y, h = mingru(h, gate, candidate, context=context)
+        return self.out_proj(y), (h, (previous,))

@@ -14,7 +14,7 @@ from .base import named_weights
 from .causal import CausalModel, blank_embeddings
 from .config import build_config, convert, count_heads, require_positive
 from .errors import ModelError
-from .layers import MLP, Attention, AttentionConfig, Block, Mixer, RMSNorm, Stack, register_mixer
+from .layers import MLP, Attention, AttentionConfig, Block, Linear, Mixer, RMSNorm, Stack, register_mixer
 from .layers.norms import ZeroCenteredRMSNorm
 from .layers.rope import Rope
 from .mamba import MambaConfig, MambaMixer, init_mamba_weight
@@ -113,6 +113,8 @@ def _block(c: HybridConfig, name: str) -> Block:
     if not isinstance(mixer, Mixer):
         raise ModelError(f"the mixer {name!r} must be a subclass of longzoo.models.layers.Mixer")
     for module in mixer.modules():
+        if type(module) is nn.Linear:  # ours is a subclass that differs only in choosing the fastest matmul
+            module.__class__ = Linear
         for key in (key for key, value in vars(module).items() if isinstance(value, Tensor)):
             raise ModelError(f"the mixer {name!r} keeps the tensor {key} as an attribute; use register_buffer for it")
     mlp = MLP(c.d_model, c.mlp_width, c.mlp_bias, joined="gate_up" if c.joined_mlp else None) if c.mlp_width else None

@@ -10,14 +10,18 @@ from .errors import ModelError
 
 
 class Registry:
-    """A name belongs to the first to take it. Only its own new definition, as in a notebook, replaces it."""
+    """A name belongs to the first to take it. Only its own new definition, as in a notebook, replaces it.
 
-    def __init__(self, kind: str) -> None:
-        self._kind, self._items = kind, dict[str, Any]()
+    A user may also take the `replaceable` names from us.
+    """
+
+    def __init__(self, kind: str, replaceable: tuple[str, ...] = ()) -> None:
+        self._kind, self._items, self._replaceable = kind, dict[str, Any](), replaceable
 
     def add(self, name: str, item: Any) -> None:
         earlier = (self._items if _is_ours(item) else self.all()).get(name, item)
-        if (earlier.__name__, _is_ours(earlier)) != (item.__name__, _is_ours(item)):
+        yields = name in self._replaceable and _is_ours(earlier)
+        if not yields and (earlier.__name__, _is_ours(earlier)) != (item.__name__, _is_ours(item)):
             owner = f"{earlier.__module__}.{earlier.__name__}"
             raise ModelError(f"the {self._kind} {name!r} is already {owner}; give {item.__name__} a name of its own")
         self._items[name] = item
@@ -37,4 +41,6 @@ def _import_models() -> None:
         importlib.import_module(f".{module.name}", __package__)
 
 
-FAMILIES, MIXERS = Registry("family"), Registry("mixer")
+FAMILIES = Registry("family")
+# No published model is read through these mixers, and people copy their files, so a user's own may take their names.
+MIXERS = Registry("mixer", ("gla", "kda", "rwkv7", "mlstm", "slstm", "delta_product", "ttt_linear", "short_conv"))

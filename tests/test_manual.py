@@ -5,6 +5,7 @@ import re
 import shlex
 import subprocess
 import sys
+import warnings
 
 import pytest
 from corpora import train_tokenizer
@@ -12,6 +13,7 @@ from launch import ROOT, updates
 
 from longzoo import load_model
 from longzoo.__main__ import main
+from longzoo.kernels.runtime import FallbackWarning
 from longzoo.utils.tokenizer import load_tokenizer
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -45,6 +47,18 @@ def test_a_part_of_ones_own_combines_with_the_rest(tmp_path):
 def test_the_code_on_models():
     exec("\n".join(blocks("docs/models.md", "python")), found := {})
     assert found["model"].fixed_state
+
+
+@pytest.mark.parametrize("page", ["your-layer", "recurrences"])
+def test_the_code_on_layers(page):
+    with warnings.catch_warnings(action="error", category=FallbackWarning):
+        exec("\n".join(blocks(f"docs/{page}.md", "python")), found := {})
+    assert "linear_attention" in found
+
+
+def test_the_readme_opens_with_a_whole_layer():
+    layer = (ROOT / "examples/kda.py").read_text()
+    assert blocks("README.md", "python")[0] == layer and len(layer.splitlines()) < 30
 
 
 # Added to the manual's commands, so that each takes seconds.

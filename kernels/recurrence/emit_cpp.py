@@ -126,7 +126,12 @@ class _Loop:
         lines = self.before[-1] + self.after[-1]
         for axis in reversed(range(len(self.sizes))):
             if self.tiled and axis == self.rows:
-                tile = [f"UNROLL for (Index r = 0; r < {TILE}; r++) {{", f"const Index i{axis} = tile + r;", *lines, "}"]
+                tile = [
+                    f"UNROLL for (Index r = 0; r < {TILE}; r++) {{",
+                    f"const Index i{axis} = tile + r;",
+                    *lines,
+                    "}",
+                ]
                 loop = f"for (Index tile = 0; tile < {self.sizes[axis]}; tile += {TILE}) {{"
                 lines = [loop, *self.before_tile, *tile, *self.after_tile, "}"]
             else:
@@ -184,7 +189,9 @@ class _Loop:
         if kind == "sum" and self.tiled and outermost == lanes and target.strides[self.rows] == 1:
             self.before_tile.append(f"Vec {total}[{TILE}] = {{}};")
             add_to(f"{total}[r]")
-            self.after_tile.append(f"store_four_sums({_address(target.place, target.strides[: self.rows])} + tile, {total});")
+            self.after_tile.append(
+                f"store_four_sums({_address(target.place, target.strides[: self.rows])} + tile, {total});"
+            )
             return
 
         def for_each_total(line: str) -> list[str]:

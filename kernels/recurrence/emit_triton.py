@@ -19,7 +19,7 @@ SMALLEST_DOT = 16  # of each side of a matrix product that Triton has an instruc
 HEADER = """import triton.language as tl
 
 from longzoo.kernels.runtime.gpu import at, dot, jit, peel
-from longzoo.kernels.runtime.gpu_functions import apply
+from longzoo.kernels.runtime.gpu_functions import apply, largest
 """
 
 
@@ -194,7 +194,7 @@ class _Writer:
             removed = [axis for axis in range(len(axes)) if axes[axis] >= len(node.shape)]
             text = _masked(self.names[source], source.shape, "0.0" if node.op == "sum" else 'float("-inf")', removed)
             for axis in reversed(removed):
-                text = f"tl.{node.op}({text}, {axis})"
+                text = f"tl.sum({text}, {axis})" if node.op == "sum" else f"largest({text}, {axis})"
             return text
         operands = [_arranged(self.names[x], axes, len(node.shape)) for x, axes in node.inputs]
         if node.op == "copy":

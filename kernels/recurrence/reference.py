@@ -1,9 +1,11 @@
 """The definition of a recurrence: the user's Python function, called once for each token."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from ..runtime import compute_dtype
 
@@ -48,6 +50,15 @@ def _where(rows: Tensor, x: Tensor, otherwise: Tensor | None) -> Tensor:
     return x.where(rows.view(-1, *[1] * (x.dim() - 1)), x.new_zeros(()) if otherwise is None else otherwise)
 
 
+class _EvenTies(TorchFunctionMode):
+    """`x.max()` shares its gradient among tied elements, but under `vmap` only `x.amax()` does."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (torch.max, Tensor.max, torch.min, Tensor.min) and len(args) == 1 and not kwargs:
+            return args[0].flatten().amax(0) if function in (torch.max, Tensor.max) else args[0].flatten().amin(0)
+        return function(*args, **kwargs or {})
+
+
 class _EveryHead:
     """Calls a step on every row and head of (batch, heads, ...) tensors: all at once if `vmap` can, else in turn."""
 
@@ -58,7 +69,8 @@ class _EveryHead:
         rows, flat = arguments[0].shape[:2], [x.flatten(0, 1) for x in arguments]
         if self.can_vmap:
             try:
-                outputs, states = torch.vmap(self.step, randomness="different")(*flat)
+                with _EvenTies():
+                    outputs, states = torch.vmap(self.step, randomness="different")(*flat)
             except RuntimeError:  # such as for a branch on a value. A mistake in the step is raised again below
                 self.can_vmap = False
         if not self.can_vmap:

@@ -70,6 +70,12 @@ def apply(NAME: tl.constexpr, a: tl.tensor, b: tl.tensor = None, c: tl.tensor = 
 
 
 @jit
+def largest(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """As in torch, and unlike `tl.max`, a NaN comes through."""
+    return tl.max(x, AXIS) + tl.sum(tl.where(x != x, x, 0.0), AXIS)
+
+
+@jit
 def _expm1(a: tl.tensor) -> tl.tensor:
     """Near zero the subtraction would cancel most digits, so the Taylor series takes over."""
     tail = 1 / 24 + a * (1 / 120 + a * (1 / 720 + a * (1 / 5040)))

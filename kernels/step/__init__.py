@@ -2,5 +2,6 @@
 
 from .op import Program, can_run
 from .record import Recorder, record
+from .recording import Recording
 
-__all__ = ["Program", "Recorder", "can_run", "record"]
+__all__ = ["Program", "Recorder", "Recording", "can_run", "record"]

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..runtime.gpu import jit, peel, sigmoid
-from ..runtime.gpu_functions import apply
+from ..runtime.gpu_functions import apply, largest
 
 
 @jit
@@ -104,8 +104,8 @@ def reduce(
     for first in range(0, N, BLOCK_N):
         i = first + tl.arange(0, BLOCK_N)[:, None]
         values = tl.load(_at(x, (outer, i, c)), (i < N) & (c < INNER), start)
-        totals = tl.maximum(totals, values) if LARGEST else totals + values
-    total = tl.max(totals, 0, keep_dims=True) if LARGEST else tl.sum(totals, 0, keep_dims=True)
+        totals = apply("maximum", totals, values) if LARGEST else totals + values
+    total = (largest(totals, 0) if LARGEST else tl.sum(totals, 0))[None, :]
     tl.store(_at(out, (outer, 0, c)), total, c < INNER)
 
 

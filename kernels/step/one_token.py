@@ -35,7 +35,9 @@ def _token(r: Recorder, *sequences: Tensor | None, flags: Sequence[Tensor | None
 
 def _fixed(r: Recorder, x: Tensor | None) -> Any:
     """A weight, contiguous and in its own type."""
-    return None if x is None else r.dense(x, x.dim()) if r.is_variable(x) else r.read(x).contiguous()
+    if x is None or r.is_variable(x):
+        return None if x is None else r.dense(x, x.dim())
+    return x if (x := r.read(x)).is_contiguous() else r.compute(Tensor.contiguous, x)
 
 
 def _sequence(r: Recorder, y: Tensor, like: Tensor) -> Any:
@@ -190,4 +192,7 @@ def _recurrence(r: Recorder, _: str, handle: str, inputs: Sequence[Tensor], rese
     else:
         before, finals = [r.dense(x, x.dim()) for x in states], [r.program.buffer(*x.shape) for x in states]
         results = [r.variable(x) for x in finals]
-    return [*map(r.variable, r.program.recurrence(step, [*before, *tokens, *weights], finals)), *results]
+    outputs = [r.program.buffer(*tokens[0].shape[:3], *shape) for shape in step.output_shapes]
+    step.kernel(r.program.backend)  # a step that can't be built must fail now, and not in the middle of a program
+    r.by_hand(lambda p, _, *tensors: p.recurrence(step, *tensors), [*before, *tokens, *weights], outputs, finals)
+    return [*map(r.variable, outputs), *results]

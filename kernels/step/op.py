@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..recurrence.traced import TracedStep
 from ..runtime import BackendError, default_backend
@@ -56,10 +56,10 @@ class Program:
     def __init__(self, rows: int, length: int, device: torch.device, backend: str | None = None) -> None:
         self.rows, self.length, self.device, self.done = rows, length, device, 0
         self.backend = backend or default_backend(device, "step")
-        self._stages: list[Any] = [[]]  # lists of ops, with calls of Python between them
+        self.stages: list[Any] = [[]]  # lists of ops, with calls of Python between them
         self._runs: list[Callable[[int], object]] = []  # the stages as functions of the token's number
-        self._buffers: dict[tuple[int, ...], Tensor] = {}
-        self._numbers: dict[float, Tensor] = {}
+        self.buffers: dict[tuple[int, ...], Tensor] = {}
+        self.numbers: dict[float, Tensor] = {}
         self._states: list[Tensor] = []
         self._taken = 0
 
@@ -68,7 +68,7 @@ class Program:
             raise RuntimeError(f"this program has room for {self.length} tokens only")
         if not self._runs:
             backend = reference if self.backend == "reference" else implementation("step", self.backend)
-            self._runs = [backend.build(stage) if isinstance(stage, list) else stage for stage in self._stages if stage]
+            self._runs = [backend.build(stage) if isinstance(stage, list) else stage for stage in self.stages if stage]
         for stage in self._runs:
             stage(self.done)
         self.done += 1
@@ -80,7 +80,7 @@ class Program:
 
     def call(self, function: Callable[[], object]) -> None:
         """Go back to Python at this point of each run."""
-        self._stages += [lambda _: function(), []]
+        self.stages += [lambda _: function(), []]
 
     def recycle(self) -> None:
         """The results so far are no longer needed, so the next ops may have their buffers, which are in cache."""
@@ -91,18 +91,11 @@ class Program:
         self._states.append(state.to(torch.float32, copy=True, memory_format=torch.contiguous_format))
         return self._states[-1]
 
-    def mark(self) -> tuple[int, int, int]:
-        """A point of the recording that `undo` can go back to."""
-        return len(self._stages), len(self._stages[-1]), len(self._states)
-
-    def undo(self, mark: tuple[int, int, int]) -> None:
-        del self._stages[mark[0] :], self._stages[-1][mark[1] :], self._states[mark[2] :]
-
     def buffer(self, *shape: int) -> Tensor:
         self._taken += 1
-        if (key := (self._taken, *shape)) not in self._buffers:
-            self._buffers[key] = torch.empty(shape, dtype=torch.float32, device=self.device)
-        return self._buffers[key]
+        if (key := (self._taken, *shape)) not in self.buffers:
+            self.buffers[key] = torch.empty(shape, dtype=torch.float32, device=self.device)
+        return self.buffers[key]
 
     def apply(self, function: str, *operands: Tensor | float, out: Tensor | None = None) -> Tensor:
         """One of `reference.FUNCTIONS`, with broadcasting."""
@@ -180,27 +173,25 @@ class Program:
         self._record("rotate", x.shape[:-1].numel(), 4 * x.numel(), out, x, cos, sin.expand_as(cos), adjacent)
         return out
 
-    def recurrence(self, step: TracedStep, inputs: Sequence[Tensor], finals: Sequence[Tensor]) -> list[Tensor]:
-        """The outputs of a generated step for one token. The last states go to `finals`."""
-        state = inputs[0]
-        outputs = [self.buffer(state.shape[0], 1, state.shape[1], *shape) for shape in step.output_shapes]
+    def recurrence(
+        self, step: TracedStep, inputs: Sequence[Tensor], outputs: Sequence[Tensor], finals: Sequence[Tensor]
+    ) -> None:
+        """One token of a generated step. The tensors are those of `TracedStep.forward`."""
         kernel, groups = step.kernel(self.backend), step.groups(inputs, outputs, finals, ())
         heads = math.prod(groups["state"][0].shape[:2])
         blocks, run = kernel.divide(heads)
-        self._record(
-            "recurrence", heads * -(-blocks.count // run), 3 * state.numel(), outputs[0], kernel, blocks, run, groups
-        )
-        return outputs
+        tasks, work = heads * -(-blocks.count // run), 3 * sum(x.numel() for x in finals)
+        self._record("recurrence", tasks, work, outputs[0], kernel, blocks, run, groups)
 
     def attend(
         self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, visible: Tensor | None,
-        positions: Tensor, slopes: Tensor | None,
+        positions: Tensor, slopes: Tensor | None, out: Tensor | None = None,
     ) -> Tensor:  # fmt: skip
         """(rows, heads, d) over caches that `put` fills, as far as this token. `visible` and `positions` go by slot."""
         rows, kv_heads, slots, d = keys.shape
         reach = min(slots, window or slots)
         count, heads = -(-reach // KEYS), q.shape[1]
-        parts, out = self.buffer(rows, heads, count, d + 2), self.buffer(rows, heads, d)
+        parts, out = self.buffer(rows, heads, count, d + 2), self.buffer(rows, heads, d) if out is None else out
         operands = q.expand_as(out), keys, values.expand_as(keys), visible, positions.expand(rows, slots), slopes
         work = 2 * out.numel() * reach
         self._record("attend", rows * kv_heads * count, work, parts, *operands, float(scale), reach, self.length)
@@ -208,9 +199,9 @@ class Program:
         return out
 
     def _number(self, value: float) -> Tensor:
-        if value not in self._numbers:
-            self._numbers[value] = torch.full((), value, dtype=torch.float32, device=self.device)
-        return self._numbers[value]
+        if value not in self.numbers:
+            self.numbers[value] = torch.full((), value, dtype=torch.float32, device=self.device)
+        return self.numbers[value]
 
     def _map(self, function: str, tensors: list[Tensor], out_moves: int = 0, a_moves: int = 0) -> None:
         """The result comes first. An op takes three axes, so more of them become several ops."""
@@ -224,9 +215,8 @@ class Program:
             self._record(function, units, 2 * units * sizes[-1], *views, *missing, out_moves, a_moves)
 
     def _record(self, name: str, units: int, work: int, *operands: Any) -> None:
-        if work:  # a parameter may be given other memory later, so the op holds on to the memory itself
-            held = tuple(x.detach() if isinstance(x, nn.Parameter) else x for x in operands)
-            self._stages[-1].append(Op(name, units, work, held))
+        if work:
+            self.stages[-1].append(Op(name, units, work, operands))
 
 
 def _fewest_axes(tensors: Sequence[Tensor]) -> tuple[list[int], list[list[int]]]:

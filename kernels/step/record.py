@@ -11,34 +11,43 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _pop_mode_temporarily
 
 from ..runtime.backend import assuming
 from ..tracing import Operand, Tracer, Untraceable
 from .one_token import FORMS
-from .op import Program
+from .op import Op, Program
+from .recording import Computation, Recording
 
 
 class _Overwritten(Exception):
     """The code read a state after an op had been allowed to update it in place."""
 
 
-def record(program: Program, function: Callable[..., Sequence[Tensor]], buffers: Sequence[Tensor]) -> Sequence[Tensor]:
-    """Have `program` do `function(recorder, *buffers)` at every run. The arguments are contiguous float32 buffers.
+def record(
+    like: Program, function: Callable[..., Sequence[Tensor]], buffers: Sequence[Tensor], weights: Sequence[Tensor],
+    trusted: bool,
+) -> Recording:  # fmt: skip
+    """What `function(recorder, *buffers)` does, for a program such as `like`. Raises `Untraceable`.
 
-    The function gives the next value of each buffer, which the program writes back, and then any other results, whose
-    buffers are returned. If it raises, as with `Untraceable`, the program is left as it was.
+    The buffers are contiguous float32. The function gives the next value of each, which is written back to it, and
+    then any other results. `trusted` code is known not to read the values of its `weights` in Python.
     """
-    mark = program.mark()
     try:
-        try:
-            return Recorder(program, in_place=True).run(function, buffers)
-        except _Overwritten:
-            program.undo(mark)
-            return Recorder(program, in_place=False).run(function, buffers)
-    except BaseException:
-        program.undo(mark)
-        raise
+        return Recorder(like, in_place=True).run(function, buffers, weights, trusted)
+    except _Overwritten:
+        return Recorder(like, in_place=False).run(function, buffers, weights, trusted)
+
+
+class _Exports(TorchFunctionMode):
+    """Notices the ways of reading a tensor's values that torch does not dispatch."""
+
+    seen = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.seen |= getattr(function, "__name__", "") in ("tolist", "numpy", "__array__", "__dlpack__", "tensor")
+        return function(*args, **kwargs or {})
 
 
 class Recorder(Tracer):
@@ -46,17 +55,22 @@ class Recorder(Tracer):
     to be booleans or integers, and the results of ops that work in place.
     """
 
-    def __init__(self, program: Program, in_place: bool) -> None:
+    def __init__(self, like: Program, in_place: bool) -> None:
         super().__init__()
-        self.program, self.in_place = program, in_place
+        self.program, self.in_place = Program(like.rows, 1, like.device, like.backend), in_place
         self._behind: dict[torch.UntypedStorage, Tensor | None] = {}  # None once the buffer holds something else
         self._arguments: set[torch.UntypedStorage] = set()
+        self._computations: list[Computation] = []
 
-    def run(self, function: Callable[..., Sequence[Tensor]], buffers: Sequence[Tensor]) -> Sequence[Tensor]:
+    def run(
+        self, function: Callable[..., Sequence[Tensor]], buffers: Sequence[Tensor], weights: Sequence[Tensor],
+        trusted: bool,
+    ) -> Recording:  # fmt: skip
         self._arguments = {x.untyped_storage() for x in buffers}
-        arguments = self.wrap([self.variable(x) for x in buffers])
+        arguments, exports = self.wrap([self.variable(x) for x in buffers]), _Exports()
         # Below autograd, an op such as `linear` arrives whole. The assumed backend sends our kernels' ops here too.
-        with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView(), assuming("step"), self:  # type: ignore[attr-defined]
+        below_autograd = torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[attr-defined]
+        with torch.no_grad(), below_autograd, assuming("step"), contextlib.nullcontext() if trusted else exports, self:
             returned = function(self, *arguments)
         results = [self.read(x) for x in returned]
         if any(new.shape != old.shape for new, old in zip(results, buffers, strict=False)):
@@ -65,14 +79,24 @@ class Recorder(Tracer):
         changed = [(old, new) for old, new in zip(buffers, results, strict=False) if not old.is_set_to(new)]
         for old, new in [(old, self._aside(new)) for old, new in changed]:
             self.program.apply("copy", new, out=old)
-        return results[len(buffers) :]
+        recording = Recording(self.program, buffers, weights, self._computations, results[len(buffers) :])
+        recording.reusable &= not exports.seen
+        return recording
 
     def _aside(self, x: Tensor) -> Tensor:
         return self.program.apply("copy", x) if x.untyped_storage() in self._arguments else x
 
+    def compute(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._computations.append(Computation(function, args, kwargs, function(*args, **kwargs)))
+        return self._computations[-1].result
+
+    def by_hand(self, function: Callable[..., None], *operands: Any) -> None:
+        """Leaves it to `function(program, extras, *operands)` to add ops, each time that the recording is replayed."""
+        self.program.stages[-1].append(Op("by_hand", 0, 0, (function, *operands)))
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For code that writes to the program by hand: torch's ops run as usual."""
+        """Torch's ops run as usual, for code that calls the recorder's own methods."""
         with _pop_mode_temporarily():
             yield
 
@@ -105,8 +129,9 @@ class Recorder(Tracer):
             return x
         if x.dtype == torch.float64 or x.is_complex():
             raise Untraceable(f"it computes in {x.dtype}")
-        self.constants.pop(memory, None)  # the program will read it, so the code may no longer change it
-        return x.to(self.program.device, None if x.is_floating_point() else torch.float32)
+        if x.is_floating_point() and x.device == self.program.device:
+            return x
+        return self.compute(Tensor.to, x, self.program.device, torch.float32)
 
     def dense(self, x: Tensor, axes: int = 1) -> Tensor:
         """`read(x)` in float32, with its last `axes` axes contiguous."""
@@ -164,19 +189,20 @@ class Recorder(Tracer):
 
     def rearrange(self, move: Callable[..., Tensor], sources: Sequence[Tensor]) -> Tensor:
         """The sources are laid end to end after a zero, and one gather picks from them."""
-        line = torch.zeros(1 + sum(x.numel() for x in sources), dtype=torch.float32, device=self.program.device)
+        line = self.program.buffer(1 + sum(x.numel() for x in sources))
+        self.program.apply("copy", 0.0, out=line[:1])
         numbers = torch.arange(len(line), dtype=torch.int32, device=line.device)
         sizes = [1, *(x.numel() for x in sources)]
         for part, x in zip(line.split(sizes)[1:], sources, strict=True):
             self.program.apply("copy", self.read(x), out=part.view(x.shape))
         index = move(*(part.view(x.shape) for part, x in zip(numbers.split(sizes)[1:], sources, strict=True)))
         dtype = None if any(x.is_floating_point() for x in sources) else sources[0].dtype
-        return self.variable(self.program.gather(line, index.contiguous()), dtype)
+        return self.variable(self.program.gather(line, self.compute(index.contiguous)), dtype)
 
     def assign(self, target: Tensor, value: Operand) -> None:
         if (memory := target.untyped_storage()) not in self.variables:  # each run must start from the constant again
-            whole = self.constants.pop(memory)
+            whole = self.constants[memory]
             if not whole.is_contiguous():
                 raise Untraceable("it changes a transposed constant in place")
-            self.variables[memory], self._behind[memory] = whole, self.program.apply("copy", self.read(whole.clone()))
+            self.variables[memory], self._behind[memory] = whole, self.program.apply("copy", self.read(whole))
         self.program.apply("copy", self.read(value), out=self.read(target))

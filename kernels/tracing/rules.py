@@ -47,7 +47,7 @@ class Tracer(Watcher):
         tensors = [x for x in operands if isinstance(x, Tensor)]
         if not any(map(self.is_variable, tensors)):
             device = tensors[0].device if tensors else None
-            return FUNCTIONS[function](*(torch.as_tensor(x, device=device).float() for x in operands)).to(dtype)
+            return self.compute(_evaluate, function, operands, dtype, device)  # type: ignore[no-any-return]
         return self.elementwise(function, operands, broadcast([x.shape for x in tensors]), dtype)
 
     def test(self, function: str, *operands: Operand) -> Tensor:
@@ -80,6 +80,10 @@ class Tracer(Watcher):
             return op(*([replaced] if joins else replaced), *rest, **kwargs)  # type: ignore[no-any-return]
 
         return self.rearrange(run, [flat[i] for i in moved])
+
+
+def _evaluate(function: str, operands: Sequence[Operand], dtype: torch.dtype, device: Any) -> Tensor:
+    return FUNCTIONS[function](*(torch.as_tensor(x, device=device).float() for x in operands)).to(dtype, copy=True)
 
 
 def broadcast(shapes: Sequence[Sequence[int]]) -> Sequence[int]:

@@ -5,8 +5,9 @@ torch itself works out every view of it. An op on constants alone simply runs. A
 """
 
 import functools
+import sysconfig
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
@@ -26,14 +27,19 @@ class Untraceable(Exception):
     """The code does something that a kernel can't repeat. The message says what."""
 
 
-def explain(error: Untraceable, function: Any) -> str:
-    """The reason, with the innermost line of traced code that led to it, or else with the function's first line."""
-    machinery = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]))
+def explain(error: Untraceable, function: Any = None) -> str:
+    """The reason, with the innermost line of traced code that led to it, or else with `function`'s first line."""
+    package = Path(__file__).parents[2]
+    machinery = tuple(map(str, (Path(torch.__file__).parent, package / "kernels", package / "models" / "layers")))
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not frame.filename.startswith(machinery):
+        if not frame.filename.startswith(machinery) and not _is_standard(frame.filename):
             return f"{error} ({frame.filename}, line {frame.lineno}{f': {frame.line}' if frame.line else ''})"
     code = getattr(function, "__code__", None)
-    return f"{error} (in the backward of {code.co_filename}, line {code.co_firstlineno})" if code else str(error)
+    return f"{error} (in the step at {code.co_filename}, line {code.co_firstlineno})" if code else str(error)
+
+
+def _is_standard(file: str) -> bool:
+    return file.startswith(sysconfig.get_path("stdlib")) and "site-packages" not in file
 
 
 class Variable(Tensor):
@@ -88,6 +94,10 @@ class Watcher(TorchDispatchMode):
     def accept(self, outsider: Tensor) -> None:
         """Raise if the code must not read this tensor, which is neither an argument nor of its own making."""
 
+    def compute(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Makes a constant from other constants. With no arguments, the function's result depends on no value."""
+        return function(*args, **kwargs)
+
     def is_variable(self, x: Any) -> bool:
         return isinstance(x, Tensor) and x.untyped_storage() in self.variables
 
@@ -110,10 +120,10 @@ class Watcher(TorchDispatchMode):
         if is_random:
             raise Untraceable(f"{name} draws random numbers; draw them outside, and pass them in")
         if name == "lift_fresh":  # the result of torch.tensor(...)
-            return self.wrap(args[0])
+            return self.wrap(self.compute(lambda: args[0]))
         if name in _SHAPE_ONLY or name.startswith("empty"):
             made = op(*args, **kwargs)
-            return self.wrap(made.zero_() if "empty" in name else made)
+            return self.wrap(self.compute(made.zero_ if "empty" in name else lambda: made))
         varies = op.namespace == "longzoo"  # our kernels can't run in the middle of a trace
         for argument in (*args, *kwargs.values()):
             for x in argument if isinstance(argument, tuple | list) else (argument,):
@@ -124,13 +134,12 @@ class Watcher(TorchDispatchMode):
                         self.accept(x)
         if writes:
             return self._write(op, name, args, kwargs)
+        if is_view and _shares_memory(result := op(*args, **kwargs), args[0]):  # reshape and `to` may have copied
+            return self.wrap(result) if varies else result
         if not varies and name != "dropout":
-            result = op(*args, **kwargs)
-            return result if is_view and _shares_memory(result, args[0]) else self.wrap(result)
+            return self.wrap(self.compute(op, *args, **kwargs))
         if name in ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose"):
             raise Untraceable(_READS_VALUES)
-        if is_view and _shares_memory(result := op(*args, **kwargs), args[0]):  # reshape and `to` may have copied
-            return self.wrap(result)
         return self.wrap(self.lower(op, name, args, kwargs))
 
     def _write(self, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from ...kernels.step import Program
 from ...kernels.tracing import Untraceable
 from ..config import require_positive
 from ..errors import ModelError
@@ -73,8 +74,7 @@ class Attention(Mixer):
     def forward(self, x: Tensor, state: Any, context: Context) -> tuple[Tensor, KVCache | WindowCache]:
         q, k, v, gate = self._project(x)
         if isinstance(state, RecordedCache):
-            with state.recorder.paused():
-                y = self._attend_recorded(q, k, v, state)
+            y = self._attend_recorded(q, k, v, state)
         elif context.split:
             y, state = self._attend_split(q, k, v, state, context, context.split)
         else:
@@ -115,21 +115,28 @@ class Attention(Mixer):
         )
         return self._attend(q, k, v, entering, context)[0], final
 
-    def _attend_recorded(self, q: Tensor, k: Tensor, v: Tensor, recorded: RecordedCache) -> Tensor:
-        """`_attend` as ops of a decoding program. The cache gets room for all of the program's tokens at once."""
-        c, state, context, recorder = self.config, recorded.cache, recorded.context, recorded.recorder
-        p = recorder.program
-        if recorded.has_room or q.shape[2] != 1:
-            raise Untraceable("it attends more than once for a token")
-        q, k, v = (recorder.dense(x)[:, :, 0] for x in (q, k, v))  # (batch, heads, head_dim)
+    def _attend_recorded(self, q: Tensor, k: Tensor, v: Tensor, cache: RecordedCache) -> Tensor:
+        """A cache grows, so decoding can't derive its ops from one call. `_decode` writes them."""
+        if q.shape[2] != 1:
+            raise Untraceable("it attends for several tokens at once")
+        recorder, cache.uses = cache.recorder, cache.uses + 1
+        with recorder.paused():
+            y = recorder.program.buffer(len(q), q.shape[1], q.shape[3])
+            recorder.by_hand(self._decode, cache.index, y, *(recorder.dense(x)[:, :, 0] for x in (q, k, v)))
+            return recorder.wrap(recorder.variable(y.view(len(q), 1, -1)))  # type: ignore[no-any-return]
+
+    def _decode(self, p: Program, extras: Any, index: int, y: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
+        """`_attend` as ops of a program, on (batch, heads, head_dim). The cache gets room for all its tokens at once."""
+        caches, context = extras
+        c, state = self.config, caches[index]
         room = state.keys.new_zeros(()).expand(p.rows, c.kv_heads, p.length, c.head_dim)
         keys, values = (append(past, room, 2) if past.shape[2] else room.clone() for past in state[:2])
         timeline, turn, slopes = context.once(c, lambda: self._place(room.transpose(1, 2), state, context))
         if isinstance(state, KVCache):
-            recorded.cache = KVCache(keys, values, timeline)
+            caches[index] = KVCache(keys, values, timeline)
         else:  # a window's state keeps its keys as they were before the rotation
             filled = (state.filled + p.length).clamp(max=state.keys.shape[2])
-            recorded.cache = WindowCache(keys[:, :, p.length :], values[:, :, p.length :], filled)
+            caches[index] = WindowCache(keys[:, :, p.length :], values[:, :, p.length :], filled)
             if turn:
                 p.put(keys, k)
                 keys = turn.apply(keys).contiguous()
@@ -139,9 +146,7 @@ class Attention(Mixer):
         p.put(keys, k)
         p.put(values, v)
         visible = None if timeline.documents is None else timeline.documents == timeline.open_document
-        y = p.attend(q, keys, values, c.scale or c.head_dim**-0.5, c.window, visible, timeline.positions, slopes)
-        recorded.has_room = True
-        return recorder.wrap(recorder.variable(y.view(p.rows, 1, -1)))  # type: ignore[no-any-return]
+        p.attend(q, keys, values, c.scale or c.head_dim**-0.5, c.window, visible, timeline.positions, slopes, out=y)
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """q, k and v are (batch, heads, length, head_dim); the gate is (batch, length, ...)."""

@@ -1,7 +1,7 @@
 """What attention remembers between calls. All of it is plain tensors, batch first, that no later call changes."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -111,12 +111,11 @@ class WindowCache(NamedTuple):
 
 @dataclass
 class RecordedCache:
-    """Stands for a cache while a layer is recorded for decoding. Attention extends it by ops of the program."""
+    """Stands for the `index`th cache of a layer while that is recorded for decoding. Only attention can use it."""
 
-    cache: KVCache | WindowCache
     recorder: Recorder
-    context: Any  # one for all layers, so that they share their positions
-    has_room: bool = False  # `cache` is now the one that will follow the program's last token
+    index: int
+    uses: int = 0
 
 
 def keep_recent(keys: Tensor, values: Tensor, timeline: Timeline, slots: int, padded: bool) -> WindowCache:

@@ -1,10 +1,9 @@
 """A stack that goes a token at a time, with no Python between its layers.
 
-Each layer's `forward` is run once under a `Recorder`, which turns it into ops of a `Program`. A layer for which that
+Each layer's `forward` is run once to derive ops of a `Program`. A layer for which that
 fails, or would not do all that calling it does, is called in Python at its place in the program.
 """
 
-import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -14,12 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...kernels.step import Program, Recorder, can_run, record
+from ...kernels.step import Program, Recorder, can_run
 from ...kernels.tracing import Untraceable
 from ..state import rebuild, select
 from .cache import KVCache, RecordedCache, WindowCache
+from .derive import Deriver
 from .linear import is_plain
-from .mixer import Context, Mixer
+from .mixer import Context
 from .stack import Stack, scaled
 
 STRETCH = {"cpu": 256, "cuda": 2048}  # the tokens that the first program makes room for
@@ -70,47 +70,45 @@ class Steps:
         """When the program has run for all its tokens, `states` has each layer's state after the last."""
         self.program = p = Program(len(x), length, x.device)
         self._stream = [x.new_zeros(len(x), 1, x.shape[1], dtype=torch.float32) for _ in ("hidden", "residual")]
-        self.hidden, self.in_python, self._for_caches = self._stream[0][:, 0], {}, Context()
+        self.hidden, self.in_python, deriver = self._stream[0][:, 0], {}, Deriver(self.stack, p)
         p.apply("copy", 0.0, out=self._stream[1])
+        for_caches = Context()  # through which the layers of attention share their positions
         me: Any = weakref.proxy(self)  # a cycle would keep the buffers until the next collection
         for index, layer in enumerate(self.stack.layers):
-            p.recycle()
             try:
-                self.states[index] = self._record_layer(layer, self.states[index])
-            except Exception as error:  # a mistake in the layer itself is raised again when it is called
+                self.states[index] = self._add_layer(deriver, layer, self.states[index], for_caches)
+            except Untraceable as error:
                 self.in_python[index] = str(error)
                 p.call(partial(Steps._call_layer, me, index))
         try:
-            with _recording(self.stack.norm_f, self.head):
-                (output,) = record(p, lambda _, *stream: (*stream, self._finish(*stream)), self._stream)
-            self.output = output[:, 0]
-        except Exception:
+            parts, key = [x for x in (self.stack.norm_f, self.head) if x is not None], ("head", self.multiplier)
+            self.output = deriver.add(parts, lambda _, *xs: (*xs, self._finish(*xs)), self._stream, key)[0][:, 0]
+        except Untraceable:
             p.call(partial(Steps._call_head, me))
 
-    def _record_layer(self, layer: nn.Module, state: Any) -> Any:
+    def _add_layer(self, deriver: Deriver, layer: nn.Module, state: Any, for_caches: Context) -> Any:
         """Returns the state as the program keeps it: tensors in buffers, and caches with room for all its tokens."""
         leaves = _leaves(state)
-        if any(x.dtype == torch.float64 or not x.is_floating_point() for x in leaves if isinstance(x, Tensor)):
+        plain, caches = [x for x in leaves if isinstance(x, Tensor)], [x for x in leaves if not isinstance(x, Tensor)]
+        if any(x.dtype == torch.float64 or not x.is_floating_point() for x in plain):
             raise Untraceable("its state holds integers or float64")
-        caches = list[RecordedCache]()
 
         def run(recorder: Recorder, hidden: Tensor, residual: Tensor, *variables: Tensor) -> Sequence[Tensor]:
-            caches[:] = [RecordedCache(x, recorder, self._for_caches) for x in leaves if not isinstance(x, Tensor)]
-            before = _rebuilt(state, iter(variables), iter(caches))
+            stand_ins = [RecordedCache(recorder, index) for index in range(len(caches))]
+            before = _rebuilt(state, iter(variables), iter(stand_ins))
             with recorder.paused():
                 context = replace(self.make_context(self.dtype), ids=recorder.unknown(self.ids))
             hidden, residual, after, onward = self.stack.run_layer(layer, hidden, residual, before, context)
             if onward is not context or context._shared:
                 raise Untraceable("it leaves something in the context for other layers")
             results = [x for x in _leaves(after) if isinstance(x, Tensor)]
-            if len(results) != len(variables) or not all(cache.has_room for cache in caches):
+            if len(results) != len(variables) or any(cache.uses != 1 for cache in stand_ins):
                 raise Untraceable("its state changes form")
             return hidden, residual, *results
 
-        with _recording(layer):
-            buffers = [self.program.own(x) for x in leaves if isinstance(x, Tensor)]
-            record(self.program, run, [*self._stream, *buffers])
-        return _rebuilt(state, iter(buffers), (cache.cache for cache in caches))
+        buffers = [self.program.own(x) for x in plain]
+        deriver.add([layer], run, [*self._stream, *buffers], (len(caches), self.ids is None), (caches, for_caches))
+        return _rebuilt(state, iter(buffers), iter(caches))
 
     def _finish(self, hidden: Tensor, residual: Tensor) -> Tensor:
         last = self.stack.finish(hidden, residual)
@@ -144,43 +142,6 @@ def _rebuilt(state: Any, tensors: Iterator[Tensor], caches: Iterator[Any]) -> An
     if isinstance(state, tuple | list) and not isinstance(state, KVCache | WindowCache):
         return rebuild(state, [_rebuilt(part, tensors, caches) for part in state])
     return None if state is None else next(tensors if isinstance(state, Tensor) else caches)
-
-
-@contextlib.contextmanager
-def _recording(*roots: nn.Module | None) -> Iterator[None]:
-    """Raises `Untraceable` unless one recorded call of these modules stands for all later ones.
-
-    That is not so if one is hooked or patched, if a part of one of our modules was replaced or wrapped, or if a user's
-    module counts or keeps things in its attributes. Those are put back as they were.
-    """
-    modules = [module for root in roots if root is not None for module in root.modules()]
-    theirs = [module for module in modules if not _is_ours(module)]
-    if not all(is_plain(module, type(module)) for module in modules):
-        raise Untraceable("it is hooked or patched")
-    for part in (*roots, *(part for module in modules if theirs and _is_ours(module) for part in module.children())):
-        if part in theirs and not isinstance(part, Mixer):
-            raise Untraceable(f"a part of it was replaced by a {type(part).__name__}")
-    if not can_run(*(x for module in modules for x in module._parameters.values() if x is not None)):
-        raise Untraceable("its weights are not plain, contiguous and in at most 32 bits")
-    containers = [x for module in theirs for x in (vars(module), *vars(module).values()) if isinstance(x, list | dict)]
-    copies = [x.copy() for x in containers]
-    try:
-        yield
-    finally:
-        changed = [(x, copy) for x, copy in zip(containers, copies, strict=True) if _identities(x) != _identities(copy)]
-        for x, copy in changed:
-            x.clear()
-            (x.update if isinstance(x, dict) else x.extend)(copy)
-    if changed:
-        raise Untraceable("its forward changes its own attributes")
-
-
-def _identities(container: list[Any] | dict[Any, Any]) -> list[int]:
-    return list(map(id, container.values() if isinstance(container, dict) else container))
-
-
-def _is_ours(module: nn.Module) -> bool:
-    return type(module).__module__.startswith("longzoo.")
 
 
 def has_steps(stack: Stack) -> bool:

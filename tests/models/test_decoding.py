@@ -11,8 +11,8 @@ from zoo import CAUSAL, tiny
 from longzoo import generate, load_model
 from longzoo.kernels.step import cpu as step
 from longzoo.models.decoding import Decoder
-from longzoo.models.layers import MLP, Mixer, steps
-from longzoo.models.mamba import Mamba, MambaMixer
+from longzoo.models.layers import MLP, steps
+from longzoo.models.mamba import Mamba
 from longzoo.models.state import tensors
 
 YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 16}
@@ -148,11 +148,6 @@ def test_a_bfloat16_cache_is_no_further_from_float32_than_the_layers_are(kind):
     assert (logits - exact).norm() < 1.1 * (one_pass() - exact).norm()
 
 
-class Subclass(MambaMixer):
-    def log_decay(self, *_):
-        return None
-
-
 def hook(module):
     module.register_forward_hook(lambda module, inputs, output: -output)
 
@@ -165,7 +160,6 @@ def replace_by_torchs(mixer):
     "change",
     [
         lambda mixer: hook(mixer.out_proj),
-        lambda mixer: setattr(mixer, "__class__", Subclass),
         lambda mixer: nn.utils.parametrizations.weight_norm(mixer.in_proj),
         lambda mixer: setattr(mixer.x_proj.weight, "data", mixer.x_proj.weight.T.contiguous().T),
         replace_by_torchs,
@@ -195,22 +189,6 @@ def test_a_model_with_its_own_read_is_called(native_calls):
 
     assert_decodes(Negated(tiny("mamba").config).eval())
     assert not native_calls
-
-
-class RunningSum(Mixer):
-    def zero_state(self, batch, device):
-        return torch.zeros(batch, 1, 32, device=device)
-
-    def forward(self, x, state, context):
-        sums = state + x.cumsum(1)
-        return sums.tanh(), sums[:, -1:]
-
-
-def test_a_users_mixer_decodes_between_native_layers(native_calls):
-    model = tiny("hybrid-window")
-    model.blocks()[1].mixer = RunningSum()
-    assert_decodes(shaken(model))
-    assert len(native_calls) == 2 * 17
 
 
 def test_generate_takes_the_fast_path_unless_the_reference_is_asked_for(native_calls, monkeypatch):

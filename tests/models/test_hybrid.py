@@ -10,6 +10,7 @@ from longzoo.models.errors import ModelError
 from longzoo.models.layers import Mixer, register_mixer
 from longzoo.models.llama import Llama
 from longzoo.models.loading import plan_model
+from longzoo.models.registry import MIXERS
 
 IDS = torch.randint(256, (2, 30), generator=torch.Generator().manual_seed(0))
 
@@ -107,6 +108,12 @@ def test_a_mixer_keeps_its_constructors_weights_and_buffers(tmp_path):
 def test_a_bad_config_is_named(changes, message):
     with pytest.raises(ModelError, match=message):
         plan_model("hybrid-tiny", **changes)
+
+
+def test_a_user_may_keep_the_name_of_a_mixer_that_they_copied(monkeypatch):
+    monkeypatch.setattr(MIXERS, "_items", MIXERS.all())
+    mine = register_mixer("gla")(type("Mine", (MIXERS.all()["gla"],), {"__module__": "mine"}))
+    assert type(load_model("hybrid-tiny", layers=["gla"]).blocks()[0].mixer) is mine
 
 
 def test_a_known_name_is_not_taken_over():

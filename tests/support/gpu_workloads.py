@@ -1,6 +1,7 @@
 """Calls of the Triton backends at the sizes of real models, on meta tensors. Each takes the activations' dtype."""
 
 import torch
+from steps import random_step
 
 from longzoo.kernels.attention import gpu as attention_gpu
 from longzoo.kernels.conv import gpu as conv_gpu
@@ -10,6 +11,9 @@ from longzoo.kernels.delta import gpu as delta_gpu
 from longzoo.kernels.hsa import gpu as hsa_gpu
 from longzoo.kernels.norm import gpu as norm_gpu
 from longzoo.kernels.nsa import gpu as nsa_gpu
+from longzoo.kernels.recurrence import Recurrence
+from longzoo.kernels.recurrence.call import flatten, head_shapes
+from longzoo.kernels.recurrence.cases import delta_step, nonlinear_step
 from longzoo.kernels.runtime.gpu_isolation import fill_nan
 from longzoo.kernels.scan import gpu as scan_gpu
 from longzoo.kernels.ssd import gpu as ssd_gpu
@@ -160,6 +164,31 @@ def step(dtype):
     positions = empty(1, 4096, dtype=torch.int64)
     p.attend(heads, cache, cache, 0.1, None, positions > 0, positions, empty(32))
     p.run()
+
+
+@workload
+def recurrence(dtype):
+    for size in (64, 128):
+        shapes = [(size, size)], [(size,), (size,), (size,), (size,), ()], {}
+        run_recurrence(dtype, delta_step, *shapes, flagged=size == 64)
+    run_recurrence(dtype, nonlinear_step, [(20, 24), (24,)], [(20,), (48,)], {"W": (24, 24)}, flagged=True)
+
+
+@workload
+def random_steps(dtype):
+    for step, shapes in map(random_step, (100, 101)):
+        run_recurrence(dtype, Recurrence(step), *shapes, flagged=True)
+
+
+def run_recurrence(dtype, step, states, tokens, weights, flagged):
+    state = tuple(empty(2, 16, *shape) for shape in states)
+    tokens = [empty(2, 4096, 16, *shape, dtype=dtype) for shape in tokens]
+    keywords = {name: empty(16, *shape, dtype=dtype) for name, shape in weights.items()}
+    form, inputs = flatten(state[0] if step is delta_step else state, tokens, keywords)
+    traced = step.traced(form, head_shapes(form, inputs), 16)
+    flags = [empty(2, 4096, dtype=torch.bool) if flagged else None] * 2
+    results = traced.forward("triton", inputs, *flags, True)
+    traced.backward("triton", inputs, *flags, results[: -len(state)], results[-len(state) :])
 
 
 @workload

@@ -17,6 +17,7 @@ from ...kernels.delta import gated_delta_rule
 from ...kernels.hsa import hsa, select_chunks
 from ...kernels.norm import add_rms_norm, rms_norm
 from ...kernels.nsa import block_attention
+from ...kernels.recurrence.cases import delta_arguments, run_delta
 from ...kernels.runtime.selfcheck import Case, Draw
 from ...kernels.scan import selective_scan
 from ...kernels.ssd import ssd
@@ -137,6 +138,7 @@ _CALLS: dict[str, list[tuple[Callable[..., Any], Callable[..., Arguments], list[
     "scan": [(selective_scan, _scan, [(8, 2048, 2048, 16), (1, 65536, 512, 16), (3, 1024, 1536, 16)])],
     "ssd": [(ssd, _ssd, [(8, 2048, 32, 64, 128), (1, 65536, 4, 64, 128), (3, 1024, 24, 64, 128)])],
     "delta": [(gated_delta_rule, _delta, [(2, 2048, 32, 128), (1, 65536, 2, 128), (3, 512, 16, 64)])],
+    "recurrence": [(run_delta, delta_arguments, [(2, 1024, 16, 128), (1, 4096, 2, 64), (3, 256, 8, 32)])],
     "conv": [(causal_conv1d, _conv, [(8, 2048, 5120), (1, 65536, 1792), (3, 1024, 1536)])],
     "norm": [
         (add_rms_norm, partial(_norm, "residual"), [(8, 2048, 4096), (8, 2048, 768)]),

@@ -1,0 +1,109 @@
+"""Derives a layer's part of a decoding program from its `forward`, where one recorded call can stand for all of them."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...kernels.runtime.selfcheck import summary
+from ...kernels.step import Program, Recording, can_run, record
+from ...kernels.tracing import Untraceable, explain
+from .linear import is_plain
+from .mixer import Mixer
+
+# What our own modules compute follows from their attributes alone, so their recordings last as long as their stack.
+_LASTING: weakref.WeakKeyDictionary[nn.Module, dict[Hashable, Recording]] = weakref.WeakKeyDictionary()
+_MOST_KEPT = 64  # for one stack, over all numbers of rows
+_TORCHS_ATTRIBUTES = vars(nn.Module()).keys() - {"training"}
+
+
+class Deriver:
+    """Adds layers of one stack to one program. Layers that differ only in their weights' values are recorded once."""
+
+    def __init__(self, stack: nn.Module, program: Program) -> None:
+        self.program, self._lasting, self._own = program, _LASTING.setdefault(stack, {}), dict[Hashable, Recording]()
+        if len(self._lasting) > _MOST_KEPT:
+            self._lasting.clear()
+
+    def add(
+        self, roots: Sequence[nn.Module], function: Callable[..., Sequence[Tensor]], buffers: Sequence[Tensor],
+        key: Hashable, extras: Any = None,
+    ) -> Sequence[Tensor]:  # fmt: skip
+        """As `kernels.step.record`, for a function that calls the modules `roots`. Raises `Untraceable`.
+
+        `key` must cover whatever else the function depends on.
+        """
+        modules = [module for root in roots for module in root.modules()]
+        theirs = [module for module in modules if not _is_ours(module)]
+        weights = [x for m in modules for x in (*m._parameters.values(), *m._buffers.values()) if x is not None]
+        if not all(is_plain(module, type(module)) for module in modules):
+            raise Untraceable("it is hooked or patched")
+        if theirs:
+            for part in (*roots, *(part for module in modules if _is_ours(module) for part in module.children())):
+                if part in theirs and not isinstance(part, Mixer):
+                    raise Untraceable(f"it has a {type(part).__name__} where decoding expects one of longzoo's modules")
+        if not can_run(*(x for x in weights if x.is_floating_point())):
+            raise Untraceable("its weights are not all plain, contiguous and of at most 32 bits")
+
+        p, known = self.program, self._own if theirs else self._lasting
+        shapes = tuple((x.shape, x.stride(), x.dtype) for x in (*buffers, *weights))
+        key = key, p.device, p.backend, shapes, *map(_describe, modules)
+        if (recording := known.get(key)) is None:
+            try:
+                with _unchanged(theirs):
+                    recording = record(p, function, buffers, weights, trusted=not theirs)
+            except Exception as error:  # a mistake in the layer itself is raised again when it is called
+                raise Untraceable(explain(error) if isinstance(error, Untraceable) else summary(error)) from error
+            if recording.reusable:
+                known[key] = recording
+        p.recycle()
+        return recording.replay(p, buffers, weights, extras)
+
+
+def _is_ours(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("longzoo.")
+
+
+def _describe(module: nn.Module) -> Hashable:
+    """All that a module's `forward` can see of it, but for the values of its weights."""
+    attributes = [(name, value) for name, value in vars(module).items() if name not in _TORCHS_ATTRIBUTES]
+    members = [
+        (name, x is None)
+        for group in (module._parameters, module._buffers, module._modules)
+        for name, x in group.items()
+    ]
+    return type(module), type(module).forward, _hashable(attributes), tuple(members)
+
+
+def _hashable(value: Any) -> Hashable:
+    if isinstance(value, tuple | list | dict):
+        return tuple(map(_hashable, value.items() if isinstance(value, dict) else value))
+    if isinstance(value, Tensor):
+        return value.shape if value.is_meta else id(value)
+    try:
+        hash(value)
+    except TypeError:
+        return id(value)
+    return value  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def _unchanged(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Raises if a module counts or keeps things in its attributes, as a program would not. They are put back."""
+
+    def identities(container: list[Any] | dict[Any, Any]) -> list[int]:
+        return list(map(id, container.values() if isinstance(container, dict) else container))
+
+    containers = [x for module in modules for x in (vars(module), *vars(module).values()) if isinstance(x, list | dict)]
+    copies = [x.copy() for x in containers]
+    try:
+        yield
+    finally:
+        changed = [(x, copy) for x, copy in zip(containers, copies, strict=True) if identities(x) != identities(copy)]
+        for x, copy in changed:
+            x.clear()
+            (x.update if isinstance(x, dict) else x.extend)(copy)
+    if changed:
+        raise Untraceable("its forward changes its own attributes")
