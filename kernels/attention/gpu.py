@@ -74,13 +74,15 @@ def _run(
     kernel: Any, by: Tensor, arguments: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor, first: Tensor, stop: Tensor,
     ranks: Tensor | None, slopes: Tensor | None, scale: float, keep: Tensor | None,
 ) -> None:  # fmt: skip
-    """A program for each tile of each head of `by`."""
+    """A program for each tile of each head of `by`. A token that is not kept loses its rank, and is never read."""
+    if keep is not None:
+        ranks = torch.where(keep, 0 if ranks is None else ranks, -1).int()
     (batch, length, heads, d), tiles = by.shape, tiles_for(q)
     launch(
         kernel, batch * heads * cdiv(length, tiles.own), q.device, *arguments, *map(strided, (q, k, v)), first, stop,
-        ranks, None if slopes is None else slopes.float().contiguous(), keep, q.shape[1], k.shape[1], scale,
+        ranks, None if slopes is None else slopes.float().contiguous(), q.shape[1], k.shape[1], scale,
         HEADS=q.shape[2], GROUPS=k.shape[2], D=d, BLOCK_D=block_for(d, 16), OWN=tiles.own, OTHER=tiles.other,
-        num_warps=tiles.warps, num_stages=2,
+        MASKED=keep is not None, num_warps=tiles.warps, num_stages=2,
     )  # fmt: skip
 
 
@@ -100,11 +102,13 @@ def _spans(first: tl.tensor, stop: tl.tensor, batch: tl.tensor, i: tl.tensor, le
 
 
 @jit
-def _kept(keep: tl.tensor, batch: tl.tensor, i: tl.tensor, length: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """Which of the tokens `i` to read. They count along the last `length` of the `size` that `keep` has."""
+def _kept(
+    ranks: tl.tensor, batch: tl.tensor, i: tl.tensor, length: tl.tensor, size: tl.tensor, MASKED: tl.constexpr
+) -> tl.tensor:
+    """Which of the tokens `i` to read. They count along the last `length` of the `size` that have ranks."""
     present = i < length
-    if keep is not None:
-        present = tl.load(keep + batch * size + (size - length + i), present, 0) != 0
+    if MASKED:
+        present = tl.load(ranks + batch * size + (size - length + i), present, -1) >= 0
     return present
 
 
@@ -159,19 +163,19 @@ def mean_gradient(
 @jit(do_not_specialize=["length", "size"])
 def _forward(
     out: tl.tensor, lse: tl.tensor, q: tl.tuple, k: tl.tuple, v: tl.tuple, first: tl.tensor, stop: tl.tensor,
-    ranks: tl.tensor, slopes: tl.tensor, keep: tl.tensor, length: tl.tensor, size: tl.tensor, scale: tl.tensor,
+    ranks: tl.tensor, slopes: tl.tensor, length: tl.tensor, size: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, GROUPS: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, OWN: tl.constexpr,
-    OTHER: tl.constexpr,
+    OTHER: tl.constexpr, MASKED: tl.constexpr,
 ) -> None:  # fmt: skip
     batch, head, _, i = _tile(length, HEADS, OWN)
     low, high = _spans(first, stop, batch, i, length)
-    queries = vectors(at(q, (batch, i, head)), _kept(keep, batch, i, length, size), D, BLOCK_D)
+    queries = vectors(at(q, (batch, i, head)), _kept(ranks, batch, i, length, size, MASKED), D, BLOCK_D)
     group = head // (HEADS // GROUPS)
     mixed = tl.zeros((OWN, BLOCK_D), tl.float32)
     top, total = tl.full((OWN,), NOTHING, tl.float32), tl.zeros((OWN,), tl.float32)
     for base in range(tl.min(low), tl.max(high), OTHER):
         j = base + tl.arange(0, OTHER)
-        present = _kept(keep, batch, j, size, size)
+        present = _kept(ranks, batch, j, size, size, MASKED)
         keys = vectors(at(k, (batch, j, group)), present, D, BLOCK_D)
         values = vectors(at(v, (batch, j, group)), present, D, BLOCK_D)
         scores = _scores(
@@ -186,23 +190,22 @@ def _forward(
 def _backward_queries(
     dout: tl.tuple, dlse: tl.tensor, out: tl.tensor, lse: tl.tensor, means: tl.tensor, dq: tl.tensor,
     q: tl.tuple, k: tl.tuple, v: tl.tuple, first: tl.tensor, stop: tl.tensor,
-    ranks: tl.tensor, slopes: tl.tensor, keep: tl.tensor, length: tl.tensor, size: tl.tensor, scale: tl.tensor,
+    ranks: tl.tensor, slopes: tl.tensor, length: tl.tensor, size: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, GROUPS: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, OWN: tl.constexpr,
-    OTHER: tl.constexpr,
+    OTHER: tl.constexpr, MASKED: tl.constexpr,
 ) -> None:  # fmt: skip
     """Also fills `means`."""
     batch, head, _, i = _tile(length, HEADS, OWN)
     low, high = _spans(first, stop, batch, i, length)
     rows, live, group = (batch * length + i) * HEADS + head, i < length, head // (HEADS // GROUPS)
-    kept = _kept(keep, batch, i, length, size)
-    queries = vectors(at(q, (batch, i, head)), kept, D, BLOCK_D)
-    upstream = vectors(at(dout, (batch, i, head)), kept, D, BLOCK_D)
-    mean, log_total = mean_gradient(upstream, out, dlse, rows, kept, D), tl.load(lse + rows, kept, 0.0) * LOG2E
+    queries = vectors(at(q, (batch, i, head)), live, D, BLOCK_D)
+    upstream = vectors(at(dout, (batch, i, head)), live, D, BLOCK_D)
+    mean, log_total = mean_gradient(upstream, out, dlse, rows, live, D), tl.load(lse + rows, live, 0.0) * LOG2E
     tl.store(means + rows, mean, live)
     dqueries = tl.zeros((OWN, BLOCK_D), tl.float32)
     for base in range(tl.min(low), tl.max(high), OTHER):
         j = base + tl.arange(0, OTHER)
-        present = _kept(keep, batch, j, size, size)
+        present = _kept(ranks, batch, j, size, size, MASKED)
         keys = vectors(at(k, (batch, j, group)), present, D, BLOCK_D)
         values = vectors(at(v, (batch, j, group)), present, D, BLOCK_D)
         scores = _scores(
@@ -211,6 +214,8 @@ def _backward_queries(
         )  # fmt: skip
         dscores = tl.exp2(scores - log_total[:, None]) * (products(upstream, values) - mean[:, None])
         dqueries = dot(dscores.to(keys.dtype), keys, dqueries)
+    if MASKED:  # a query's row meets no other here, so it is dropped only now, which spares registers
+        dqueries = tl.where(_kept(ranks, batch, i, length, size, MASKED)[:, None], dqueries, 0.0)
     store_vectors(dq, rows, live, dqueries * scale, D)
 
 
@@ -218,13 +223,13 @@ def _backward_queries(
 def _backward_keys(
     dout: tl.tuple, lse: tl.tensor, means: tl.tensor, readers: tl.tuple, dk: tl.tensor, dv: tl.tensor,
     q: tl.tuple, k: tl.tuple, v: tl.tuple, first: tl.tensor, stop: tl.tensor,
-    ranks: tl.tensor, slopes: tl.tensor, keep: tl.tensor, length: tl.tensor, size: tl.tensor, scale: tl.tensor,
+    ranks: tl.tensor, slopes: tl.tensor, length: tl.tensor, size: tl.tensor, scale: tl.tensor,
     HEADS: tl.constexpr, GROUPS: tl.constexpr, D: tl.constexpr, BLOCK_D: tl.constexpr, OWN: tl.constexpr,
-    OTHER: tl.constexpr,
+    OTHER: tl.constexpr, MASKED: tl.constexpr,
 ) -> None:  # fmt: skip
     """`readers` are each tile's first query and the one after its last, (batch, tiles) each."""
     batch, group, tile, j = _tile(size, GROUPS, OWN)
-    present = _kept(keep, batch, j, size, size)
+    present = _kept(ranks, batch, j, size, size, MASKED)
     keys = vectors(at(k, (batch, j, group)), present, D, BLOCK_D)
     values = vectors(at(v, (batch, j, group)), present, D, BLOCK_D)
     dkeys, dvalues = tl.zeros((OWN, BLOCK_D), tl.float32), tl.zeros((OWN, BLOCK_D), tl.float32)
@@ -235,7 +240,7 @@ def _backward_keys(
         for base in range(start, end, OTHER):
             i = base + tl.arange(0, OTHER)
             low, high = _spans(first, stop, batch, i, length)
-            rows, live = (batch * length + i) * HEADS + head, _kept(keep, batch, i, length, size)
+            rows, live = (batch * length + i) * HEADS + head, _kept(ranks, batch, i, length, size, MASKED)
             queries = vectors(at(q, (batch, i, head)), live, D, BLOCK_D)
             upstream = vectors(at(dout, (batch, i, head)), live, D, BLOCK_D)
             scores = _scores(

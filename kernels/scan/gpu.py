@@ -23,6 +23,7 @@ from ..runtime.gpu import (
 )
 from ..runtime.tuning import tuned
 from . import gpu_kernels as kernels
+from .op import is_one_step
 
 STEPS: int = kernels.STEPS.value
 LANES: int = kernels.LANES.value
@@ -44,7 +45,7 @@ def forward(
     (batch, length, channels), (groups, n) = u.shape, B.shape[2:]
     y = u.new_empty(u.shape)
     checkpoints = u.new_empty(checkpoint_shape(batch, length, channels, n) if save else 0, dtype=torch.float32)
-    if length == 1 and n <= 1024 and not save:
+    if is_one_step(length, n, save):
         state, states = checkpoints.new_empty(batch, channels, n), block_for(n, 16)
         launch(
             kernels.one_step, batch * groups * cdiv(channels // groups, 1024 // states), u.device,

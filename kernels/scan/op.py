@@ -24,6 +24,7 @@ from ..runtime import Kernel, bounded_rates, check_flags, check_floats, check_ra
 from ..runtime.backend import implementation
 from ..runtime.checks import check_groups
 from ..runtime.isolation import Packed
+from ..runtime.registration import needs_grad
 from . import reference
 
 
@@ -88,11 +89,16 @@ def selective_scan(
     if backend == "reference" or u.numel() == 0 or n == 0:
         return reference.selective_scan(*inputs, reset, mask, delta_softplus, delta_ratio)
     rest = (reset, mask, bool(delta_softplus), float(delta_ratio))
-    if backend == "triton" and reset is not None:
+    if backend == "triton" and reset is not None and not is_one_step(length, n, needs_grad(*inputs)):
         y, state = PACKED(backend, *inputs, reset, mask, *rest, True)
     else:
         y, state = KERNEL(backend, *inputs, *rest)
     return y, state
+
+
+def is_one_step(length: int, n: int, save: bool) -> bool:
+    """Whether a GPU takes its kernel for decoding, which drops a state by selecting."""
+    return length == 1 and n <= 1024 and not save
 
 
 @torch.no_grad()

@@ -40,6 +40,11 @@ CONFIGS = {
     (4, True): Config(32, sweep=Tiles(64, 32, 4, stages=1), within=Tiles(16, 16, 4), across=Tiles(16, 32, 4)),
     (4, False): Config(32, sweep=Tiles(64, 16, 8), within=Tiles(16, 16, 4), across=Tiles(16, 32, 4)),
 }
+# Where the flags of `keep` would not fit in the registers beside those tiles.
+SMALLER: dict[tuple[int, bool], dict[str, Any]] = {
+    (2, False): {"across": Tiles(64, 32, 8)},
+    (4, True): {"sweep": Tiles(64, 16, 4, stages=1)},
+}
 
 
 def checkpoint_shape(batch: int, length: int, heads: int, p: int, n: int) -> tuple[int, ...]:
@@ -115,7 +120,8 @@ class _Plan:
         self, x: Tensor, step: Tensor, A: Tensor | None, log_decay: Tensor | None, B: Tensor, reset: Tensor | None,
         keep: Tensor | None,
     ) -> None:  # fmt: skip
-        usual = CONFIGS[x.element_size(), capability(x.device) == 90]
+        kind = x.element_size(), capability(x.device) == 90
+        usual = CONFIGS[kind] if keep is None else CONFIGS[kind]._replace(**SMALLER.get(kind, {}))
         tiles = (tuned(f"ssd {name}", x, getattr(usual, name)) for name in ("sweep", "within", "across"))
         self.config = Config(usual.chunk, *tiles)
         self.x, self.wanted = x, tuned("ssd programs wanted", x, PROGRAMS_WANTED) * multiprocessors(x.device)

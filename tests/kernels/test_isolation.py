@@ -163,6 +163,14 @@ def test_nothing_crosses_a_reset(op, backend):
             assert_later_document_is_alone(op, backend, {name}, poison)
 
 
+@pytest.mark.parametrize(("op", "backend"), [pair for pair in EVERYWHERE if pair[0] != "attention"])
+def test_a_reset_drops_the_state_when_decoding(op, backend):
+    function, tokens, weights, state = case(op, 1)
+    reset = torch.ones(2, 1, dtype=torch.bool)
+    found = function(**tokens, **weights, initial_state=state * torch.nan, reset=reset, backend=backend)
+    torch.testing.assert_close(found, function(**tokens, **weights, initial_state=0 * state, backend="reference"))
+
+
 @pytest.mark.parametrize("packed", [False, True])
 @pytest.mark.parametrize(("op", "backend"), EVERYWHERE)
 def test_a_real_nan_stays_in_its_document_and_its_row(op, backend, packed):
