@@ -55,9 +55,9 @@ def cut(graph: Graph, most: int) -> Blocks:
     short: dict[Node, Node] = {}
     for node in _everything(graph):
         shape = tuple(width if axis == free.get(node) else length for axis, length in enumerate(node.shape))
-        inputs = tuple(Use(short[use.node], use.axes) for use in node.inputs)
+        uses = tuple(Use(short[use.node], use.axes) for use in node.inputs)
         detail = _shortened_table(node, free, width) if node.op == "gather" else node.detail
-        short[node] = Node(node.op, shape, inputs, detail)
+        short[node] = Node(node.op, shape, uses, detail)
     inputs, results = (
         {name: [short[x] for x in side[name]] for name in side} for side in (graph.inputs, graph.results)
     )

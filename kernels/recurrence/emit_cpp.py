@@ -93,7 +93,8 @@ def _gather(gather: Gather) -> Iterator[str]:
         starts = np.flatnonzero((np.diff(to, prepend=-2) != 1) | (np.diff(elements[to], prepend=-2) != 1))
         runs = [f"{{{to[a]}, {elements[to[a]]}, {b - a}}}" for a, b in itertools.pairwise([*starts, len(to)])]
         if runs:
-            yield f"{{ static constexpr int RUNS[][3] = {{{', '.join(runs)}}}; copy_runs({target}, {_address(place)}, RUNS); }}"
+            table = f"static constexpr int RUNS[][3] = {{{', '.join(runs)}}};"
+            yield from ("{", table, f"copy_runs({target}, {_address(place)}, RUNS);", "}")
 
 
 class _Loop:

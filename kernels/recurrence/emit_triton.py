@@ -64,6 +64,7 @@ class _Writer:
         self._store("output", self.results["output"], outputs, "(row, t, head)")
         self._update(states, [self.names[node] for node in self.results["next"]])
         self.depth -= 2
+        self._line("tl.debug_barrier()  # decoding writes the final state over the first")
         self._store("final", self.inputs["state"], states, "(row, head)")
         return "\n".join(self.lines) + "\n"
 

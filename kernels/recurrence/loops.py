@@ -75,21 +75,9 @@ def plan(given: Mapping[Node, Place], results: Sequence[tuple[Node, Place]]) -> 
             work.append(_statement(node, places[node], places, define=True))
     work += [_statement(node, place, places, define=False) for node, place in results]
     passes = _schedule(work, ready=set(given.values()))
-
-    # A result must not overwrite an input that is still to be read, except at the very element that it writes.
-    for index, loop in enumerate(passes[:]):
-        for at, statement in enumerate(loop if isinstance(loop, list) else ()):
-            target = statement.target
-            here = {access for access in _reads(loop) if access.place == target.place}
-            if here - {target} or any(
-                access.place == target.place for later in passes[index + 1 :] for access in _reads(later)
-            ):
-                if target.place in given.values():
-                    aside = Access(Place(f"t{len(temporaries)}"), target.strides)
-                    temporaries[aside.place.buffer] = math.prod(statement.sizes)
-                    loop[at] = replace(statement, target=aside)  # type: ignore[index]
-                    passes.append([Statement(statement.sizes, target, aside)])
-    return Plan(_without_needless_stores(passes, temporaries), temporaries)
+    _protect_inputs(passes, set(given.values()), temporaries)
+    _drop_needless_stores(passes, temporaries)
+    return Plan(passes, temporaries)
 
 
 def _worth_storing(nodes: Sequence[Node], results: Sequence[Node]) -> list[Node]:
@@ -187,15 +175,36 @@ def _schedule(work: list[Statement | Gather], ready: set[Place]) -> list[list[St
     return passes
 
 
-def _without_needless_stores(passes: list[Any], temporaries: dict[str, int]) -> list[Any]:
-    """Also drops the buffers that this leaves unused from `temporaries`."""
-    for index, loop in enumerate(passes):
-        read_later = {access.place for later in passes[index + 1 :] for access in _reads(later)}
-        for at, statement in enumerate(loop if isinstance(loop, list) else ()):
-            if (place := statement.target.place).buffer in temporaries and place not in read_later:
-                loop[at] = replace(statement, kept=False)
-                del temporaries[place.buffer]
-    return passes
+def _protect_inputs(passes: list[Any], inputs: set[Place], temporaries: dict[str, int]) -> None:
+    """A result may overwrite an input only in the last loop that reads it, and only element by element.
+
+    Any other one is written aside, and copied to its place at the end.
+    """
+    for loop, at, statement, read_later in _each_statement(passes):
+        target = statement.target
+        read_here = {access for access in _reads(loop) if access.place == target.place}
+        if target.place in inputs and (target.place in read_later or read_here - {target}):
+            aside = Access(Place(f"t{len(temporaries)}"), target.strides)
+            temporaries[aside.place.buffer] = math.prod(statement.sizes)
+            loop[at] = replace(statement, target=aside)
+            passes.append([Statement(statement.sizes, target, aside)])
+
+
+def _drop_needless_stores(passes: list[Any], temporaries: dict[str, int]) -> None:
+    for loop, at, statement, read_later in _each_statement(passes):
+        if (place := statement.target.place).buffer in temporaries and place not in read_later:
+            loop[at] = replace(statement, kept=False)
+            del temporaries[place.buffer]
+
+
+def _each_statement(passes: list[Any]) -> list[tuple[list[Statement], int, Statement, set[Place]]]:
+    """Each one's loop, its index there, itself, and the places that later passes read."""
+    found, read_later = [], set[Place]()
+    for item in reversed(passes):
+        if not isinstance(item, Gather):
+            found += [(item, at, statement, read_later) for at, statement in enumerate(item)]
+        read_later = read_later | {access.place for access in _reads(item)}
+    return found
 
 
 def _reads(item: Sequence[Statement] | Gather) -> Iterator[Access]:

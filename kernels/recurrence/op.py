@@ -24,7 +24,7 @@ class Recurrence:
     """Runs `step(state, *tokens, **weights) -> (output, next state)`, which sees one token of one head, over rows."""
 
     def __init__(self, step: Callable[..., Any]) -> None:
-        functools.update_wrapper(self, step, updated=())
+        self.__doc__ = step.__doc__
         self.step, self.name = step, getattr(step, "__name__", type(step).__name__)
         # For each kind of call: what the step closed over, and its trace or the reason that it has none.
         self._traces: dict[Any, tuple[list[Any] | None, TracedStep | str]] = {}
@@ -89,7 +89,7 @@ def _prepare(
     recurrence: Recurrence, form: tuple[Any, ...], shapes: Sequence[Any], heads: int, backend: str, named: str | None,
     compiling: bool,
 ) -> tuple[str | None, bool, int]:  # fmt: skip
-    """The op's handle, whether the step has a lone output, and how many it has. The handle is None for the reference."""
+    """The op's handle, or None for the reference; whether the step has a lone output; and how many it has."""
     look_up = functools.partial(recurrence.traced, Form(*form), shapes, heads)
     try:
         step = look_up()

@@ -1,5 +1,6 @@
 """A step that has been traced for one head size, and the tensors that its kernels read and write."""
 
+import functools
 import hashlib
 import math
 from collections.abc import Callable, Sequence
@@ -78,7 +79,7 @@ class TracedStep:
     def forward(
         self, backend: str, inputs: Sequence[Tensor], reset: Tensor | None, mask: Tensor | None, save: bool
     ) -> list[Tensor]:
-        outputs, finals, checkpoints = self.allocate(inputs, save, lambda *like: empty(*like, inputs[0].device))
+        outputs, finals, checkpoints = self.allocate(inputs, save, functools.partial(empty, device=inputs[0].device))
         groups, kernel = self.groups(inputs, outputs, finals, checkpoints), self.kernel(backend)
         kernel.launch("forward", *kernel.divide(math.prod(groups["state"][0].shape[:2])), groups, reset, mask)
         return [*outputs, *finals, *checkpoints]

@@ -119,8 +119,8 @@ def _conv(
 
 @form("longzoo.scan")
 def _scan(
-    r: Recorder, _: str, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Any, z: Any, bias: Any, start: Any,
-    reset: Any, mask: Any, softplus: bool, ratio: float, *__: Any,
+    r: Recorder, _: str, u: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Any, z: Any, bias: Any,
+    start: Any, reset: Any, mask: Any, softplus: bool, ratio: float, *__: Any,
 ) -> Any:  # fmt: skip
     p, (x, step, B, C, z) = r.program, _token(r, u, delta, B, C, z, flags=(reset, mask))
     step = step if bias is None else p.apply("add", step, r.read(bias))
@@ -164,8 +164,8 @@ def _delta(
 
 @form("longzoo.rotary")
 def _rotary(
-    r: Recorder, _: str, B: Tensor, C: Tensor, B_bias: Tensor, C_bias: Tensor, rate: Tensor, step: Tensor, start: Tensor,
-    reset: Any, *__: Any,
+    r: Recorder, _: str, B: Tensor, C: Tensor, B_bias: Tensor, C_bias: Tensor, rate: Tensor, step: Tensor,
+    start: Tensor, reset: Any, *__: Any,
 ) -> Any:  # fmt: skip
     p, (B, C, rate, step) = r.program, _token(r, B, C, rate, step, flags=(reset,))
     phase = p.apply("within_half_turn", p.apply("addcmul", r.read(start), rate[:, None], step[..., None]))

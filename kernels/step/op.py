@@ -137,7 +137,7 @@ class Program:
         return out
 
     def norm(self, x: Tensor, eps: float, centred: bool = False, weight: Tensor | None = None) -> Tensor:
-        """Each run of (any, groups, n) to a mean square of 1 and, if `centred`, a mean of 0. `weight` is (groups, n)."""
+        """Gives (any, groups, n) a mean square of 1 along n, and a mean of 0 if `centred`. `weight` is (groups, n)."""
         out, weight = self.buffer(*x.shape), None if weight is None else weight.view(x.shape[1:])
         self._record("norm", x.shape[0] * x.shape[1], x.numel(), out, x, weight, float(eps), centred)
         return out

@@ -66,10 +66,11 @@ class Recorder(Tracer):
         self, function: Callable[..., Sequence[Tensor]], buffers: Sequence[Tensor], weights: Sequence[Tensor],
         trusted: bool,
     ) -> Recording:  # fmt: skip
+        buffers = [torch.empty_like(x) for x in buffers]
         self._arguments = {x.untyped_storage() for x in buffers}
         arguments, exports = self.wrap([self.variable(x) for x in buffers]), _Exports()
         # Below autograd, an op such as `linear` arrives whole. The assumed backend sends our kernels' ops here too.
-        below_autograd = torch._C._AutoDispatchBelowADInplaceOrView()  # type: ignore[attr-defined]
+        below_autograd = torch._C._AutoDispatchBelowADInplaceOrView()
         with torch.no_grad(), below_autograd, assuming("step"), contextlib.nullcontext() if trusted else exports, self:
             returned = function(self, *arguments)
         results = [self.read(x) for x in returned]
@@ -105,6 +106,7 @@ class Recorder(Tracer):
         if dtype is not None:
             stand_in = torch.empty(buffer.shape, dtype=dtype, device=buffer.device)
             self._behind[stand_in.untyped_storage()], buffer = buffer, stand_in
+        torch._C._set_throw_on_mutable_data_ptr(buffer)  # or a C++ extension could compute with it, unseen
         self.variables[buffer.untyped_storage()] = buffer
         return buffer
 
@@ -138,10 +140,10 @@ class Recorder(Tracer):
         readable = self.read(x)
         sizes, strides = readable.shape[readable.dim() - axes :], readable.stride()[readable.dim() - axes :]
         packed = all(size == 1 or strides[i] == math.prod(sizes[i + 1 :]) for i, size in enumerate(sizes))
-        return readable if packed and readable.dtype == torch.float32 else self.program.apply("copy", readable)  # type: ignore[no-any-return]
+        return readable if packed and readable.dtype == torch.float32 else self.program.apply("copy", readable)
 
     def state(self, x: Tensor | None, *shape: int) -> tuple[Tensor, Tensor]:
-        """A buffer with the values of `x`, or of zeros, for an op to change in place; and the variable of its result."""
+        """A buffer that holds `x`, or zeros, for an op to change in place; and the variable of the op's result."""
         if x is None:
             buffer = self.program.apply("copy", 0.0, out=self.program.buffer(*shape))
         elif self._can_overwrite(x):

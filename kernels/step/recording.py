@@ -64,7 +64,7 @@ class Recording:
     def replay(
         self, program: Program, arguments: Sequence[Tensor], weights: Sequence[Tensor], extras: Any = None
     ) -> Sequence[Tensor]:
-        """Adds the ops to `program`, and gives the results' buffers. `extras` goes to any op that is written by hand."""
+        """Adds the ops to `program`, and gives the results' buffers. `extras` goes to the ops written by hand."""
         sources = dict(enumerate((*arguments, *weights, *(program.buffer(*shape) for shape in self.buffer_shapes))))
         sources |= self._fixed
 

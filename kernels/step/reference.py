@@ -11,7 +11,7 @@ from torch import Tensor
 from ..runtime import functions
 
 # Beside the general functions are some that save a pass, or keep more digits.
-FUNCTIONS = functions.FUNCTIONS | {
+FUNCTIONS: dict[str, Callable[..., Tensor]] = functions.FUNCTIONS | {
     "gate": lambda a, b: a * F.silu(b),
     "exp_of_product": lambda a, b: (a * b).exp(),
     "within_half_turn": lambda a: a - math.tau * (a / math.tau).round(),

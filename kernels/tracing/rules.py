@@ -1,7 +1,7 @@
 """Reduces torch's ops to three primitives: an elementwise function, a reduction and a rearrangement.
 
-An op that has no rule here is broken down by torch's own decompositions, which cover the activations, softmax, the
-norms and their gradients.
+An op that has no rule here is broken down into others, by `formulas.py` or else by torch's own decompositions, which
+cover the activations, softmax, the norms and their gradients.
 """
 
 import functools
@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 
 from ..runtime.functions import FUNCTIONS
+from .formulas import FORMULAS
 from .watch import Operand, Untraceable, Watcher
 
 Rule = Callable[..., Any]
@@ -59,6 +60,8 @@ class Tracer(Watcher):
         if name in MOVES:
             return self.move(op, args, kwargs)
         with self:
+            if name in FORMULAS:
+                return FORMULAS[name](*args, **kwargs)
             if (result := op.decompose(*args, **kwargs)) is NotImplemented and op in decomposition_table:
                 result = decomposition_table[op](*args, **kwargs)
         if result is NotImplemented:
@@ -88,7 +91,7 @@ def _evaluate(function: str, operands: Sequence[Operand], dtype: torch.dtype, de
 
 def broadcast(shapes: Sequence[Sequence[int]]) -> Sequence[int]:
     """`torch.broadcast_shapes`, which would import a symbolic algebra package."""
-    result = list(max(shapes, key=len))
+    result = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, size in enumerate(shape, len(result) - len(shape)):
             if result[axis] == 1:
@@ -120,14 +123,6 @@ RULES |= {
     "neg": lambda t, x: t.map("mul", x, -1),
     "reciprocal": lambda t, x: t.map("div", 1, x),
     "rsub": lambda t, a, b, alpha=1: _sub(t, b, a, alpha),
-    "exp2": lambda t, x: t.map("exp", t.map("mul", x, math.log(2))),
-    "log2": lambda t, x: t.map("div", t.map("log", x), math.log(2)),
-    "log10": lambda t, x: t.map("div", t.map("log", x), math.log(10)),
-    "erfc": lambda t, x: t.map("sub", 1, t.map("erf", x)),
-    "tan": lambda t, x: t.map("div", t.map("sin", x), t.map("cos", x)),
-    "sinh": lambda t, x: t.map("mul", t.map("sub", t.map("expm1", x), t.map("expm1", t.map("mul", x, -1))), 0.5),
-    "cosh": lambda t, x: t.map("mul", t.map("add", t.map("exp", x), t.map("exp", t.map("mul", x, -1))), 0.5),
-    "atanh": lambda t, x: t.map("mul", t.map("sub", t.map("log1p", x), t.map("log1p", t.map("mul", x, -1))), 0.5),
     "ceil": lambda t, x: t.map("mul", t.map("floor", t.map("mul", x, -1)), -1),
     "trunc": lambda t, x: t.map("mul", t.map("floor", t.map("abs", x)), _sign(t, x)),
     "remainder": lambda t, a, b: t.map("sub", a, t.map("mul", b, _div(t, a, b, rounding_mode="floor"))),
@@ -205,8 +200,10 @@ def _pow(t: Tracer, base: Operand, exponent: Operand) -> Tensor:
 
 @rule("_to_copy", "clone", "convert_element_type")
 def _convert(t: Tracer, x: Tensor, dtype: torch.dtype | None = None, device: Any = None, **layout: Any) -> Tensor:
-    if dtype == torch.float64 or (device is not None and torch.device(device) != x.device):
-        raise Untraceable(f"it moves a tensor to {dtype if dtype == torch.float64 else device}")
+    if dtype is not None and (dtype == torch.float64 or dtype.is_complex):
+        raise Untraceable(f"it converts a tensor to {dtype}")
+    if device is not None and torch.device(device) != x.device:
+        raise Untraceable(f"it moves a tensor to {device}")
     if dtype == torch.bool:
         return RULES["ne"](t, x, 0)  # type: ignore[no-any-return]
     if dtype is None or dtype.is_floating_point:
@@ -330,13 +327,15 @@ def _pad(t: Tracer, x: Tensor, sizes: Sequence[int], value: float = 0) -> Tensor
 
 @rule("index_put")
 def _index_put(t: Tracer, x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Any:
-    """With `accumulate` it is the gradient of indexing, which is a move if no index repeats."""
+    """With `accumulate` it is the gradient of indexing. That is a move, unless an index repeats."""
     if not accumulate:
         return NotImplemented
-    put, zeros = torch.ops.aten.index_put.default, torch.zeros_like(x)
-    moved = t.move(put, (zeros, indices, values), {})
-    if put(zeros, indices, torch.ones_like(values), True).max() > 1:
-        raise Untraceable("it reads one element twice through an index; use expand or repeat_interleave")
+    moved = t.move(torch.ops.aten.index_put.default, (torch.zeros_like(x), indices, values), {})
+    numbers = torch.arange(x.numel(), device=x.device)
+    targets = torch.ops.aten.index(numbers.view(x.shape), indices)
+    if len(targets.unique()) < targets.numel():
+        hits = numbers.view(-1, *[1] * targets.dim()) == targets
+        moved = _sum(t, t.map("where", hits, values, 0), range(1, hits.dim())).view(x.shape)
     return t.map("add", x, moved)
 
 

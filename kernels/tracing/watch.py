@@ -50,9 +50,9 @@ class Variable(Tensor):
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise Untraceable(_READS_VALUES)
 
-    item = tolist = numpy = __bool__ = __float__ = __int__ = __index__ = __dlpack__ = _refuse
+    item = tolist = numpy = data_ptr = __bool__ = __float__ = __int__ = __index__ = __dlpack__ = _refuse
 
-    def __repr__(self, **kwargs: Any) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         raise Untraceable("it prints a tensor")
 
 
@@ -127,6 +127,8 @@ class Watcher(TorchDispatchMode):
         varies = op.namespace == "longzoo"  # our kernels can't run in the middle of a trace
         for argument in (*args, *kwargs.values()):
             for x in argument if isinstance(argument, tuple | list) else (argument,):
+                if isinstance(x, complex) or (isinstance(x, Tensor) and x.is_complex()):
+                    raise Untraceable("it uses complex numbers; keep the real and imaginary parts apart")
                 if isinstance(x, Tensor):
                     if (memory := x.untyped_storage()) in self.variables:
                         varies = varies or x.numel() > 0
@@ -135,6 +137,8 @@ class Watcher(TorchDispatchMode):
         if writes:
             return self._write(op, name, args, kwargs)
         if is_view and _shares_memory(result := op(*args, **kwargs), args[0]):  # reshape and `to` may have copied
+            if varies and isinstance(result, Tensor) and result.dtype != args[0].dtype:
+                raise Untraceable(f"{name} reads a tensor's memory as {result.dtype}")
             return self.wrap(result) if varies else result
         if not varies and name != "dropout":
             return self.wrap(self.compute(op, *args, **kwargs))

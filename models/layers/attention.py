@@ -126,7 +126,7 @@ class Attention(Mixer):
             return recorder.wrap(recorder.variable(y.view(len(q), 1, -1)))  # type: ignore[no-any-return]
 
     def _decode(self, p: Program, extras: Any, index: int, y: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
-        """`_attend` as ops of a program, on (batch, heads, head_dim). The cache gets room for all its tokens at once."""
+        """`_attend` as ops of a program, on (batch, heads, head_dim). The cache gets room for all its tokens."""
         caches, context = extras
         c, state = self.config, caches[index]
         room = state.keys.new_zeros(()).expand(p.rows, c.kv_heads, p.length, c.head_dim)

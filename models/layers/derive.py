@@ -1,4 +1,4 @@
-"""Derives a layer's part of a decoding program from its `forward`, where one recorded call can stand for all of them."""
+"""Derives a layer's part of a decoding program from its `forward`, where one recorded call can stand for all."""
 
 import contextlib
 import weakref
@@ -66,7 +66,7 @@ def _is_ours(module: nn.Module) -> bool:
     return type(module).__module__.startswith("longzoo.")
 
 
-def _describe(module: nn.Module) -> Hashable:
+def _describe(module: nn.Module) -> tuple[Any, ...]:
     """All that a module's `forward` can see of it, but for the values of its weights."""
     attributes = [(name, value) for name, value in vars(module).items() if name not in _TORCHS_ATTRIBUTES]
     members = [
@@ -77,15 +77,28 @@ def _describe(module: nn.Module) -> Hashable:
     return type(module), type(module).forward, _hashable(attributes), tuple(members)
 
 
+class _Identical:
+    """Equal to another that holds the very same object."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __eq__(self, other: Any) -> bool:
+        return isinstance(other, _Identical) and other.value is self.value
+
+
 def _hashable(value: Any) -> Hashable:
     if isinstance(value, tuple | list | dict):
         return tuple(map(_hashable, value.items() if isinstance(value, dict) else value))
     if isinstance(value, Tensor):
-        return value.shape if value.is_meta else id(value)
+        return value.shape if value.is_meta else _Identical(value)
     try:
         hash(value)
     except TypeError:
-        return id(value)
+        return _Identical(value)
     return value  # type: ignore[no-any-return]
 
 

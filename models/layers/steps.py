@@ -112,7 +112,7 @@ class Steps:
 
     def _finish(self, hidden: Tensor, residual: Tensor) -> Tensor:
         last = self.stack.finish(hidden, residual)
-        return last if self.head is None else self.head(scaled(last, self.multiplier))  # type: ignore[no-any-return]
+        return last if self.head is None else self.head(scaled(last, self.multiplier))
 
     def _copy_stream(self) -> tuple[Tensor, Tensor]:
         """As the stack would give it to a layer, and in copies, since a hook may keep them."""

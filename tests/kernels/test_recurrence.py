@@ -142,10 +142,28 @@ def test_lstm_and_gru_equal_torchs():
         torch.testing.assert_close((*ours, *gradients[0]), (*expected, *gradients[1]), rtol=1e-4, atol=1e-4)
 
 
+def test_a_step_may_take_a_gradient_of_its_own():
+    def step(state, k, v, *, W):
+        gradient = torch.func.grad(lambda S: ((k @ (W + S)).tanh() - v).square().sum())(state[0])
+        return (k @ state[0],), (state[0] - 0.01 * gradient,)
+
+    assert_equals_loop(recurrence(step), ([(8, 16)], [(8,), (16,)], {"W": (8, 16)}), "cpu", length=5)
+
+
 def test_ties_and_kinks_have_torchs_gradients():
     def step(h, x, y):
         kinks = torch.maximum(x, y), torch.minimum(x, y), x.clamp(0, 1), x.relu(), x.abs(), torch.where(x >= y, x, y)
-        steps = x.floor(), x.ceil(), (x / 2).round(), x.sign(), x % 2, (x / 2).trunc()
+        steps = (
+            x.floor(),
+            x.ceil(),
+            (x / 2).round(),
+            x.sign(),
+            x % 2,
+            (x / 2).trunc(),
+            x.fmod(2),
+            x.argmax(),
+            x.signbit(),
+        )
         return (*kinks, x.amax(), x.max(0).values, x.min(), x.norm(), x * sum(steps)), h
 
     x, y = (torch.randint(-3, 4, (2, 6, 2, 19)).float().requires_grad_() for _ in "xy")
@@ -335,6 +353,10 @@ def sorts(h, x):
     return h, h + x.sort().values
 
 
+def turns(h, x):
+    return h, h + torch.polar(x.abs(), x).imag
+
+
 def lists(h, x):
     return h, h + x * max(x.tolist())
 
@@ -345,6 +367,7 @@ def lists(h, x):
         (branches, r"reads a tensor's value.*line \d+: if x.sum\(\) > 0:"),
         (reads_outside, r"not an argument.*line \d+: return h, h \+ x \* OUTSIDE"),
         (sorts, r"aten.sort is not supported.*test_recurrence.py, line \d+"),
+        (turns, r"complex"),
         (lists, r"reads a tensor's value.*x.tolist"),
     ],
 )

@@ -1,5 +1,8 @@
 """A user's layer decodes natively from its `forward` alone, or else runs in Python. Either way it equals one pass."""
 
+import ctypes
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -182,9 +185,18 @@ def shares(self, state, x, context):
     return x * context.once("gain", lambda: self.gain), state
 
 
+def calls_native_code(self, state, x, _):
+    x, y = x.contiguous(), torch.empty(x.shape)
+    ctypes.memmove(y.data_ptr(), x.data_ptr(), x.nbytes)
+    return y, state
+
+
 @pytest.mark.parametrize(
     ("update", "reason"),
     [
+        (calls_native_code, "reads a tensor's value"),
+        (lambda _, state, x, __: ((x.view(torch.int32) >> 1 << 1).view(torch.float32), state), "memory as torch.int32"),
+        (lambda _, state, x, __: (torch.fft.fft(x).real / 6, state), "not supported|complex"),
         (lambda _, state, x, __: (x if x[0, 0] > 0 else -x, state), "reads a tensor's value"),
         (lambda _, state, x, __: (x.sort().values, state), "aten.sort is not supported"),
         (lambda _, state, x, __: ((x.double() + 1e9 - 1e9).float(), state), "float64"),
@@ -195,7 +207,7 @@ def shares(self, state, x, context):
 )
 def test_what_cannot_be_derived_runs_in_python(update, reason):
     reasons = decoded(hybrid_of(lambda: Loop(update)))
-    assert len(reasons) == 3 and all(reason in text for text in reasons)
+    assert len(reasons) == 3 and all(re.search(reason, text) for text in reasons)
 
 
 def test_a_mixer_that_reads_the_ids_runs_in_python():

@@ -86,7 +86,10 @@ ELEMENTWISE = {
     "exp": lambda x: (-x * x).exp(), "exp2": lambda x: x.tanh().exp2(), "expm1": lambda x: x.tanh().expm1(),
     "log": lambda x: (x * x + 0.1).log(), "log1p": lambda x: x.square().log1p(), "log2": lambda x: (x * x + 1).log2(),
     "sqrt": lambda x: (x * x + 0.5).sqrt(), "rsqrt": lambda x: (x * x + 1).rsqrt(), "cube": lambda x: x.tanh() ** 3,
-    "reciprocal": lambda x: 1 / (2 + x * x), "power": lambda x: (1 + x.abs()) ** -0.7, "of_two": lambda x: 2 ** x.tanh(),
+    "reciprocal": lambda x: 1 / (2 + x * x), "power": lambda x: (1 + x.abs()) ** -0.7,
+    "of_two": lambda x: 2 ** x.tanh(), "asin": lambda x: (x.tanh() / 2).asin(), "acos": lambda x: (x.tanh() / 2).acos(),
+    "asinh": torch.asinh, "acosh": lambda x: (2 + x * x).acosh(), "softshrink": F.softshrink,
+    "log10": lambda x: (x * x + 1).log10(),
     "sinh": lambda x: x.tanh().sinh(), "cosh": lambda x: x.tanh().cosh(), "atanh": lambda x: (x.tanh() / 2).atanh(),
     "clamp": lambda x: x.clamp(-0.5, 0.7), "clamp_min": lambda x: x.clamp(min=0), "rsub": lambda x: 1 - x,
     "detach": lambda x: x * x.detach().sigmoid(), "custom": lambda x: x * StraightThrough.apply(x),
@@ -109,6 +112,7 @@ MIXING = {
     "stride": lambda x: torch.cat((x[..., ::2], x[..., 1::2]), -1), "flatten": lambda x: x.flatten().flip(0).view_as(x),
     "arange": lambda x: x * torch.arange(x.shape[-1]).cos(), "in_place_view": written_in_place,
     "index": lambda x: x[torch.arange(len(x)).roll(2)], "glu": lambda x: F.glu(torch.cat((x, x + 1), -1)),
+    "repeated_index": lambda x: x[torch.arange(len(x)) // 2],
     "constant": lambda x: x * torch.tensor(0.3) + x.new_ones(x.shape[-1]),
 }  # fmt: skip
 BINARY = {
@@ -116,7 +120,8 @@ BINARY = {
     "div": lambda a, b: a / (1 + b * b), "maximum": torch.maximum, "minimum": torch.minimum,
     "where": lambda a, b: torch.where(a > b, a, 0.5 * (a + b)), "lerp": lambda a, b: torch.lerp(a, b, b.sigmoid()),
     "logaddexp": torch.logaddexp, "addcmul": lambda a, b: torch.addcmul(a, a.tanh(), b, value=0.5),
-    "pow": lambda a, b: (0.5 + a.sigmoid()) ** b.tanh(),
+    "hypot": lambda a, b: torch.hypot(a, 1 + b.abs()), "atan2": lambda a, b: torch.atan2(1 + a.abs(), b),
+    "fmax": torch.fmax, "fmin": torch.fmin, "pow": lambda a, b: (0.5 + a.sigmoid()) ** b.tanh(),
 }  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """Generated recurrences beside the hand-written kernels and the general engines, and the example layers in a model."""
 
 import dataclasses
+import functools
 import os
 import runpy
 import tempfile
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
+from torch.utils.dlpack import from_dlpack
 
 from ....kernels.delta import gated_delta_rule
 from ....kernels.recurrence.cases import delta_step
@@ -117,11 +119,10 @@ def _kda(setup: Setup, heads: int, size: int) -> Case:
 
     def engines(form: str) -> list[Entrant]:
         step, limits = _BATCHED_STEPS[form], dict[str, Any](slow=True, max_length=4096)  # they keep every state
+        jax_work = functools.partial(_jax_scan, step, start, inputs, upstream)
         return [
             Entrant(f"torch's scan, compiled, by {form}", lambda: timed(_torch_scan(step, start)), **limits),
-            Entrant(
-                f"JAX's scan, by {form}", lambda: _jax_scan(step, start, inputs, upstream), ("jax",), "cpu", **limits
-            ),
+            Entrant(f"JAX's scan, by {form}", jax_work, needs=("jax",), device="cpu", **limits),
         ]
 
     return Case(
@@ -157,7 +158,7 @@ _BATCHED_STEPS = {"sums": _step_by_sums, "products": _step_by_products}  # which
 def _torch_scan(step: Callable[..., Any], start: Tensor) -> Callable[..., Tensor]:
     from torch._higher_order_ops.scan import scan
 
-    def unaliased(S: Tensor, token: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    def unaliased(S: Tensor, token: Sequence[Tensor]) -> Any:
         return tuple(x.clone() for x in step(S, token))
 
     def run(*inputs: Tensor) -> Any:
@@ -178,7 +179,7 @@ def _jax_scan(step: Callable[..., Any], start: Tensor, inputs: Sequence[Tensor],
 
     run, S = jax.jit(both_ways), jax.numpy.asarray(start.numpy())
     return Work(
-        lambda: [torch.from_dlpack(x) for x in jax.block_until_ready(run(S, tokens, dy))],
+        lambda: [from_dlpack(x) for x in jax.block_until_ready(run(S, tokens, dy))],
         arrange=lambda results: [x.transpose(0, 1) for x in results],
     )
 

@@ -1,0 +1,51 @@
+"""Ops that torch treats as primitive, written with ops that `rules.py` has. Each is traced in its op's place."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+def _asinh(x: Tensor) -> Tensor:
+    """log(x + √(x² + 1)), in a form that keeps its digits near zero."""
+    return x.sign() * (x.abs() + x * x / (1 + (x * x + 1).sqrt())).log1p()
+
+
+def _atan2(y: Tensor, x: Tensor) -> Tensor:
+    half_turn = torch.where(x < 0, torch.where(y < 0, -math.pi, math.pi), 0.0)
+    return torch.where(x == 0, y.sign() * (math.pi / 2), (y / x).atan() + half_turn)
+
+
+def _first_extreme(extreme: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..., Tensor]:
+    return lambda x, dim=None, keepdim=False: extreme(x.flatten() if dim is None else x, dim or 0, keepdim)[1]
+
+
+def _shrink_backward(gradient: Tensor, x: Tensor, threshold: float) -> Tensor:
+    return torch.where(x.abs() > threshold, gradient, 0.0)
+
+
+FORMULAS: dict[str, Callable[..., Tensor]] = {
+    "exp2": lambda x: (x * math.log(2)).exp(),
+    "log2": lambda x: x.log() / math.log(2),
+    "log10": lambda x: x.log() / math.log(10),
+    "erfc": lambda x: 1 - x.erf(),
+    "tan": lambda x: x.sin() / x.cos(),
+    "sinh": lambda x: (x.expm1() - (-x).expm1()) / 2,
+    "cosh": lambda x: (x.exp() + (-x).exp()) / 2,
+    "asin": lambda x: (x * ((1 - x) * (1 + x)).rsqrt()).atan(),
+    "acos": lambda x: 2 * ((1 - x) / (1 + x)).sqrt().atan(),
+    "asinh": _asinh,
+    "acosh": lambda x: (x + ((x - 1) * (x + 1)).sqrt()).log(),
+    "atanh": lambda x: (x.log1p() - (-x).log1p()) / 2,
+    "atan2": _atan2,
+    "hypot": lambda a, b: (a * a + b * b).sqrt(),
+    "fmod": lambda a, b: a - b * (a / b).trunc(),
+    "fmax": lambda a, b: torch.where((a >= b) | b.isnan(), a, b),
+    "fmin": lambda a, b: torch.where((a <= b) | b.isnan(), a, b),
+    "signbit": lambda x: (x < 0) | (1 / x < 0),
+    "argmax": _first_extreme(torch.max),
+    "argmin": _first_extreme(torch.min),
+    "hardshrink_backward": _shrink_backward,
+    "softshrink_backward": _shrink_backward,
+}
