@@ -5,6 +5,7 @@ import json
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -33,12 +34,12 @@ def requests(tmp_path, monkeypatch):
         (snapshot := tmp_path / "cache" / "abc123").mkdir(exist_ok=True)
         if not local_files_only:
             time.sleep(0.05)
-            files = [
-                f for f in (tmp_path / "remote").iterdir() if any(fnmatch.fnmatch(f.name, p) for p in allow_patterns)
-            ]
+            names = (str(file.relative_to(tmp_path / "remote")) for file in (tmp_path / "remote").rglob("*.*"))
+            files = [Path(name) for name in names if any(fnmatch.fnmatch(name, p) for p in allow_patterns)]
             made.append((revision, any(file.suffix == ".safetensors" for file in files)))
             for file in files:
-                shutil.copy(file, snapshot)
+                (snapshot / file).parent.mkdir(exist_ok=True)
+                shutil.copy(tmp_path / "remote" / file, snapshot / file)
         return str(snapshot)
 
     saved("llama", tmp_path / "remote")
@@ -97,3 +98,16 @@ def test_state_spaces_models_get_neox_and_token_ids_do_without(requests, tmp_pat
     assert [choose_tokenizer(None, model).encode("pq") for _ in range(2)] == [[10], [10]]
     assert asked == [("EleutherAI/gpt-neox-20b", False), ("EleutherAI/gpt-neox-20b", True)]
     assert not choose_tokenizer(None, plan_model("llama-tiny", vocab_size=50277).model).reads_text
+
+
+def test_an_adapter_and_named_templates_are_fetched(requests, tmp_path):
+    import peft
+
+    remote, ids = tmp_path / "remote", torch.arange(9)[None]
+    wrapped = peft.get_peft_model(tiny("llama"), peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    wrapped.save_pretrained(remote)
+    (remote / "additional_chat_templates").mkdir()
+    (remote / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
+    model = load_model("some/model")
+    torch.testing.assert_close(model(ids).logits, wrapped(ids).logits)
+    assert model.tokenizer_files["additional_chat_templates/tool_use.jinja"] == b"{{ tools }}"

@@ -38,6 +38,9 @@ TEMPLATES = {
         end="{{ '<stop>' if loop.last and m.role == 'assistant' else '<over>' }}",
         after="{{ '<turn>assistant\\n' if add_generation_prompt else '<done>' }}",
     ),
+    "ends turns only between them": turns(
+        end="{{ '<over>' if not loop.last }}", after="{{ '<over><turn>assistant\\n' if add_generation_prompt }}"
+    ),
     "wraps answers and always prompts": turns(
         head="<turn><{{ m.role }}>{{ '<say>' if m.role == 'assistant' }}",
         end="{{ '</say>' if m.role == 'assistant' }}<over>",

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ...models.base import IGNORE
 from ...utils.data import Corpus
+from ...utils.data.cuts import describe_cuts
 from ...utils.data.mixture import Mixture, sources_of
 from ...utils.errors import UserError
 from ...utils.shuffle import shuffled
@@ -43,24 +44,10 @@ class Lanes(Rows[Any]):
         elif data.has_masks and not self._resets:
             self.recipe.say("warning: without --document-resets, each example is read after the ones before it")
         if data.has_masks and not self._carries:
-            self.recipe.say(self._describe_cuts())
+            self.recipe.say(describe_cuts(data, length + 1, None if self._packs else length))
         for name, source in sources_of(data).items():
             if len(source) <= length and not self._packs:
                 raise UserError(f"the source {name} is too short for one row of {length} tokens; lower --seq-length")
-
-    def _describe_cuts(self) -> str:
-        """An example that does not lie within one row is learned, from the next row on, without its beginning."""
-        data, length = self.recipe.train_data, self.recipe.row_length
-        bounds = [own.document_bounds() for own in sources_of(data).values() or [data] if own.has_masks]
-        starts, stops = np.concatenate([own[:-1] for own in bounds]), np.concatenate([own[1:] for own in bounds])
-        too_long = stops - starts > length + 1
-        text = (
-            f"{too_long.sum():,} of {len(starts):,} examples are cut because they are longer than --seq-length allows"
-        )
-        text += f" ({length + 1:,} tokens); the longest has {(stops - starts).max():,}"
-        if not self._packs and (across := ((stops - 2) // length > starts // length)[~too_long].sum()):
-            text += f". Another {across:,} are cut where a row ends, which --document-resets avoids"
-        return f"warning: {text}" if too_long.any() else text
 
     @property
     def updates(self) -> int:

@@ -43,9 +43,10 @@ class Layout:
         preamble, to_answer, to_question, *_ = around(self.question, answer, self.question, answer)
         self._openers = _openers(preamble)
         self._header = self.prompt[_shared(unprompted, self.prompt) : _shared(to_answer, self.prompt)]
-        is_alike = to_question.startswith(self.ending)
+        is_alike = self.ending.strip() and to_question.startswith(self.ending)
         closing = self.ending if is_alike else to_question[: self._find_end_mark(self.ending, to_question, 0)]
         self.has_end_mark = bool(closing.strip())
+        self.leaves_last_open = self.has_end_mark and not self.ending.strip()  # the mark only separates turns
         self._trailer = self._find_trailer(closing, unprompted)
         self._closing = self.ending.removesuffix(self._trailer).strip() or to_question[: self.end_in(to_question, "")]
 
@@ -62,7 +63,8 @@ class Layout:
     def end_in(self, gap: str, ending: str) -> int:
         """Where an answer ends in the text after its words, given how the text would end if it were the last turn."""
         closing = ending.removesuffix(self._trailer)
-        end = len(closing) if gap.startswith(closing) else self._find_end_mark(closing, gap, _shared(closing, gap))
+        is_alike = gap.startswith(closing) and not self.leaves_last_open
+        end = len(closing) if is_alike else self._find_end_mark(closing, gap, _shared(closing, gap))
         if not self.has_end_mark and (mark := MARK.match(gap, end)) and mark[0] in self._special_tokens:
             return mark.end()  # with no end mark, a model stops by writing the token that opens the next turn
         return end
@@ -75,7 +77,8 @@ class Layout:
             _, shown, rest = self.template.render_excerpt(self.template.fit([QUESTION, CALL])).rpartition(ARGUMENT)
         except ValueError:
             return found
-        return [*found, rest.removesuffix(self._trailer)] if shown and self.has_end_mark else found
+        is_closed = shown and self.has_end_mark and not self.leaves_last_open
+        return [*found, rest.removesuffix(self._trailer)] if is_closed else found
 
     def _find_trailer(self, closing: str, unprompted: str) -> str:
         """What the template writes after the whole conversation, such as an end token or the next header.
@@ -112,6 +115,7 @@ class _Rendering:
         self._layout, self._template = layout, layout.template
         self._messages, self._tools = self._template.fit(conversation.messages), conversation.tools
         self.text, self._marked = self._template.render_marked(self._messages, self._tools)
+        # Tags at the edges are the more exact, but some templates react to them.
         for edges, blanks in itertools.product((True, False), repeat=2):
             self._tagged = Tagged(self._messages, self._tools, layout.markers, edges, blanks)
             if (points := self._locate(len(self._messages), self.text)) is not None:
@@ -145,8 +149,9 @@ class _Rendering:
                 start = (done if before and self._is_answer(before.turn) else run[0].position) - low
             gap = self.text[run[-1].position : high]
             end = self._layout.end_in(gap, self._ending_after(run[-1]))
-            is_joined = at + 1 < len(runs) and self._is_answer(runs[at + 1][0].turn)  # some templates make one of two
-            if self._layout.has_end_mark and not gap[:end].strip() and not is_joined:
+            # Two answers in a row may be joined, and a template may leave the last one open.
+            may_be_open = self._is_answer(runs[at + 1][0].turn) if at + 1 < len(runs) else self._layout.leaves_last_open
+            if self._layout.has_end_mark and not gap[:end].strip() and not may_be_open:
                 raise ValueError(f"the chat template gives {self._name(turn)} no end mark, unlike other answers")
             span = max(done, low + start), run[-1].position + end
             span = self._as_marked(span, run[0].position, max(done, low), high)
@@ -160,16 +165,14 @@ class _Rendering:
         if at < 0:
             return span
         start, stop = self._marked[at]
-        return (
-            (start, stop)
-            if low <= start and first_word <= stop <= high and not self.text[stop : span[1]].strip()
-            else span
-        )
+        is_whole = first_word <= stop and not self.text[stop : span[1]].strip()
+        return (start, stop) if is_whole and low <= start and stop <= high else span
 
     def _prompt_after(self, point: Point | None, turn: int) -> str | None:
         """What follows `point` in the prompt for this turn, if the turns just before it make a prompt."""
         if point and turn and self._is_plain(turn - 1, "user") and self._is_from(point, turn - 1):
             return self._layout.prompt
+        # The excerpt reaches back over tools' results and turns without tags, and opens as a conversation must.
         first = max(0, turn - 1)
         while first and (
             self._messages[first]["role"] == "tool" or self._tagged.messages[first] == self._messages[first]

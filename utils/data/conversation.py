@@ -163,7 +163,7 @@ def _read_call(call: dict[str, Any]) -> dict[str, Any]:
     function = parsed(call.get("function") or call, "has a tool call that is")
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str) or not function["name"].strip():
         raise ValueError("has a tool call without a name")
-    given = next((function[key] for key in ("arguments", "parameters", "args") if is_given(function.get(key))), {})
+    given: Any = next((function[key] for key in ("arguments", "parameters", "args") if is_given(function.get(key))), {})
     arguments = parsed(given, "has tool arguments that are")
     if not isinstance(arguments, Mapping):
         arguments = parsed(arguments, "has tool arguments that are")  # some exports encode them twice

@@ -18,9 +18,14 @@ from .store import Store, is_store, open_store
 from .text import looks_like_text, suffix_of
 
 _BY_SUFFIX: dict[str, DataFormat] = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl", ".parquet": "parquet"}
-_BY_SUFFIX |= {".csv": "csv", ".tsv": "csv", ".pq": "parquet"} | dict.fromkeys(
-    (".arrow", ".arrows", ".feather"), "arrow"
-)
+_BY_SUFFIX |= {
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".pq": "parquet",
+    ".arrow": "arrow",
+    ".arrows": "arrow",
+    ".feather": "arrow",
+}
 _LITTER = re.compile(r"\..*|.*~|__pycache__|__MACOSX|Thumbs\.db|desktop\.ini|_SUCCESS", re.IGNORECASE)
 _SIDE_FILE = re.compile(
     r"""(.*[._-])?(meta(data)?|manifest|index|infos?|stats|statistics|schema|config)\.(json|[ct]sv|ya?ml)

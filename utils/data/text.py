@@ -22,10 +22,8 @@ COMPRESSED = (".gz", ".zst", ".zstd", ".bz2", ".xz")
 _BOMS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _ARCHIVE = re.compile(rb"(?s)PK\x03\x04|PK\x05\x06|7z\xbc\xaf|Rar!\x1a|.{257}ustar *\0")  # zip, 7z, rar and tar
 _ARCHIVE_SUFFIXES = (".tar", ".tgz", ".tbz2", ".txz", ".cpio")
-_PACKED = re.compile(
-    rb"\x1f\x8b|BZh\d1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd|\x04\x22\x4d\x18"
-)  # gzip, bzip2, xz, zstd and lz4
-_UNREADABLE = re.compile("[\0\udc80-\udcff]")  # a NUL, or what stands for a byte that could not be decoded
+# gzip, bzip2, xz, zstd and lz4
+_PACKED = re.compile(rb"\x1f\x8b|BZh\d1AY&SY|\xfd7zXZ|\x28\xb5\x2f\xfd|\x04\x22\x4d\x18")
 _REMEDY = "save it as UTF-8, or take its bytes with --data-format raw"
 
 Progress = Callable[[int], object]  # told how many more bytes of the file on disk have been read
@@ -94,19 +92,17 @@ def read_text(path: str | os.PathLike[str], progress: Progress | None = None) ->
     if _PACKED.match(head):
         raise UserError(f"{path} is a compressed archive; unpack it, or end its name in one of {', '.join(COMPRESSED)}")
     encoding = json.detect_encoding(head) if head.startswith(_BOMS) else "utf-8"
-    name = encoding.removesuffix("-sig").upper()
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)("surrogateescape"), translate=True)
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     for block in itertools.chain([head], blocks, [b""]):
         try:
             text = decoder.decode(block, final=not block)
-        except UnicodeError as error:
-            raise UserError(f"{path}, from line {line} on: it is not {name}; {_REMEDY}") from error
-        if (not text.isascii() or "\0" in text) and (bad := _UNREADABLE.search(text)):
-            line, byte = line + text.count("\n", 0, bad.start()), ord(bad[0]) % 256
-            problem = (
-                f"byte 0x{byte:02X} is not {name}" if byte else "a NUL byte, so this is binary or UTF-16 without a BOM"
-            )
-            raise UserError(f"{path}, line {line}: {problem}; {_REMEDY}")
+        except UnicodeDecodeError as error:
+            line += len(re.findall(r"\r\n?|\n", error.object[: error.start].decode(error.encoding)))
+            problem = f"byte 0x{error.object[error.start]:02X} is not {error.encoding.upper()}"
+            raise UserError(f"{path}, line {line}: {problem}; {_REMEDY}") from None
+        if (at := text.find("\0")) >= 0:
+            line += text.count("\n", 0, at)
+            raise UserError(f"{path}, line {line}: a NUL byte, so this is binary or UTF-16 without a BOM; {_REMEDY}")
         line += text.count("\n")
         if text:
             yield text

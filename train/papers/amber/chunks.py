@@ -14,6 +14,7 @@ from ....eval.chunks.held_out import ChunkSettings, HeldOut, corpus_and_held_out
 from ....files import write_json
 from ....models.formats.folder import read_json
 from ....utils.data import Corpus
+from ....utils.data.cuts import describe_cuts
 from ....utils.errors import UserError
 from ....utils.tokenizer import Tokenizer
 from .mixing import skip_rows
@@ -132,6 +133,8 @@ class CorpusChunks(Chunks):
         self.description = (
             f"{self._corpus.description}; {len(self.rows)} chunks take {sum(self.rows):,} of its {total:,} rows"
         )
+        if self._corpus.has_masks:
+            self.description += f"\n{describe_cuts(self._corpus, self._size, self._size)}"
 
     def locate(self, chunk: int, row: int) -> tuple[Corpus, int]:
         return self._corpus, (self._firsts[chunk] + row) * self._stride % self._total * self._size

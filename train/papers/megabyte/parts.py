@@ -15,6 +15,7 @@ from ....models.base import IGNORE, LanguageModel
 from ....models.formats.folder import WEIGHT_FILES
 from ....models.generation import generate
 from ....utils.data import Corpus
+from ....utils.data.cuts import describe_cuts
 from ....utils.data.mixture import sources_of
 from ....utils.errors import UserError
 from ....utils.shuffle import shuffled
@@ -51,7 +52,10 @@ class Blocks(Rows[Settings]):
     def prepare(self) -> None:
         if self.settings.data_weights and not self.settings.shuffle:
             raise UserError("--data-weights needs --shuffle, or the sources would be read one after another")
-        self._count = count_blocks(self.recipe.train_data, self.settings.seq_length)
+        data, length = self.recipe.train_data, self.settings.seq_length
+        self._count = count_blocks(data, length)
+        if data.has_masks:
+            self.recipe.say(describe_cuts(data, length, length))
 
     def available_steps(self) -> int | None:
         epochs = self.settings.epoch_limit
