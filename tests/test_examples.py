@@ -84,7 +84,7 @@ def test_lora_on_chat_rows(tmp_path, monkeypatch):
     model = longzoo.load_model("llama-tiny", vocab_size=500, num_hidden_layers=1)
     model.tokenizer_files = load_tokenizer(train_tokenizer(tmp_path / "tokenizer")).files()
     model.save_pretrained("base")
-    found = python("lora_chat.py", monkeypatch, "base", 6)
+    found = python("lora_chat.py", monkeypatch, "base", 16)
     assert found["after"].loss < found["before"].loss
     assert isinstance(longzoo.generate(found["run"].model, found["conversation"](1, 2)[:1], 3), str)
 

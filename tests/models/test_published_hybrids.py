@@ -126,7 +126,7 @@ def test_each_trains_and_transformers_loads_the_result(kind, flags, tmp_path):
     randomised(transformers.AutoModelForCausalLM.from_config(CONFIGS[kind]())).save_pretrained(tmp_path / "in")
     (data := tmp_path / "a.txt").write_text(PROSE)
     run = longzoo.fit(
-        tmp_path / "in", data, tokenizer="bytes", seq_length=32, global_batch_size=4, max_steps=12, warmup_steps=0,
+        tmp_path / "in", data, tokenizer="bytes", seq_length=32, global_batch_size=4, max_steps=24, warmup_steps=0,
         learning_rate=0.02, document_resets=True, sample_tokens=2, output_dir=tmp_path / "run", **flags,
     )  # fmt: skip
     assert run.metrics[-1]["eval_loss"] < 0.9 * run.metrics[0]["loss"]

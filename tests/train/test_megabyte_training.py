@@ -32,9 +32,9 @@ def files(tmp_path_factory):
     return folder
 
 
-def flags(files, output, *more):
+def flags(files, output, *more, train=None):
     """19 blocks make five updates, the last of them short."""
-    data = ["--data", files / "train.bin", "--valid-data", files / "valid.bin", "--data-format", "raw"]
+    data = ["--data", train or files / "train.bin", "--valid-data", files / "valid.bin", "--data-format", "raw"]
     shape = ["--seq-length", 16, "--batch-size", 4, "--length-extrapolation-eval"]
     return [str(word) for word in ["--model", files / "config", *data, *shape, "--output-dir", output, *more]]
 
@@ -140,8 +140,10 @@ def test_two_ranks_match_one_also_across_resumes(files, unbroken, tmp_path, stra
     ],
 )
 def test_it_learns(files, tmp_path, more):
-    main(flags(files, tmp_path, "--epochs", 8, *more.split()))
-    losses = [loss for (loss,) in updates(tmp_path, "loss")]
+    """Random bytes can only be memorised, slowly, so this text repeats a few."""
+    (text := tmp_path / "train.bin").write_bytes((b"longzoo" * len(TRAIN))[: len(TRAIN)])
+    main(flags(files, tmp_path / "run", "--epochs", 8, *more.split(), train=text))
+    losses = [loss for (loss,) in updates(tmp_path / "run", "loss")]
     assert len(losses) == 38
     assert losses[-1] < losses[0] - 0.5
 

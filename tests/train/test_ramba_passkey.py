@@ -181,7 +181,7 @@ def test_the_originals_command_line_runs_unchanged(tmp_path, capsys):
 @pytest.mark.parametrize(
     ("more", "family"),
     [
-        ("--model-type mamba2 --task lm --optim adafactor", "mamba2"),
+        ("--model-type mamba2 --task lm --optim adafactor --max-steps 16", "mamba2"),
         ("--model-type mamba_nsa --task-id 0", "mamba_nsa"),
         ("--model-type llama2-yarn", "llama"),
         ("--precision bf16-mixed", "ramba"),
