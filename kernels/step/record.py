@@ -61,6 +61,7 @@ class Recorder(Tracer):
         self._behind: dict[torch.UntypedStorage, Tensor | None] = {}  # None once the buffer holds something else
         self._arguments: set[torch.UntypedStorage] = set()
         self._computations: list[Computation] = []
+        self._indexed = False  # an index, which another layer may have other values of, has become a gather's table
 
     def run(
         self, function: Callable[..., Sequence[Tensor]], buffers: Sequence[Tensor], weights: Sequence[Tensor],
@@ -81,7 +82,7 @@ class Recorder(Tracer):
         for old, new in [(old, self._aside(new)) for old, new in changed]:
             self.program.apply("copy", new, out=old)
         recording = Recording(self.program, buffers, weights, self._computations, results[len(buffers) :])
-        recording.reusable &= not exports.seen
+        recording.reusable &= not (exports.seen or self._indexed)
         return recording
 
     def _aside(self, x: Tensor) -> Tensor:
@@ -158,6 +159,7 @@ class Recorder(Tracer):
         return self.in_place and whole is not None and x.numel() == whole.numel() and x.is_contiguous()
 
     def lower(self, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self._indexed |= name.startswith("index")
         form = FORMS.get(f"{op.namespace}.{name}")
         if form is not None and (result := form(self, *args, **kwargs)) is not NotImplemented:
             return result
@@ -166,21 +168,19 @@ class Recorder(Tracer):
     def elementwise(
         self, function: str, operands: Sequence[Operand], shape: Sequence[int], dtype: torch.dtype
     ) -> Tensor:
-        inputs, first = [self.read(x) for x in operands], operands[0]
-        is_state = (
-            isinstance(first, Tensor) and first.untyped_storage() in self._arguments and first.shape == tuple(shape)
-        )
-        apart = all(
-            x.untyped_storage() is not inputs[0].untyped_storage()
-            for x in inputs[1:]
-            if is_state and isinstance(x, Tensor)
-        )
-        if function == "addcmul" and is_state and apart:  # a write to a state, which a copy would make twice as slow
-            out, result = self.state(first)  # type: ignore[arg-type]
-            self.program.apply(function, *inputs, out=out)
-            return result
-        out = self.program.apply(function, *inputs, out=self.program.buffer(*shape))
-        return self.variable(out, None if dtype.is_floating_point else dtype)
+        inputs = [self.read(x) for x in operands]
+        if function == "addcmul" and self._is_write_to_state(inputs, shape):  # a copy would make it twice as slow
+            out, result = self.state(operands[0])  # type: ignore[arg-type]
+        else:
+            out = self.program.buffer(*shape)
+            result = self.variable(out, None if dtype.is_floating_point else dtype)
+        self.program.apply(function, *inputs, out=out)
+        return result
+
+    def _is_write_to_state(self, inputs: Sequence[Any], shape: Sequence[int]) -> bool:
+        """Whether the first input is an argument of the result's shape, which no other input looks at."""
+        first, *others = (x.untyped_storage() if isinstance(x, Tensor) else None for x in inputs)
+        return first in self._arguments and first not in others and inputs[0].shape == tuple(shape)
 
     def reduce(self, kind: str, x: Tensor, axes: Sequence[int]) -> Tensor:
         result, shape = self.dense(x, x.dim()) if axes else self.program.apply("copy", self.read(x)), list(x.shape)

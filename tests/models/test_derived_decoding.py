@@ -92,6 +92,7 @@ DERIVED = {
     "an old state": lambda: Loop(reads_the_old_state_last),
     "in place": lambda: Loop(accumulates_in_place),
     "five axes": lambda: Loop(lambda _, s, x, __: ((x.view(-1, 2, 2, 2, 4).permute(0, 3, 2, 1, 4) + 1).flatten(1), s)),
+    "an index of each layer's own": lambda: Loop(lambda self, state, x, _: (x[:, self.weight[0].argsort()], state)),
     "a weight's item": lambda: Loop(lambda self, state, x, _: (x * self.gain.item(), state)),
     "a weight's list": lambda: Loop(lambda self, state, x, _: (x * self.weight.tolist()[0][0], state)),
     "a costly constant": lambda: Loop(lambda self, state, x, _: (x @ torch.matrix_exp(self.weight), state)),
