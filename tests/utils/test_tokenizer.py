@@ -115,9 +115,10 @@ def test_qwen3_5_keeps_its_own_tokenizer(tmp_path):
     release = qwen_release(tmp_path / "release")
     wanted = AutoTokenizer.from_pretrained(release).encode(HINDI)
     (model := load_model(release)).save_pretrained(tmp_path / "saved")
-    assert (
-        tokenizer_of(model).encode(HINDI) == AutoTokenizer.from_pretrained(tmp_path / "saved").encode(HINDI) == wanted
-    )
+    assert tokenizer_of(model).encode(HINDI) == wanted
+    assert AutoTokenizer.from_pretrained(tmp_path / "saved").encode(HINDI) == wanted
+    if not isinstance(AutoTokenizer.from_pretrained(release), Qwen3_5Tokenizer):
+        pytest.skip("this release of transformers takes Qwen2's tokenizer for the published folder too")
 
     (release / "config.json").unlink()
     right, older = tokenizer_of(model), load_tokenizer(release)

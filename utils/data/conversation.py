@@ -51,7 +51,11 @@ def make_conversation(turns: Any, *, prompt: Any = (), system: Any = None, tools
     roles = {message["role"] for message in messages}
     if "assistant" not in roles and (unknown := roles - _NAMES.keys()):
         raise ValueError(f"no message is the assistant's, and the role {min(unknown)[:40]!r} is unknown; rename it")
-    if messages and is_given(system) and (first := {"role": "system", "content": _content(system)}) != messages[0]:
+    if (
+        messages
+        and is_given(system)
+        and (first := {"role": "system", "content": _content(system, "system")}) != messages[0]
+    ):
         messages, learned = [first, *messages], [False, *learned]
     return Conversation(messages, _read_tools(tools), frozenset(at for at, flag in enumerate(learned) if flag))
 
@@ -135,24 +139,31 @@ def _read_message(turn: Any) -> tuple[Message, bool]:
     if role == "assistant" and marks.get("weight", 1) not in (0, 1):
         raise ValueError(f"has the weight {marks['weight']!r}, but a turn is learned or not; give it 1 or 0")
     is_wanted = all(mark != 0 for mark in marks.values())
-    return {"role": role, "content": _content(content), **message}, is_wanted
+    return {"role": role, "content": _content(content, role), **message}, is_wanted
 
 
-def _content(content: Any) -> str | list[dict[str, str]]:
+def _content(content: Any, role: str) -> str | list[dict[str, str]]:
+    """Text, or parts of text. Anything else is data, as a tool's result often is, and is written as JSON."""
+    if isinstance(content, str):
+        return content
     parts = content if isinstance(content, list) else [content]
-    if not any(isinstance(part, Mapping) and ("text" in part or _is_medium(part)) for part in parts):
-        return as_text(content) if parts else ""
-    texts = [part.get("text") if isinstance(part, Mapping) else part for part in parts]
+    is_speech = isinstance(content, list) and role != "tool"
+    texts = [_text_of(part, is_speech) for part in parts]
+    if parts and None not in texts:
+        return [{"type": "text", "text": str(text)} for text in texts]
     for part, text in zip(parts, texts, strict=True):
-        if isinstance(part, Mapping) and _is_medium(part):
-            raise ValueError(f"has a part of type {part['type']!r}, and only text can be read")
-        if not isinstance(text, str) or (isinstance(part, Mapping) and "type" not in part and len(part) > 1):
-            return as_text(content)  # data that happens to have a key called text
-    return [{"type": "text", "text": str(text)} for text in texts]
+        if is_speech and text is None and isinstance(part, Mapping) and ("type" in part or any(texts)):
+            raise ValueError(f"has a part of type {part.get('type')!r}, and only text can be read")
+    return "" if is_speech and not parts else as_text(content)
 
 
-def _is_medium(part: Mapping[str, Any]) -> bool:
-    return bool(re.search("image|audio|video|^(input_)?file$|^tool_(use|result)$", str(part.get("type"))))
+def _text_of(part: Any, may_be_bare: bool) -> str | None:
+    """None unless it is a part of text. A bare one is a string, or an object with nothing but its text."""
+    if not isinstance(part, Mapping):
+        return part if may_be_bare and isinstance(part, str) else None
+    if part.get("type") in ("text", "input_text", "output_text") or (may_be_bare and [*part] == ["text"]):
+        return next((part[key] for key in ("text", "content", "value") if isinstance(part.get(key), str)), None)
+    return None
 
 
 def _read_calls(calls: Any) -> list[dict[str, Any]]:

@@ -76,6 +76,10 @@ SPELLINGS = {
     "OpenAI's older key": with_call(function_call=CALL),
     "a result that is an object": {"messages": [*CLEAN[:3], turn("tool", {"at": 6}), ANSWER], "tools": [TOOL]},
     "parts": {"messages": [*CLEAN[:4], turn("assistant", parts("Si", "x."), tool_calls=[])], "tools": [TOOL]},
+    "bare parts": {
+        "messages": [CLEAN[0], turn("user", ["Ti", {"text": "de"}, {"type": "text", "content": "?"}]), *CLEAN[2:]],
+        "tools": [TOOL],
+    },
     "padding": {
         "messages": [{"name": None, "tool_calls": None, "weight": float("nan")} | own for own in CLEAN],
         "tools": [TOOL | {"strict": None}],
@@ -112,6 +116,13 @@ def test_rows_with_unlike_keys_in_every_container(tmp_path, read, form):
     else:
         path.write_text(json.dumps({"conversations": rows}))
     assert read(path) == [wanted(row["messages"], row["tools"]) for row in rows]
+
+
+@pytest.mark.parametrize("result", [{"type": "video", "text": "Rain", "at": 6}, [{"text": "a"}], ["a", "b"], [], 0])
+def test_a_result_that_resembles_parts_is_kept_whole(read, result):
+    assert read([{"messages": [*CLEAN[:3], turn("tool", result)]}]) == [
+        wanted([*CLEAN[:3], turn("tool", json.dumps(result))])
+    ]
 
 
 def test_a_date_in_a_datasets_arguments_stays_text(tmp_path, read):
