@@ -35,7 +35,13 @@ def _tokens(
     p.put(cache, shared)
     positions = torch.arange(cache.shape[2], device=x.device)[None]
     results.append(p.attend(heads, cache, cache, 0.3, None, None, positions, None))
-    results.append(p.attend(heads, cache, cache, 0.3, 270, visible, positions, state[0, :, 0, 0].float().abs() / 99))
+    spoiled = cache.clone()  # what a query may not see must not reach it, even as NaN
+    visible = visible | (positions >= cache.shape[2] - p.length)
+    spoiled.masked_fill_(~visible[:, None, :, None], torch.nan)
+    p.put(spoiled, shared)
+    results.append(
+        p.attend(heads, spoiled, spoiled, 0.3, 270, visible, positions, state[0, :, 0, 0].float().abs() / 99)
+    )
     for _ in range(p.length):
         p.run()
     return tuple(results)

@@ -231,7 +231,7 @@ def attend(
         if visible is not None:
             seen &= tl.load(_at(visible, (row, slot)), seen, 0) != 0
         scores = tl.where(seen, scores, float("-inf"))
-        mixed, best, total = _absorb(mixed, best, total, scores, _load(values, cells, inside), 1.0)
+        mixed, best, total = _absorb(mixed, best, total, scores, _load(values, cells, inside & seen), 1.0)
     tl.store(_at(parts, (row, head, part, c)), mixed, c < D)
     tl.store(_at(parts, (row, head, part, D)), best)
     tl.store(_at(parts, (row, head, part, D + 1)), total)

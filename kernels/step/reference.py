@@ -96,6 +96,7 @@ def attend(
         scores -= slopes[:, None] * (positions[:, None, own, None] - positions[:, None, seen])
     if visible is not None:
         scores = scores.masked_fill(~visible[:, None, seen], -math.inf)
+        values = values.where(visible[:, None, seen, None], 0)
     return F.pad(scores.softmax(-1)[:, :, None] @ values, (0, 2), value=1.0)
 
 

@@ -310,9 +310,12 @@ void attend_part(const Attend& x, Index b, Index h, Index shared, float* part, I
     part[d + 1] = sum(total);
     for (Index c = 0; c < d; c += 4 * LANES) {
         Vec mixed[4] = {};
-        for (Index j = 0; j < keys; j++) UNROLL for (Index i = 0; i < 4; i++)
-            if (Index at = c + i * LANES; at < d)
-                mixed[i] += scores[j] * Type::load(value, j * value_step + at, d - at);
+        for (Index j = 0; j < keys; j++) {
+            if (!x.visible.flag(b, start + j, true)) continue;  // its weight is 0, but its value may be NaN
+            UNROLL for (Index i = 0; i < 4; i++)
+                if (Index at = c + i * LANES; at < d)
+                    mixed[i] += scores[j] * Type::load(value, j * value_step + at, d - at);
+        }
         UNROLL for (Index i = 0; i < 4; i++)
             if (Index at = c + i * LANES; at < d) store(part + at, mixed[i], d - at);
     }

@@ -7,13 +7,14 @@ RetNet, Mamba-2 and GLA erase nothing. A delta rule with the write strength β h
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ...kernels.delta import gated_delta_rule
-from ...kernels.runtime import check_flags, check_floats, check_rank, compute_dtype, widened
+from ...kernels.runtime import check_flags, check_floats, check_rank, widened
+from ...kernels.runtime.isolation import only
 from ...kernels.ssd.op import general_ssd
 from .mixer import Context
 from .recurrence import recurrence
+from .segments import add_entering, split_delta_rule
 from .split import Split
 
 
@@ -65,13 +66,10 @@ def _on_rows(
     chunked = log_decay.dim() == 3 and (erase is None or erase is k) and q.shape[1] > 1
     if not chunked:
         return linear_step.run(S, (v, q, k, log_decay, erase), {}, reset=reset, mask=mask)
-    if mask is not None:  # a token of zeros neither decays, writes nor reads
-        q, k, v = (x.where(mask[:, :, None, None], 0) for x in (q, k, v))
-        log_decay, reset = log_decay.where(mask[:, :, None], 0), None if reset is None else reset & mask
     ones = torch.ones_like(log_decay)
     if erase is not None:
-        return gated_delta_rule(q, k, v, log_decay, ones, scale=1, initial_state=S, reset=reset)
-    o, transposed = general_ssd(v, log_decay, ones, ones, k, q, initial_state=S.mT, reset=reset)
+        return gated_delta_rule(q, k, v, log_decay, ones, scale=1, initial_state=S, reset=reset, mask=mask)
+    o, transposed = general_ssd(v, log_decay, ones, ones, k, q, initial_state=S.mT, reset=reset, mask=mask)
     return o, transposed.mT.contiguous()
 
 
@@ -80,19 +78,10 @@ def _on_segment(
     reset: Tensor | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """A segment is affine in the state that enters it, so each rank runs from zero and then adds that state's part."""
-    (batch, heads, K, V), wide = S.shape, compute_dtype(v, S)
-    if erase is None:
-        o, added = _on_rows(q, k, v, log_decay, torch.zeros_like(S), None, reset, None)
-        kept = widened(log_decay).cumsum(1).exp().view(*q.shape[:3], -1)  # since the segment began
-        reads, (entering, final) = q * kept, split.chain(S, kept[:, -1, :, :, None], added)
-    else:
-        # The state gets K more columns, which start as the identity and are given no values. They end as the matrix
-        # that the segment multiplies a state by, and their outputs are what each query reads of the entering state.
-        start = pad(torch.eye(K, dtype=wide, device=S.device), (V, 0)).expand(batch, heads, K, V + K)
-        both, end = _on_rows(q, k, pad(v, (0, K)), log_decay, start, erase, reset, None)
-        (o, reads), (added, factor) = both.split([V, K], -1), end.split([V, K], -1)
-        entering, final = split.chain(S, factor, added, torch.matmul)
-    carried = (reads.transpose(1, 2).to(wide) @ entering).transpose(1, 2)
-    if reset is not None:
-        carried = carried.where((reset.cumsum(1) == 0)[:, :, None, None], 0)
-    return (o + carried).to(v.dtype), final
+    if erase is not None:
+        return split_delta_rule(split, lambda v, start: _on_rows(q, k, v, log_decay, start, erase, reset, None), v, S)
+    o, added = _on_rows(q, k, v, log_decay, torch.zeros_like(S), None, reset, None)
+    first = split.outer_documents()[0]  # the tokens that the entering state reaches
+    kept = widened(only(first, log_decay)).cumsum(1).exp().view(*q.shape[:3], -1)  # of it, by each token
+    entering, final = split.chain(S, kept[:, -1, :, :, None], added)
+    return add_entering(split, o, only(first, q) * kept, entering), final

@@ -61,8 +61,10 @@ def run_general_ssd(
 def run_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor | None, context: Context
 ) -> tuple[Tensor, Tensor]:
-    rule: Any = partial(split_delta_rule, context.split) if context.split else gated_delta_rule
-    return rule(q, k, v, log_decay, beta, initial_state=state, reset=context.reset, mask=context.mask)  # type: ignore[no-any-return]
+    def run(v: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor]:
+        return gated_delta_rule(q, k, v, log_decay, beta, initial_state=start, reset=context.reset, mask=context.mask)
+
+    return split_delta_rule(context.split, run, v, state) if context.split and state is not None else run(v, state)
 
 
 def run_rotation(

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ...kernels.delta import gated_delta_rule
 from ...kernels.linear.op import matmul_into
 from ...kernels.rotary.reference import within_half_turn
+from ...kernels.runtime import compute_dtype
 from ...kernels.runtime.isolation import only, token_sums
 from ...kernels.scan.op import selective_scan, summarise
 from .split import Split, fold
@@ -124,19 +124,23 @@ def split_phase(split: Split, start: Tensor, rate: Tensor, step: Tensor) -> tupl
 
 
 def split_delta_rule(
-    split: Split, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, *, initial_state: Tensor,
-    **flags: Any,
-) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """`gated_delta_rule` from and to the states of the whole row.
+    split: Split, run: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]], v: Tensor, start: Tensor
+) -> tuple[Tensor, Tensor]:
+    """`run(v, state)`, a delta rule on this segment, from and to the states of the whole row, (batch, heads, K, V).
 
     The state gets K more columns, which start as the identity and are given no values. They end as the matrix that the
     segment multiplies a state by, and their outputs are what each query would read of the state that enters.
     """
-    (batch, heads, K, V), like = initial_state.shape, {"dtype": beta.dtype, "device": v.device}
-    wide = pad(torch.eye(K, **like), (V, 0)).expand(batch, heads, K, V + K)  # type: ignore[call-overload]
-    o, end = gated_delta_rule(q, k, pad(v, (0, K)), log_decay, beta, initial_state=wide, **flags)
+    batch, heads, K, V = start.shape
+    identity = torch.eye(K, dtype=compute_dtype(v, start), device=v.device)
+    o, end = run(pad(v, (0, K)), pad(identity, (V, 0)).expand(batch, heads, K, V + K))
     (o, reads), (added, decay) = o.split([V, K], -1), end.split([V, K], -1)
-    entering, final = split.chain(initial_state, decay, added, torch.matmul)
+    entering, final = split.chain(start, decay, added, torch.matmul)
+    return add_entering(split, o, reads, entering), final
+
+
+def add_entering(split: Split, o: Tensor, reads: Tensor, entering: Tensor) -> Tensor:
+    """Outputs from a zero state, plus what `reads`, (batch, length, heads, K), find in the state that entered."""
     first = split.outer_documents()[0]
-    carried = (only(first, reads).transpose(1, 2) @ entering.to(o.dtype)).transpose(1, 2)
-    return o + only(first, carried), final
+    carried = only(first, reads).to(o.dtype).transpose(1, 2) @ entering.to(o.dtype)
+    return o + only(first, carried.transpose(1, 2)).to(o.dtype)

@@ -108,6 +108,14 @@ def test_reordered_rows_go_on_from_their_parents(kind):
     torch.testing.assert_close(logits, model(ids).logits[:, -1], rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["llama", "hybrid", "qwen3.5"])
+def test_nan_that_an_earlier_document_left_in_the_cache_is_not_decoded(kind):
+    model, ids, reset = tiny(kind).eval(), torch.randint(256, (1, 13)), torch.arange(12)[None] == 9
+    embeds = model.get_input_embeddings()(ids[:, :12]).index_fill(1, torch.tensor([7]), torch.nan)
+    decoder = Decoder(model, model(inputs_embeds=embeds, reset=reset).state, 1)
+    torch.testing.assert_close(decoder(ids[:, 12]), model(ids[:, 9:]).logits[:, -1], rtol=1e-4, atol=1e-4)
+
+
 def test_layer_norms_multipliers_and_gelu(native_calls):
     multipliers = {"embedding_multiplier": 3, "residual_multiplier": 0.3, "logit_multiplier": 0.5}
     hybrid = tiny("hybrid", **multipliers)

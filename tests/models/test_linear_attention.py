@@ -1,4 +1,4 @@
-"""The linear form against its equations, on each of its routes. Split rows are covered by the mixers' contract."""
+"""The linear form against its equations, on each of its routes."""
 
 import pytest
 import torch
@@ -7,6 +7,8 @@ from steps import loop
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from longzoo.models.layers import Context, linear_attention
+from longzoo.models.layers.split import Split
+from longzoo.models.simulated_ranks import on_ranks
 
 
 def equations(state, q, k, v, log_decay, erase):
@@ -54,6 +56,29 @@ def test_outputs_states_and_gradients(per_channel, erases, length, kernel):
     )
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
     assert [name.removesuffix("_packed") for name in seen.names] == [kernel]
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+@pytest.mark.parametrize("erases", [False, True])
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_split_rows_equal_whole_ones(per_channel, erases, ranks):
+    torch.manual_seed(0)
+    q, k, erase = F.normalize(torch.randn(3, 2, 20, 2, 12), dim=-1)
+    v, S, log_decay = torch.randn(2, 20, 2, 20), torch.randn(2, 2, 12, 20), -torch.rand(q.shape[: 3 + per_channel]) / 5
+    reset = torch.stack((torch.arange(20) == 12, torch.zeros(20, dtype=torch.bool)))
+
+    def run(peers):
+        split = peers and Split(peers, 20, reset)
+        leaves = [x.clone().requires_grad_() for x in (q, k, v, log_decay, erase, S)]
+        *tokens, own_erase, own_reset = (split.own(x) if split else x for x in (*leaves[:5], reset))
+        o, final = linear_attention(*tokens, leaves[5], own_erase if erases else None, Context(own_reset, split=split))
+        loss = o.sin().sum() + final.cos().sum() / (ranks if split else 1)
+        return o, final, *torch.autograd.grad(loss, leaves, materialize_grads=True)
+
+    outputs, finals, *gradients = zip(*on_ranks(ranks, run), strict=True)
+    torch.testing.assert_close(
+        (torch.cat(outputs, 1), finals[0], *map(sum, gradients)), run(None), rtol=1e-4, atol=1e-4
+    )
 
 
 def test_a_decay_that_would_overflow_a_chunked_form():
