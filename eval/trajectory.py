@@ -128,7 +128,7 @@ def choose_measures(s: Settings, first: Snapshot) -> list[Measure]:
         task, shots = (task, int(count)) if task and count.isdecimal() else (spec, s.num_fewshot)
         options = {"include_path": s.include_path, "limit": s.limit, "num_fewshot": shots}
         text = hashlib.sha256(Path(task).read_bytes()).hexdigest() if Path(task).is_file() else None
-        request = {"task": task, "file": text, "tokenizer": tokenizer.fingerprint, **options}
+        request = {"task": task, "file": text, "tokenizer": tokenizer.identity["fingerprint"], **options}
         measures.append(Measure(name, request, partial(task_scores, task, options, tokenizer)))
     if not measures:
         raise UserError(f"the run in {s.workdir} holds nothing out; give --valid-data or --tasks")

@@ -25,7 +25,7 @@ from ...utils.errors import UserError
 from ...utils.text import printable
 
 MANIFEST = "chunks.json"
-VERSION = 1
+_VERSIONS = (1, 2)  # 2 adds the tokenizer's splitting
 _NAME = re.compile(r"train_([0-9]+)\.jsonl(\.(gz|zstd?|bz2|xz))?", re.IGNORECASE)
 _WORTH_A_PROCESS = 1 << 22  # bytes
 
@@ -66,7 +66,7 @@ def read_manifest(home: Path) -> dict[str, Any]:
         return {}
     if not isinstance(manifest, dict) or manifest.get("format") != "longzoo-chunks":
         return {}
-    if manifest["version"] != VERSION:
+    if manifest["version"] not in _VERSIONS:
         raise UserError(f"{home / MANIFEST} has format version {manifest['version']}; upgrade longzoo to read it")
     return manifest
 

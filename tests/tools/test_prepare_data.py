@@ -2,8 +2,9 @@ import json
 from collections import Counter
 
 import pytest
-from corpora import write_chunks, write_jsonl
+from corpora import train_tokenizer, write_chunks, write_jsonl
 
+from longzoo.eval.chunks.files import read_manifest
 from longzoo.tools.prepare_data import main
 from longzoo.utils.data import DataSettings, load_corpus
 from longzoo.utils.tokenizer import ByteTokenizer
@@ -29,6 +30,16 @@ def test_a_prepared_store_is_data(tmp_path):
         prepare("--data", tmp_path, "--output-dir", tmp_path / "store")
     assert (tmp_path / "store" / "tokens.bin").read_bytes() == b"some text\n"
     assert len(load_corpus(DataSettings(data=(str(tmp_path / "store"),)), ByteTokenizer())) == 11
+
+
+def test_chunks_that_record_a_tokenizers_splitting_have_version_2(tmp_path):
+    train_tokenizer(tmp_path / "own", "byte-level")
+    source = write_jsonl(tmp_path / "a.jsonl", [{"text": "some text"}] * 20)
+    for version, tokenizer in ((1, "bytes"), (2, tmp_path / "own")):
+        home = tmp_path / f"version-{version}"
+        prepare("--data", source, "--tokenizer", tokenizer, "--n-chunks", 1, "--seq-length", 4, "--output-dir", home)
+        manifest = read_manifest(home)
+        assert (manifest["version"], "splitting" in manifest["tokenizer"]) == (version, version == 2)
 
 
 def test_chunks_are_equally_mixed_and_no_row_is_used_twice(tmp_path, capsys):

@@ -129,17 +129,18 @@ def test_qwen3_5_keeps_its_own_tokenizer(tmp_path):
         load(tmp_path / "store", older)
 
 
-def test_a_store_that_records_only_the_released_fingerprint_opens(folder, tmp_path):
+@pytest.mark.parametrize(("version", "row"), [(1, {"text": "the text"}), (2, {"prompt": "the", "completion": " text"})])
+def test_a_store_that_records_only_the_released_fingerprint_opens(folder, tmp_path, version, row):
     tokenizer, stock = load_tokenizer(folder), AutoTokenizer.from_pretrained(folder)
-    source = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "the", "completion": " text"}])
+    source = write_jsonl(tmp_path / "a.jsonl", [row])
     written = write_store(DataSettings(data=(str(source),)), tokenizer, tmp_path / "store")
     probe = stock.encode(
         "The 12345 quick  foxes don't\n\n\tjump: x_y=f(z)! Ünï\u0301code 字 🙂 ", add_special_tokens=False
     )
     released = hashlib.sha256(json.dumps([sorted(stock.get_vocab().items()), probe]).encode()).hexdigest()[:32]
     manifest = json.loads((file := tmp_path / "store/store.json").read_text())
-    assert manifest["tokenizer"]["fingerprint"] == released
-    file.write_text(json.dumps(manifest | {"tokenizer": {"name": "old", "fingerprint": released}}))
+    assert (manifest["version"], manifest["tokenizer"]["fingerprint"]) == (3, released)
+    file.write_text(json.dumps(manifest | {"version": version, "tokenizer": {"name": "old", "fingerprint": released}}))
     assert load(tmp_path / "store", tokenizer).fingerprint == written.fingerprint
 
 

@@ -19,7 +19,7 @@ from ..errors import UserError
 MANIFEST = "store.json"
 FILES = ("tokens.bin", "offsets.bin", "ignored.bin", MANIFEST)
 FORMAT = "longzoo-tokens"
-VERSION = 2  # which adds loss masks. A store without any is still written as version 1
+_VERSIONS = (1, 2, 3)  # 2 adds loss masks, and 3 the tokenizer's splitting. A store gets the lowest that holds it
 _DTYPES = {"uint8": "<u1", "uint16": "<u2", "uint32": "<u4"}
 
 
@@ -46,7 +46,7 @@ class Store:
     offsets: NDArray[np.int64]  # (documents + 1,)
     is_text: bool  # its documents get an end token as they are read
     max_id: int
-    tokenizer: dict[str, str] | None  # name and fingerprint, if it made the ids
+    tokenizer: dict[str, str] | None  # its `identity`, if it made the ids
     fingerprint: str
     notes: dict[str, str]  # each with the first file that it is true of
     ignored: NDArray[np.int64]  # where each run of ignored tokens starts and stops, in turns
@@ -72,7 +72,7 @@ def open_store(folder: Path) -> Store:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format"] != FORMAT:
             raise ValueError(f"its format is {manifest['format']!r}")
-        if manifest["version"] in (1, VERSION):
+        if manifest["version"] in _VERSIONS:
             tokens = _map(folder / "tokens.bin", _DTYPES[manifest["dtype"]], manifest["tokens"])
             offsets = _map(folder / "offsets.bin", "<i8", manifest["documents"] + 1)
             if offsets[0] != 0 or offsets[-1] != len(tokens):
@@ -148,15 +148,16 @@ def write_blocks(folder: Path, blocks: Iterable[Block], tokenizer: dict[str, str
     if runs:
         with (folder / "ignored.bin").open("rb") as masks:
             hashes.append(hashlib.file_digest(masks, "sha256").digest())
+    tokenizer = tokenizer if first.is_text or first.is_chat else None
     manifest = {
         "format": FORMAT,
-        "version": VERSION if runs else 1,
+        "version": 3 if "splitting" in (tokenizer or ()) else 2 if runs else 1,
         "content": "text" if first.is_text else "ids",
         "dtype": dtype,
         "tokens": count,
         "documents": documents,
         "max_id": max_id,
-        "tokenizer": tokenizer if first.is_text or first.is_chat else None,
+        "tokenizer": tokenizer,
         "fingerprint": _fingerprint(dtype, *hashes),
         "notes": notes,
         **({"ignored_runs": runs} if runs else {}),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from corpora import documents, write_jsonl
+from corpora import documents, texts_and_answers, write_jsonl
 from launch import Job, run_script
 
 from longzoo.utils.data import DataSettings, cache, load_corpora, load_corpus, loading, write_store
@@ -101,10 +101,17 @@ def test_a_version_1_store_keeps_opening_with_the_same_fingerprint(tmp_path):
     assert corpus.fingerprint == load_corpus(naming(source), BYTES).fingerprint == "8715920fedf2849f7da36e59afadffb5"
 
 
+def test_a_version_2_store_keeps_opening_with_its_masks(tmp_path):
+    corpus = load_corpus(naming(VERSION_1.with_name("store-v2")), BYTES)
+    assert texts_and_answers(corpus) == [("longzoo<eos>", "zoo<eos>")]
+    source = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "long", "completion": "zoo"}])
+    assert corpus.fingerprint == load_corpus(naming(source), BYTES).fingerprint
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "format version 3; upgrade"),
+        ({"version": 4}, "format version 4; upgrade"),
         ({"tokens": 9}, "damaged .tokens.bin has 8 bytes, not 9"),
         ({"tokenizer": {"name": "gpt2", "fingerprint": "0"}}, "another tokenizer, gpt2"),
         ({"max_id": 257}, "outside the vocabulary"),

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ....eval.chunks.files import MANIFEST, VERSION
+from ....eval.chunks.files import MANIFEST
 from ....files import publishing
 from ....utils.data.cache import locked
 from ....utils.data.corpus import Corpus
@@ -85,7 +85,7 @@ def write_chunks(
 
     manifest = {
         "format": "longzoo-chunks",
-        "version": VERSION,
+        "version": 2 if tokenizer and "splitting" in tokenizer.identity else 1,
         "seq_length": row_length - 1,
         "chunks": chunks,
         "seed": seed,
