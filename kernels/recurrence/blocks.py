@@ -78,7 +78,7 @@ def _free_axis(graph: Graph) -> dict[Node, int]:
         neighbours.setdefault(a, []).append(b)
         neighbours.setdefault(b, []).append(a)
 
-    forward = set(graph.nodes("output", "next"))
+    gradients = graph.gradients()
     for node in graph.nodes():
         if node.op == "gather":
             carried = _carried_axes(node)
@@ -91,7 +91,7 @@ def _free_axis(graph: Graph) -> dict[Node, int]:
             for axis, own in enumerate(axes):
                 if own < len(node.shape):
                     link((source, axis), (node, own))
-                elif node in forward:  # a sum in backward becomes a partial sum, which is what the blocks add up
+                elif node.op != "sum" or source not in gradients:  # the blocks add up their sums of gradients
                     mixed.add((source, axis))
     groups = graph.inputs | graph.results
     pairs = ("state", "next"), ("next", "d_next"), ("output", "d_output")
@@ -108,9 +108,33 @@ def _free_axis(graph: Graph) -> dict[Node, int]:
             found |= new
             pending += new
         places = dict(found)
-        if len(places) == len(found) and not found & mixed:
+        if len(places) == len(found) and not found & mixed and _adds_up(graph, gradients, places):
             return places
     return {}
+
+
+def _adds_up(graph: Graph, gradients: set[Node], free: dict[Node, int]) -> bool:
+    """Whether the blocks' shared gradients add up to the head's.
+
+    Each block has only a part of a gradient that lacks the free axis. That is enough for autograd's own formulas, which
+    are linear in it, but not for a backward of the user's that clips it, or spreads it along the axis again.
+    """
+    results = [node for group in ("d_state", "d_token", "d_weight") for node in graph.results[group]]
+    for node in (*gradients, *results):
+        inputs = [source for source, _ in node.inputs]
+        varies = [source in gradients for source in inputs]
+        terms = [x in gradients or (x.op, x.detail) == ("number", 0) for x in inputs]
+        if node in free:
+            linear = all(source in free for source in inputs if source in gradients)
+        elif node.op in ("mul", "div"):
+            linear = varies == [True, False] or (node.op, varies) == ("mul", [False, True])
+        elif node.op == "where":
+            linear = not varies[0] and all(terms[1:])
+        else:
+            linear = node.op in ("input", "copy", "add", "sub", "sum", "gather") and all(terms)
+        if not linear:
+            return False
+    return True
 
 
 def sources_of(gather: Node) -> list[np.ndarray]:

@@ -9,7 +9,7 @@ import torch
 
 MOST_VALUES = 500  # beyond which tracing the step again is as quick as comparing them
 
-_IMMUTABLE = (bool, int, float, str, type(None), range, slice, torch.dtype, torch.device)
+_IMMUTABLE = (bool, int, float, str, type(None), range, torch.dtype, torch.device)
 _PURE_MODULES = {"torch", "math", "cmath", "operator", "_operator", "builtins", "functools", "itertools"}
 _IMPURE_BUILTINS = {"globals", "eval", "exec", "open", "input", "vars", "__import__"}
 
@@ -18,8 +18,8 @@ class _Opaque(Exception):
     pass
 
 
-def snapshot(*values: Any) -> list[Any] | None:
-    """A list that stays equal for as long as these values, and all that their functions close over, stay the same.
+def snapshot(*values: Any) -> tuple[Any, ...] | None:
+    """A key that stays equal for as long as these values, and all that their functions close over, stay the same.
 
     It is None if they lead to anything but plain data, functions and the libraries of maths. An object's attributes
     can change unseen, so such a step is traced at every call.
@@ -29,7 +29,7 @@ def snapshot(*values: Any) -> list[Any] | None:
         _visit(values, found, set())
     except _Opaque:
         return None
-    return found
+    return tuple(found)
 
 
 def _visit(value: Any, found: list[Any], functions: set[FunctionType]) -> None:
@@ -42,6 +42,8 @@ def _visit(value: Any, found: list[Any], functions: set[FunctionType]) -> None:
         found.append(len(value))
         for part in value.items() if kind is dict else value:
             _visit(part, found, functions)
+    elif kind is slice:
+        _visit((value.start, value.stop, value.step), found, functions)
     elif kind is functools.partial:
         _visit((value.func, value.args, value.keywords), found, functions)
     elif kind is FunctionType:

@@ -1,8 +1,9 @@
 """What a traced step is: a graph of float32 tensors of one head, with no views and no axes of size 1."""
 
+import itertools
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 REDUCTIONS = ("sum", "max")
@@ -61,6 +62,32 @@ class Graph:
     def nodes(self, *groups: str) -> list[Node]:
         """All that these groups of results depend on, or that all results do."""
         return ordered(node for group in groups or self.results for node in self.results[group])
+
+    def gradients(self, sources: Iterable[Node] | None = None) -> set[Node]:
+        """The nodes that depend on these incoming gradients, by default on any."""
+        found = set([*self.inputs["d_output"], *self.inputs["d_next"]] if sources is None else sources)
+        for node in self.nodes():
+            if any(source in found for source, _ in node.inputs):
+                found.add(node)
+        return found
+
+    def given_only(self, sent: Sequence[bool]) -> "Graph":
+        """The graph for a loss that depends only on the outputs and final states for which `sent` is true.
+
+        Autograd never visits what leads to the others. Sending zeros there instead would make NaN of an infinite slope.
+        """
+        incoming = [*self.inputs["d_output"], *self.inputs["d_next"]]
+        live = self.gradients(itertools.compress(incoming, sent))
+        for _ in self.inputs["d_next"]:  # a state that has a gradient passes it to the token before
+            pairs = zip(self.inputs["d_next"], self.results["d_state"], strict=True)
+            live = self.gradients(live | {d_next for d_next, d_state in pairs if d_state in live})
+        dead, new = self.gradients() - live, dict[Node, Node]()
+        for node in self.nodes():
+            if node in dead:
+                new[node] = Node("copy", node.shape, (Use(Node("number", (), detail=0.0), ()),))
+            elif node.inputs:
+                new[node] = replace(node, inputs=tuple(Use(new.get(x, x), axes) for x, axes in node.inputs))
+        return Graph(self.inputs, {group: [new[node] for node in nodes] for group, nodes in self.results.items()})
 
     def describe(self) -> str:
         """Text that two graphs share only if they are the same."""

@@ -19,6 +19,8 @@ from .closure import snapshot
 from .registration import RECURRENCE, handle_of
 from .traced import TracedStep, output_dtype, trace_step
 
+MOST_TRACES = 256  # that one step remembers. A number that changes at every call adds one each time
+
 
 class Recurrence:
     """Runs `step(state, *tokens, **weights) -> (output, next state)`, which sees one token of one head, over rows."""
@@ -26,8 +28,7 @@ class Recurrence:
     def __init__(self, step: Callable[..., Any]) -> None:
         self.__doc__ = step.__doc__
         self.step, self.name = step, getattr(step, "__name__", type(step).__name__)
-        # For each kind of call: what the step closed over, and its trace or the reason that it has none.
-        self._traces: dict[Any, tuple[list[Any] | None, TracedStep | str]] = {}
+        self._traces: dict[Any, TracedStep | str] = {}  # for each kind of call, or the reason that it has none
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_traces": {}}
@@ -73,13 +74,18 @@ class Recurrence:
 
     def traced(self, form: Form, shapes: Sequence[Any], heads: int) -> TracedStep:
         """The trace for these arguments and for all that the step closes over right now. Raises `Untraceable`."""
-        key, surroundings = (form._replace(options=()), shapes, heads), snapshot(self.step, form.options)
-        if surroundings is None or self._traces.get(key, (None,))[0] != surroundings:
+        surroundings = snapshot(self.step, form.options)
+        key = form._replace(options=()), shapes, heads, surroundings
+        if (result := self._traces.get(key)) is None:
             try:
-                self._traces[key] = surroundings, trace_step(self.step, form, shapes, heads)
+                result = trace_step(self.step, form, shapes, heads)
             except Untraceable as error:
-                self._traces[key] = surroundings, f"the step {self.name} cannot be traced: {explain(error, self.step)}"
-        if isinstance(result := self._traces[key][1], str):
+                result = f"the step {self.name} cannot be traced: {explain(error, self.step)}"
+            if len(self._traces) > MOST_TRACES:
+                self._traces.clear()
+            if surroundings is not None:
+                self._traces[key] = result
+        if isinstance(result, str):
             raise Untraceable(result)
         return result
 

@@ -47,8 +47,8 @@ def _fake_forward(backend: str, handle: str, inputs: Sequence[Tensor], reset: An
 
 
 def _backward(
-    backend: str, inputs: Sequence[Tensor], reset: Tensor | None, mask: Tensor | None, upstream: Sequence[Tensor],
-    saved: Sequence[Tensor],
+    backend: str, inputs: Sequence[Tensor], reset: Tensor | None, mask: Tensor | None,
+    upstream: Sequence[Tensor | None], saved: Sequence[Tensor],
 ) -> list[Tensor]:  # fmt: skip
     return STEPS[int(saved[-1])].backward(backend, inputs, reset, mask, upstream, saved[:-1])
 
@@ -61,7 +61,7 @@ def _setup(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
     ctx.backend, handle, tensors, reset, mask, _ = inputs
     step = step_of(handle)
     count = len(step.output_shapes) + len(step.graph.inputs["state"])
-    ctx.inputs, ctx.results = len(tensors), [(x.shape, x.dtype, x.device) for x in output[:count]]
+    ctx.inputs, ctx.results = len(tensors), count
     ctx.set_materialize_grads(False)  # or autograd would fill a tensor of zeros for each checkpoint
     ctx.mark_non_differentiable(*output[count:])
     ctx.save_for_backward(reset, mask, *tensors, *output[count:])
@@ -71,19 +71,9 @@ def _differentiate(ctx: Any, gradients: Sequence[Tensor | None]) -> tuple[Any, .
     refuse_second_order("recurrence")
     reset, mask, *stored = ctx.saved_tensors
     inputs, saved = stored[: ctx.inputs], stored[ctx.inputs :]
-    upstream = [
-        torch.zeros(shape, dtype=dtype, device=device) if gradient is None else gradient
-        for gradient, (shape, dtype, device) in zip(gradients, ctx.results, strict=False)
-    ]
-    results = _BACKWARD(ctx.backend, inputs, reset, mask, upstream, saved)
-    return (
-        None,
-        None,
-        [dx if x.is_floating_point() else None for dx, x in zip(results, inputs, strict=True)],
-        None,
-        None,
-        None,
-    )
+    results = _BACKWARD(ctx.backend, inputs, reset, mask, gradients[: ctx.results], saved)
+    of_floats = [dx if x.is_floating_point() else None for dx, x in zip(results, inputs, strict=True)]
+    return None, None, of_floats, None, None, None
 
 
 _INPUTS = "Tensor[] inputs, Tensor? reset, Tensor? mask"
@@ -92,7 +82,7 @@ RECURRENCE = define(
 )
 _BACKWARD = define(
     "recurrence_backward",
-    f"(str backend, {_INPUTS}, Tensor[] upstream, Tensor[] saved) -> Tensor[]",
+    f"(str backend, {_INPUTS}, Tensor?[] upstream, Tensor[] saved) -> Tensor[]",
     _backward,
     _fake_backward,
 )

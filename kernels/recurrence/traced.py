@@ -57,10 +57,15 @@ class TracedStep:
     heads_as_lanes: bool  # a head of scalars would waste a vector, so all the heads were traced as one
     _on_device: dict[torch.device, list[Tensor]] = field(default_factory=dict)
 
-    def kernel(self, backend: str) -> Kernel:
-        if (backend, self.digest) not in _KERNELS:
-            _KERNELS[backend, self.digest] = implementation("recurrence", backend).Kernel(self.graph)
-        return _KERNELS[backend, self.digest]
+    def kernel(self, backend: str, sent: tuple[bool, ...] = ()) -> Kernel:
+        """For backward, `sent` says which of the outputs and final states have a gradient."""
+        if (key := (backend, self.digest, sent)) not in _KERNELS:
+            graph = self.graph.given_only(sent) if sent else self.graph
+            if sent and _count_steep(graph) == _count_steep(self.graph):  # zeros do no harm, so nothing is built
+                _KERNELS[key] = self.kernel(backend)
+            else:
+                _KERNELS[key] = implementation("recurrence", backend).Kernel(graph)
+        return _KERNELS[key]
 
     def split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
         states, tokens = len(self.graph.inputs["state"]), len(self.graph.inputs["token"])
@@ -86,22 +91,24 @@ class TracedStep:
 
     def backward(
         self, backend: str, inputs: Sequence[Tensor], reset: Tensor | None, mask: Tensor | None,
-        upstream: Sequence[Tensor], checkpoints: Sequence[Tensor],
+        upstream: Sequence[Tensor | None], checkpoints: Sequence[Tensor],
     ) -> list[Tensor]:  # fmt: skip
-        """The gradient of each input, from those of the outputs and the final states."""
-        count, kernel = len(self.output_shapes), self.kernel(backend)
-        groups = self.groups(inputs, upstream[:count], upstream[count:], checkpoints)
+        """The gradient of each input, from those of the outputs and the final states that have one."""
+        count, kernel = len(self.output_shapes), self.kernel(backend, tuple(x is not None for x in upstream))
+        outputs, finals, _ = self.allocate(inputs, False, lambda shape, dtype: inputs[0].new_zeros(()).expand(shape))
+        filled = [zeros if x is None else x for x, zeros in zip(upstream, outputs + finals, strict=True)]
+        groups = self.groups(inputs, filled[:count], filled[count:], checkpoints)
         batch, heads = groups["state"][0].shape[:2]
         blocks, run = kernel.divide(batch * heads)
         parts, gradients = -(-blocks.count // run), list[Tensor]()
         for name in ("state", "token", "weight"):
-            filled = []
+            parted = []
             for x, piece in zip(groups[name], blocks.pieces[f"d_{name}"], strict=False):  # constants have none
                 shared = blocks.count > 1 and not piece.shift
                 shape = (parts if shared else 1, *([batch] if name == "weight" else []), *x.shape)
                 gradients.append(empty(shape, torch.float32 if shared or name == "weight" else x.dtype, x.device))
-                filled.append(gradients[-1].expand(parts, *shape[1:]))
-            groups[f"d_{name}"] = filled
+                parted.append(gradients[-1].expand(parts, *shape[1:]))
+            groups[f"d_{name}"] = parted
         kernel.launch("backward", blocks, run, groups, reset, mask)
         partial = (gradient.view(-1, *x.shape) for gradient, x in zip(gradients, inputs, strict=True))
         return [(g[0] if len(g) == 1 else g.sum(0)).to(x.dtype) for g, x in zip(partial, inputs, strict=True)]
@@ -128,7 +135,12 @@ class TracedStep:
 STEPS: list[TracedStep] = []  # a registered op can't take an object, so it takes a place in this list
 _KNOWN: dict[Any, TracedStep] = {}
 _GRAPHS: dict[str, Graph] = {}
-_KERNELS: dict[tuple[str, str], Kernel] = {}
+_KERNELS: dict[tuple[Any, ...], Kernel] = {}
+
+
+def _count_steep(graph: Graph) -> int:
+    """How many of its nodes can be infinite although their inputs are finite and of a usual size."""
+    return sum(node.op in ("div", "log", "log1p", "rsqrt", "sqrt", "exp", "expm1") for node in graph.nodes())
 
 
 def output_dtype(tokens: Sequence[Tensor]) -> torch.dtype:
@@ -138,8 +150,8 @@ def output_dtype(tokens: Sequence[Tensor]) -> torch.dtype:
 def trace_step(function: Callable[..., Any], form: Form, shapes: Sequence[Any], heads: int) -> TracedStep:
     """`shapes` are those of `call.head_shapes`. Raises `Untraceable`."""
     flat = FlatStep(function, form)
-    heads_as_lanes = heads > 1 and not any(shape for shape, _ in shapes)
-    arguments = [Argument((heads,) if heads_as_lanes else shape, dtype) for shape, dtype in shapes]
+    heads_as_lanes = heads > 1 and all(math.prod(shape) == 1 for shape, _ in shapes)
+    arguments = [Argument((heads, *shape) if heads_as_lanes else shape, dtype) for shape, dtype in shapes]
     # The call may come under autocast, inference mode, checkpointing or another tracer. A new thread has none of them.
     with ThreadPoolExecutor(1) as pool:
         step = torch.vmap(flat) if heads_as_lanes else flat

@@ -183,10 +183,10 @@ def _rotary(
 def _recurrence(r: Recorder, _: str, handle: str, inputs: Sequence[Tensor], reset: Any, mask: Any, *__: Any) -> Any:
     step = step_of(handle)
     states, tokens, weights = step.split(inputs)
-    _token(r, *tokens, flags=(reset, mask))
+    _token(r, flags=(reset, mask))  # it may take several steps for a token, as DeltaProduct does
     tokens = [r.dense(x, x.dim() - 3 + step.heads_as_lanes) for x in tokens]
     weights = [_fixed(r, x) for x in weights]
-    if len(states) == 1 and states[0].dim() > 2:  # blocks share no part of such a state, so each can update its own
+    if len(states) == 1 and not step.heads_as_lanes:  # blocks share no part of such a state, so each can update its own
         buffer, after = r.state(states[0])
         before, finals, results = [buffer], [buffer], [after]
     else:

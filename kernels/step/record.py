@@ -46,7 +46,7 @@ class _Exports(TorchFunctionMode):
     seen = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen |= getattr(function, "__name__", "") in ("tolist", "numpy", "__array__", "__dlpack__", "tensor")
+        self.seen |= getattr(function, "__name__", "") in ("tolist", "numpy", "__array__", "__dlpack__", "data_ptr")
         return function(*args, **kwargs or {})
 
 
@@ -61,12 +61,14 @@ class Recorder(Tracer):
         self._behind: dict[torch.UntypedStorage, Tensor | None] = {}  # None once the buffer holds something else
         self._arguments: set[torch.UntypedStorage] = set()
         self._computations: list[Computation] = []
-        self._indexed = False  # an index, which another layer may have other values of, has become a gather's table
+        self._read: set[torch.UntypedStorage] = set()  # the constants that ops of the program read
+        self._trusted = self._reusable = True
 
     def run(
         self, function: Callable[..., Sequence[Tensor]], buffers: Sequence[Tensor], weights: Sequence[Tensor],
         trusted: bool,
     ) -> Recording:  # fmt: skip
+        self._trusted, self.float_types = trusted, {torch.float32, *(x.dtype for x in weights if x.is_floating_point())}
         buffers = [torch.empty_like(x) for x in buffers]
         self._arguments = {x.untyped_storage() for x in buffers}
         arguments, exports = self.wrap([self.variable(x) for x in buffers]), _Exports()
@@ -81,8 +83,11 @@ class Recorder(Tracer):
         changed = [(old, new) for old, new in zip(buffers, results, strict=False) if not old.is_set_to(new)]
         for old, new in [(old, self._aside(new)) for old, new in changed]:
             self.program.apply("copy", new, out=old)
-        recording = Recording(self.program, buffers, weights, self._computations, results[len(buffers) :])
-        recording.reusable &= not (exports.seen or self._indexed)
+        reusable = self._reusable and not exports.seen  # or else it keeps its constants as they are now
+        recording = Recording(
+            self.program, buffers, weights, self._computations if reusable else [], results[len(buffers) :]
+        )
+        recording.reusable &= reusable
         return recording
 
     def _aside(self, x: Tensor) -> Tensor:
@@ -91,6 +96,14 @@ class Recorder(Tracer):
     def compute(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._computations.append(Computation(function, args, kwargs, function(*args, **kwargs)))
         return self._computations[-1].result
+
+    def literal(self, made: Tensor) -> Tensor:
+        self._reusable &= self._trusted  # its numbers may have been read from the weights
+        return self.compute(lambda: made)  # type: ignore[no-any-return]
+
+    def change_constant(self, target: Tensor, value: Tensor) -> bool:
+        self._reusable = False
+        return target.untyped_storage() not in self._read and super().change_constant(target, value)
 
     def by_hand(self, function: Callable[..., None], *operands: Any) -> None:
         """Leaves it to `function(program, extras, *operands)` to add ops, each time that the recording is replayed."""
@@ -132,6 +145,7 @@ class Recorder(Tracer):
             return x
         if x.dtype == torch.float64 or x.is_complex():
             raise Untraceable(f"it computes in {x.dtype}")
+        self._read.add(memory)
         if x.is_floating_point() and x.device == self.program.device:
             return x
         return self.compute(Tensor.to, x, self.program.device, torch.float32)
@@ -159,7 +173,7 @@ class Recorder(Tracer):
         return self.in_place and whole is not None and x.numel() == whole.numel() and x.is_contiguous()
 
     def lower(self, op: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        self._indexed |= name.startswith("index")
+        self._reusable &= not name.startswith("index")  # another layer may have other values in its index
         form = FORMS.get(f"{op.namespace}.{name}")
         if form is not None and (result := form(self, *args, **kwargs)) is not NotImplemented:
             return result

@@ -6,6 +6,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .watch import Untraceable
+
 
 def _asinh(x: Tensor) -> Tensor:
     """log(x + √(x² + 1)), in a form that keeps its digits near zero."""
@@ -23,6 +25,20 @@ def _first_extreme(extreme: Callable[..., tuple[Tensor, Tensor]]) -> Callable[..
 
 def _shrink_backward(gradient: Tensor, x: Tensor, threshold: float) -> Tensor:
     return torch.where(x.abs() > threshold, gradient, 0.0)
+
+
+def _convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, stride: list[int], padding: list[int], dilation: list[int],
+    transposed: bool, _: list[int], groups: int,
+) -> Tensor:  # fmt: skip
+    """Of (batch, channels, length), as a mixer's own short convolution is when it is decoded."""
+    if transposed or x.dim() != 3:
+        raise Untraceable("only a plain convolution along one axis is supported")
+    x = torch.nn.functional.pad(x, padding[:1] * 2) if padding[0] else x
+    windows = x.unfold(2, (weight.shape[2] - 1) * dilation[0] + 1, stride[0])[..., :: dilation[0]]
+    products = windows.unflatten(1, (groups, 1, -1)) * weight.unflatten(0, (groups, -1))[..., None, :]
+    y = products.sum((3, 5)).flatten(1, 2)
+    return y if bias is None else y + bias[:, None]
 
 
 FORMULAS: dict[str, Callable[..., Tensor]] = {
@@ -44,6 +60,7 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
     "fmax": lambda a, b: torch.where((a >= b) | b.isnan(), a, b),
     "fmin": lambda a, b: torch.where((a <= b) | b.isnan(), a, b),
     "signbit": lambda x: (x < 0) | (1 / x < 0),
+    "convolution": _convolution,
     "argmax": _first_extreme(torch.max),
     "argmin": _first_extreme(torch.min),
     "hardshrink_backward": _shrink_backward,

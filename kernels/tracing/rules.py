@@ -6,7 +6,7 @@ cover the activations, softmax, the norms and their gradients.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ from .watch import Operand, Untraceable, Watcher
 Rule = Callable[..., Any]
 RULES: dict[str, Rule] = {}
 
+_INTEGERS = (torch.int32, torch.int64)
+
 # These only move the elements of their floating-point arguments, and fill the rest with zeros.
 MOVES = {
     "cat", "stack", "flip", "roll", "repeat", "tril", "triu", "diag_embed", "index", "index_select", "index_put",
@@ -29,6 +31,8 @@ MOVES = {
 
 class Tracer(Watcher):
     """A subclass writes the primitives, which give new variables. Its numbers are all float32."""
+
+    float_types: Collection[torch.dtype] = (torch.float32,)  # converting to one of these is taken to change nothing
 
     def elementwise(
         self, function: str, operands: Sequence[Operand], shape: Sequence[int], dtype: torch.dtype
@@ -49,6 +53,8 @@ class Tracer(Watcher):
         if not any(map(self.is_variable, tensors)):
             device = tensors[0].device if tensors else None
             return self.compute(_evaluate, function, operands, dtype, device)  # type: ignore[no-any-return]
+        if function == "mul" and any(x.dtype in _INTEGERS for x in tensors) and not any(map(_is_float, operands)):
+            raise Untraceable("it multiplies integers, which float32 would round")
         return self.elementwise(function, operands, broadcast([x.shape for x in tensors]), dtype)
 
     def test(self, function: str, *operands: Operand) -> Tensor:
@@ -65,7 +71,7 @@ class Tracer(Watcher):
             if (result := op.decompose(*args, **kwargs)) is NotImplemented and op in decomposition_table:
                 result = decomposition_table[op](*args, **kwargs)
         if result is NotImplemented:
-            raise Untraceable(f"{op.namespace}.{name} is not supported")
+            raise Untraceable(f"{name} is not supported")
         return result
 
     def move(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
@@ -83,6 +89,10 @@ class Tracer(Watcher):
             return op(*([replaced] if joins else replaced), *rest, **kwargs)  # type: ignore[no-any-return]
 
         return self.rearrange(run, [flat[i] for i in moved])
+
+
+def _is_float(x: Operand) -> bool:
+    return x.is_floating_point() if isinstance(x, Tensor) else isinstance(x, float)
 
 
 def _evaluate(function: str, operands: Sequence[Operand], dtype: torch.dtype, device: Any) -> Tensor:
@@ -120,7 +130,7 @@ def _same_name(name: str, t: Tracer, *operands: Operand) -> Tensor:
 
 RULES |= {name: functools.partial(_same_name, name) for name in FUNCTIONS}
 RULES |= {
-    "neg": lambda t, x: t.map("mul", x, -1),
+    "neg": lambda t, x: t.map("mul", x, -1.0),
     "reciprocal": lambda t, x: t.map("div", 1, x),
     "rsub": lambda t, a, b, alpha=1: _sub(t, b, a, alpha),
     "ceil": lambda t, x: t.map("mul", t.map("floor", t.map("mul", x, -1)), -1),
@@ -200,15 +210,15 @@ def _pow(t: Tracer, base: Operand, exponent: Operand) -> Tensor:
 
 @rule("_to_copy", "clone", "convert_element_type")
 def _convert(t: Tracer, x: Tensor, dtype: torch.dtype | None = None, device: Any = None, **layout: Any) -> Tensor:
-    if dtype is not None and (dtype == torch.float64 or dtype.is_complex):
-        raise Untraceable(f"it converts a tensor to {dtype}")
+    if dtype not in (None, torch.bool, x.dtype, *t.float_types) and (x.is_floating_point() or dtype not in _INTEGERS):
+        raise Untraceable(f"it converts a tensor to {dtype}, and a kernel computes in float32")
     if device is not None and torch.device(device) != x.device:
         raise Untraceable(f"it moves a tensor to {device}")
     if dtype == torch.bool:
         return RULES["ne"](t, x, 0)  # type: ignore[no-any-return]
     if dtype is None or dtype.is_floating_point:
         return t.map("copy", x, dtype=torch.float32 if dtype else x.dtype)
-    return t.map("copy", RULES["trunc"](t, x) if x.is_floating_point() else x, dtype=dtype)
+    return t.map("copy", x, dtype=dtype)
 
 
 # Comparisons and logic.
@@ -257,7 +267,7 @@ RULES |= {"sum": _sum, "amax": _amax, "any": lambda t, x, *axes: t.test("lt", 0,
 
 @rule("amin")
 def _amin(t: Tracer, x: Tensor, *axes: Any, **options: Any) -> Tensor:
-    return t.map("mul", _amax(t, t.map("mul", x, -1), *axes, **options), -1)
+    return t.map("mul", _amax(t, t.map("mul", x, -1.0), *axes, **options), -1)
 
 
 @rule("mean")
@@ -328,6 +338,8 @@ def _pad(t: Tracer, x: Tensor, sizes: Sequence[int], value: float = 0) -> Tensor
 @rule("index_put")
 def _index_put(t: Tracer, x: Tensor, indices: Sequence[Any], values: Tensor, accumulate: bool = False) -> Any:
     """With `accumulate` it is the gradient of indexing. That is a move, unless an index repeats."""
+    if len(indices) == 1 and indices[0].dtype == torch.bool and not values.dim() and not accumulate:  # x[mask] = 0
+        return t.map("where", indices[0][(..., *[None] * (x.dim() - indices[0].dim()))], values, x)
     if not accumulate:
         return NotImplemented
     moved = t.move(torch.ops.aten.index_put.default, (torch.zeros_like(x), indices, values), {})

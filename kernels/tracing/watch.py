@@ -70,8 +70,7 @@ def facts(op: Any) -> Facts:
     reshapes_in_place = torch.Tag.inplace_view in op.tags
     name = op.overloadpacket.__name__
     is_view = op.is_view or reshapes_in_place or name == "_unsafe_view"
-    # Dropout is tagged as random even where it is switched off. When it is on, an op inside it is refused.
-    is_random = torch.Tag.nondeterministic_seeded in op.tags and name != "dropout"
+    is_random = torch.Tag.nondeterministic_seeded in op.tags
     return Facts(name, is_view, op._schema.is_mutable and not reshapes_in_place, is_random)
 
 
@@ -98,6 +97,15 @@ class Watcher(TorchDispatchMode):
         """Makes a constant from other constants. With no arguments, the function's result depends on no value."""
         return function(*args, **kwargs)
 
+    def literal(self, made: Tensor) -> Tensor:
+        """A constant that the code has made from Python's numbers."""
+        return made
+
+    def change_constant(self, target: Tensor, value: Tensor) -> bool:
+        """`target.copy_(value)` for two constants, if it can simply be done."""
+        target.copy_(value)
+        return True
+
     def is_variable(self, x: Any) -> bool:
         return isinstance(x, Tensor) and x.untyped_storage() in self.variables
 
@@ -117,10 +125,13 @@ class Watcher(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         (name, is_view, writes, is_random), kwargs = facts(op), kwargs or {}
-        if is_random:
-            raise Untraceable(f"{name} draws random numbers; draw them outside, and pass them in")
+        if is_random:  # so is an op such as dropout even where it is switched off, which its parts reveal
+            with self:
+                if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+                    return result
+            raise Untraceable(f"{name} may draw random numbers; draw them outside, and pass them in")
         if name == "lift_fresh":  # the result of torch.tensor(...)
-            return self.wrap(self.compute(lambda: args[0]))
+            return self.wrap(self.literal(args[0]))
         if name in _SHAPE_ONLY or name.startswith("empty"):
             made = op(*args, **kwargs)
             return self.wrap(self.compute(made.zero_ if "empty" in name else lambda: made))
@@ -136,11 +147,12 @@ class Watcher(TorchDispatchMode):
                         self.accept(x)
         if writes:
             return self._write(op, name, args, kwargs)
+        is_view = is_view and op is not torch.ops.aten.narrow.Tensor  # which reads where to start from a tensor
         if is_view and _shares_memory(result := op(*args, **kwargs), args[0]):  # reshape and `to` may have copied
             if varies and isinstance(result, Tensor) and result.dtype != args[0].dtype:
                 raise Untraceable(f"{name} reads a tensor's memory as {result.dtype}")
             return self.wrap(result) if varies else result
-        if not varies and name != "dropout":
+        if not varies:
             return self.wrap(self.compute(op, *args, **kwargs))
         if name in ("_local_scalar_dense", "item", "is_nonzero", "equal", "allclose"):
             raise Untraceable(_READS_VALUES)
@@ -153,7 +165,12 @@ class Watcher(TorchDispatchMode):
             raise Untraceable(f"{op} changes a tensor in place, which is not supported")
         if (memory := args[0].untyped_storage()) not in self.variables and memory not in self.constants:
             raise Untraceable(f"{name} changes a tensor that outlives the call")
-        self.assign(args[0], self.__torch_dispatch__(plain, (), args, kwargs))
+        value = self.__torch_dispatch__(plain, (), args, kwargs)
+        if memory in self.variables:
+            self.assign(args[0], value)
+        elif self.is_variable(value) or not self.change_constant(args[0], value):
+            self.assign(args[0], value)
+            self.constants[memory].__class__ = Variable
         return args[0]  # type: ignore[no-any-return]
 
 

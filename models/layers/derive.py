@@ -48,7 +48,7 @@ class Deriver:
             raise Untraceable("its weights are not all plain, contiguous and of at most 32 bits")
 
         p, known = self.program, self._own if theirs else self._lasting
-        shapes = tuple((x.shape, x.stride(), x.dtype) for x in (*buffers, *weights))
+        shapes = tuple((x.shape, x.stride(), x.dtype, x.requires_grad) for x in (*buffers, *weights))
         key = key, p.device, p.backend, shapes, *map(_describe, modules)
         if (recording := known.get(key)) is None:
             try:

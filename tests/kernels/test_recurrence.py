@@ -150,6 +150,51 @@ def test_a_step_may_take_a_gradient_of_its_own():
     assert_equals_loop(recurrence(step), ([(8, 16)], [(8,), (16,)], {"W": (8, 16)}), "cpu", length=5)
 
 
+@pytest.mark.parametrize(
+    "backward", [lambda g: g.clamp(-1, 1), lambda g: g / g.norm().clamp(min=1), lambda g: g - g.mean(), torch.ones_like]
+)
+@pytest.mark.parametrize("argument", [0, 1])
+def test_a_backward_that_is_not_linear_sees_the_whole_head(backward, argument):
+    methods = {"forward": lambda ctx, x: x.clone(), "backward": lambda ctx, g: backward(g)}
+    altered = type("Altered", (torch.autograd.Function,), {name: staticmethod(f) for name, f in methods.items()})
+
+    def step(state, *token):
+        k, v = (altered.apply(x) if place == argument else x for place, x in enumerate(token))
+        S = 0.5 * state[0] + torch.outer(k, v)
+        return (k @ S,), (S,)
+
+    with threads(4):
+        assert_equals_loop(recurrence(step), ([(4, 64)], [(4,), (64,)], {}), "cpu", 1, 3, 1, flagged=False)
+
+
+def test_an_output_or_a_state_that_the_loss_ignores_sends_nothing_back(builds):
+    @recurrence
+    def step(state, x):
+        h = 0.5 * state[0] + x
+        return (h, h.relu().sqrt()), (h, state[1] + x.abs().log())
+
+    h, x = torch.zeros(1, 1, 5), torch.zeros(1, 3, 1, 5, requires_grad=True)
+    step((h, h), x)[0][0].sum().backward()
+    assert torch.equal(x.grad[0, :, 0, 0], torch.tensor([1.75, 1.5, 1]))
+    inputs, _ = kda_inputs(size=17)
+    for result in kda(*inputs):
+        result.sum().backward(retain_graph=True)
+    assert len(builds) == 3  # the delta rule has no steep function, so its one kernel serves
+
+
+def test_constants_may_be_edited_in_place_and_heads_may_have_one_element():
+    def step(state, x):
+        order, factors = torch.arange(4), torch.ones(4)
+        order[0], order[3], factors[1] = 3, 0, 0.25
+        h = state[0] * factors.tolist()[1] + x[order]
+        h[h < -1] = 0.5
+        return (h,), (h,)
+
+    assert_equals_loop(recurrence(step), ([(4,)], [(4,)], {}), "cpu", length=4)
+    step = recurrence(lambda h, x, *, a: ((h := a.sigmoid() * h[0] + x,), (h,)))
+    assert_equals_loop(step, ([(1,)], [()], {"a": (1,)}), "cpu", heads=19, length=4)
+
+
 def test_ties_and_kinks_have_torchs_gradients():
     def step(h, x, y):
         kinks = torch.maximum(x, y), torch.minimum(x, y), x.clamp(0, 1), x.relu(), x.abs(), torch.where(x >= y, x, y)
@@ -310,15 +355,15 @@ def test_one_build_serves_every_length_batch_and_number(builds, monkeypatch):
     assert len(builds) == 1
 
 
-def test_a_plain_step_is_traced_once(monkeypatch):
+def test_a_plain_step_is_traced_once_for_each_option(monkeypatch):
     from longzoo.kernels.recurrence import op
 
     traces, trace = [], op.trace_step
     monkeypatch.setattr(op, "trace_step", lambda *given: traces.append(1) or trace(*given))
-    step = recurrence(kda.step)
-    for length in 3, 9:
-        step(*kda_inputs(length=length)[0])
-    assert len(traces) == 1
+    step = recurrence(lambda h, x, rate: (h, rate * h + x))
+    for length, rate in (3, 0.5), (3, 0.25), (9, 0.5), (9, 0.25):
+        step(torch.zeros(1, 1, 4), torch.zeros(1, length, 1, 4), rate=rate)
+    assert len(traces) == 2
 
 
 def test_a_copied_module_runs_its_own_method():
@@ -357,6 +402,10 @@ def turns(h, x):
     return h, h + torch.polar(x.abs(), x).imag
 
 
+def rounds(h, x):
+    return h, (h + x).bfloat16().float()
+
+
 def lists(h, x):
     return h, h + x * max(x.tolist())
 
@@ -366,8 +415,9 @@ def lists(h, x):
     [
         (branches, r"reads a tensor's value.*line \d+: if x.sum\(\) > 0:"),
         (reads_outside, r"not an argument.*line \d+: return h, h \+ x \* OUTSIDE"),
-        (sorts, r"aten.sort is not supported.*test_recurrence.py, line \d+"),
+        (sorts, r"sort is not supported.*test_recurrence.py, line \d+"),
         (turns, r"complex"),
+        (rounds, r"converts a tensor to torch.bfloat16"),
         (lists, r"reads a tensor's value.*x.tolist"),
     ],
 )
@@ -385,7 +435,7 @@ def test_an_untraceable_step_is_reported_and_falls_back(step, reason):
 
 
 def test_random_numbers_are_not_baked_in():
-    with pytest.warns(FallbackWarning, match="draws random numbers"):
+    with pytest.warns(FallbackWarning, match="may draw random numbers"):
         y, _ = recurrence(lambda h, x: (x + torch.rand(4), h))(torch.zeros(1, 2, 1), torch.zeros(1, 3, 2, 4))
     assert len(y.unique()) == y.numel()
 

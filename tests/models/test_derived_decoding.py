@@ -83,7 +83,33 @@ def accumulates_in_place(self, state, x, _):
     return total.tanh_(), (total,)
 
 
+def convolves(self, state, x, _):
+    window = torch.cat((state[0], x[..., None]), -1)
+    return F.conv1d(window, self.weight[:, :6].view(WIDTH, 2, 3), self.weight[0], groups=16)[..., 0], (window[..., 1:],)
+
+
+def edits_a_constant(self, state, x, _):
+    factors = self.weight[0].exp()
+    before = x * factors
+    order = torch.arange(WIDTH)
+    order[0], factors[1] = 5, 0.25
+    return before + x[:, order] * factors, state
+
+
+def two_steps_a_token(self, state, x, _):
+    k = F.normalize(x.view(-1, 2, 2, 8), dim=-1)
+    o, S = linear_attention(k, k, k, -k.abs(), state[0], erase=k / 2)
+    return o.flatten(1), (S,)
+
+
 DERIVED = {
+    "a convolution": lambda: Loop(convolves, [(WIDTH, 2)]),
+    "an edited constant": lambda: Loop(edits_a_constant),
+    "two steps a token": lambda: Loop(two_steps_a_token, [(2, 8, 8)]),
+    "a tensor of weights": lambda: Loop(lambda self, state, x, _: (x * x.new_tensor([self.weight[0, 0]]), state)),
+    "a start in a tensor": lambda: Loop(
+        lambda self, state, x, _: (x * x.narrow(1, self.weight[0].argmax(), 1).tanh(), state)
+    ),
     "fast weights": lambda: Loop(fast_weights, [(4, 8, 8)]),
     "swapped states": lambda: Loop(lambda _, state, x, __: (state[1], (x, state[0])), [(WIDTH,), (WIDTH,)]),
     "a shifted window": lambda: Loop(
@@ -195,11 +221,13 @@ def calls_native_code(self, state, x, _):
 @pytest.mark.parametrize(
     ("update", "reason"),
     [
+        (lambda _, state, x, __: (x.half().float(), state), "converts a tensor to torch.float16"),
+        (lambda _, state, x, __: (x + x.argmax(1, keepdim=True) * 2654435761 % 7, state), "multiplies integers"),
         (calls_native_code, "reads a tensor's value"),
         (lambda _, state, x, __: ((x.view(torch.int32) >> 1 << 1).view(torch.float32), state), "memory as torch.int32"),
         (lambda _, state, x, __: (torch.fft.fft(x).real / 6, state), "not supported|complex"),
         (lambda _, state, x, __: (x if x[0, 0] > 0 else -x, state), "reads a tensor's value"),
-        (lambda _, state, x, __: (x.sort().values, state), "aten.sort is not supported"),
+        (lambda _, state, x, __: (x.sort().values, state), "sort is not supported"),
         (lambda _, state, x, __: ((x.double() + 1e9 - 1e9).float(), state), "float64"),
         (lambda self, state, x, _: (x + 0 * torch.rand(WIDTH), state), "random"),
         (lambda self, state, x, _: (x + 0 * self.gain.add_(1), state), "outlives the call"),
