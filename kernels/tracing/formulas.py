@@ -37,7 +37,7 @@ def _convolution(
     x = torch.nn.functional.pad(x, padding[:1] * 2) if padding[0] else x
     windows = x.unfold(2, (weight.shape[2] - 1) * dilation[0] + 1, stride[0])[..., :: dilation[0]]
     products = windows.unflatten(1, (groups, 1, -1)) * weight.unflatten(0, (groups, -1))[..., None, :]
-    y = products.sum((3, 5)).flatten(1, 2)
+    y: Tensor = products.sum((3, 5)).flatten(1, 2)
     return y if bias is None else y + bias[:, None]
 
 

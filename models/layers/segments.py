@@ -143,4 +143,4 @@ def add_entering(split: Split, o: Tensor, reads: Tensor, entering: Tensor) -> Te
     """Outputs from a zero state, plus what `reads`, (batch, length, heads, K), find in the state that entered."""
     first = split.outer_documents()[0]
     carried = only(first, reads).to(o.dtype).transpose(1, 2) @ entering.to(o.dtype)
-    return o + only(first, carried.transpose(1, 2)).to(o.dtype)
+    return torch.add(o, only(first, carried.transpose(1, 2))).to(o.dtype)
