@@ -69,6 +69,13 @@ class Layout:
             return mark.end()  # with no end mark, a model stops by writing the token that opens the next turn
         return end
 
+    def end_of_call(self, gap: str, end: int) -> int:
+        """`end`, or that of the end mark which follows it, for a template that closes some calls and not others."""
+        at = gap.find(self._closing) if self._closing.strip() else -1
+        between = _PIECE.findall(gap[end:at].strip())
+        is_own = at >= end and all(MARK.fullmatch(piece) and piece not in self._openers for piece in between)
+        return at + len(self._closing) if is_own else end
+
     @functools.cached_property
     def closings(self) -> list[str]:
         """The texts with which a model ends an answer and, if the template has them, a tool call."""
@@ -127,7 +134,7 @@ class _Rendering:
         if lost := self._tagged.lost(points):
             turn, part = lost[0]
             raise ValueError(
-                f"the chat template leaves out the {part} of {self._name(turn)}; "
+                f"the chat template leaves out the {part} of {self._name(turn)}, or some of it; "
                 "remove that from the data, or give a --chat-template that shows it, such as chatml"
             )
         # A tool's result may repeat the name that the assistant called. Only its first showing is the assistant's.
@@ -149,6 +156,8 @@ class _Rendering:
                 start = (done if before and self._is_answer(before.turn) else run[0].position) - low
             gap = self.text[run[-1].position : high]
             end = self._layout.end_in(gap, self._ending_after(run[-1]))
+            if "tool_calls" in self._messages[turn]:
+                end = self._layout.end_of_call(gap, end)
             # Two answers in a row may be joined, and a template may leave the last one open.
             may_be_open = self._is_answer(runs[at + 1][0].turn) if at + 1 < len(runs) else self._layout.leaves_last_open
             if self._layout.has_end_mark and not gap[:end].strip() and not may_be_open:

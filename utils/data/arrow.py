@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import UserError
 from . import text
-from .fields import BESIDE_EXAMPLES, BESIDE_IDS, choose_column, example_fields, named
+from .fields import BESIDE_EXAMPLES, BESIDE_IDS, choose_column, example_fields, is_prose, named
 from .folders import File
 from .hub import Split
 from .records import Encoder, Job, convert_records
@@ -80,7 +80,7 @@ def _choose_columns(origin: str, schema: Any, encoder: Encoder) -> list[str]:
     columns = example_fields(schema.names, encoder.field)
     if not columns:
         columns = [choose_column(origin, schema.names, texts, encoder.field)]
-        if columns[0] in texts:
+        if columns[0] in texts and (is_prose(columns[0]) or not encoder.chat):
             return columns
     beside = [name for names in BESIDE_EXAMPLES for name in named(names, schema.names)]
     return list(dict.fromkeys([*columns, *beside, *(name for name in BESIDE_IDS if name in schema.names)]))

@@ -25,7 +25,8 @@ _NAMES = {
     "tool": "tool observation function function_response tool_response tool_result tool_results ipython",
 }
 _ROLES = {name: role for role, names in _NAMES.items() for name in names.split()}
-_MARKS = ("weight", "label", "train")  # of a message: 0 or false says that it is not to be learned
+_MARKS = ("weight", "label", "train", "training", "loss")  # of a message: 0 or false says that it is not to be learned
+_FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _KEYS = ("role", "content", "from", "value", "text")
 
 
@@ -51,12 +52,10 @@ def make_conversation(turns: Any, *, prompt: Any = (), system: Any = None, tools
     roles = {message["role"] for message in messages}
     if "assistant" not in roles and (unknown := roles - _NAMES.keys()):
         raise ValueError(f"no message is the assistant's, and the role {min(unknown)[:40]!r} is unknown; rename it")
-    if (
-        messages
-        and is_given(system)
-        and (first := {"role": "system", "content": _content(system, "system")}) != messages[0]
-    ):
-        messages, learned = [first, *messages], [False, *learned]
+    if messages and is_given(system):
+        content, own = _content(system, "system"), messages[0]
+        if own["role"] != "system" or joined(own["content"]).strip() != joined(content).strip():
+            messages, learned = [{"role": "system", "content": content}, *messages], [False, *learned]
     return Conversation(messages, _read_tools(tools), frozenset(at for at, flag in enumerate(learned) if flag))
 
 
@@ -82,6 +81,11 @@ def as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     return json.dumps(value, ensure_ascii=False, default=str) if is_given(value) else ""
+
+
+def joined(content: str | list[dict[str, str]]) -> str:
+    """The text of a message's content."""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
 
 
 def parsed(value: Any, what: str) -> Any:
@@ -136,10 +140,15 @@ def _read_message(turn: Any) -> tuple[Message, bool]:
     if content is None and not calls and not thought:
         raise ValueError("needs a role and a content that is text")
     marks = {key: message.pop(key) for key in _MARKS if key in message}
-    if role == "assistant" and marks.get("weight", 1) not in (0, 1):
+    if role == "assistant" and "weight" in marks and _as_flag(marks["weight"]) is None:
         raise ValueError(f"has the weight {marks['weight']!r}, but a turn is learned or not; give it 1 or 0")
-    is_wanted = all(mark != 0 for mark in marks.values())
+    is_wanted = all(_as_flag(mark) is not False for mark in marks.values())
     return {"role": role, "content": _content(content, role), **message}, is_wanted
+
+
+def _as_flag(mark: Any) -> bool | None:
+    """Also from text, which is how a column that holds only strings stores it. None for any other value."""
+    return _FLAGS.get(str(mark).strip().lower())
 
 
 def _content(content: Any, role: str) -> str | list[dict[str, str]]:

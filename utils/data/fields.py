@@ -13,7 +13,8 @@ BESIDE_IDS = (MASK, LABELS, *LOSS_MASKS)
 
 CHATS, INSTRUCTION = ("messages", "conversations", "conversation"), "instruction"
 _PAIRS = {"prompt": ("completion", "response"), INSTRUCTION: ("output", "response", "completion")}
-SYSTEM, TOOLS, CONTEXT, HISTORY = ("system", "system_prompt"), ("tools",), ("input", "context"), ("history",)
+SYSTEM, TOOLS = ("system", "system_prompt"), ("tools", "functions")
+CONTEXT, HISTORY = ("input", "context"), ("history",)
 VERDICT, WEIGHT = ("label", "kto_tag"), ("weight",)
 BESIDE_EXAMPLES = (SYSTEM, TOOLS, CONTEXT, HISTORY, VERDICT, WEIGHT)
 
@@ -49,6 +50,17 @@ def example_fields(names: Collection[str], chosen: str | None) -> list[str]:
 def known_fields(names: Collection[str], chosen: str | None) -> list[str]:
     """The fields that a record with these `names` is read from, going by the names alone."""
     return example_fields(names, chosen) or named([chosen] if chosen else FIELDS, names)
+
+
+def is_prose(name: str) -> bool:
+    """Whether a field of this name holds text, even where that spells a conversation."""
+    return bool(named(FIELDS, [name]) or PROSE.fullmatch(name.strip()))
+
+
+def is_usual(name: str) -> bool:
+    """Whether a column of this name is one that we read, or one that tables often have beside it."""
+    known = [*CHATS, *BESIDE_IDS, *(own for names in BESIDE_EXAMPLES for own in names)]
+    return bool(is_prose(name) or named(known, [name]) or _NOT_PROSE.fullmatch(name.strip()))
 
 
 def choose_column(origin: str, names: Sequence[str], texts: Sequence[str], chosen: str | None) -> str:

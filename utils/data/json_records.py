@@ -1,4 +1,4 @@
-"""JSON files: a record to a line, an array of records, or an object that holds such an array."""
+"""JSON files: a record or a list of messages to a line, an array of records, or an object that holds such an array."""
 
 import contextlib
 import re
@@ -19,6 +19,8 @@ from .tables import Record, in_jobs
 def read_json(file: File, encoder: Encoder, progress: text.Progress) -> Iterator[Job]:
     start = next((part.lstrip() for part in text.read_text(file.path) if part.strip()), "")
     is_spread = bool(re.match(r"\[|\{\s*\n", start))
+    if start.startswith("[") and _Stream(file.path).holds_messages(encoder.field):
+        return in_jobs(file.name, _Stream(file.path, progress).records(None, encoder.fields[-1], splits=False))
     may_wrap = start.startswith("{") and (is_spread or text.suffix_of(file.path) == ".json")
     key = _Stream(file.path).find_records(encoder.field) if may_wrap else None
     if is_spread or key is not None:
@@ -34,20 +36,28 @@ class _Stream:
         self._line, self._held = 1, 0  # characters read since the last record
         self._failure: UserError | None = None
 
-    def records(self, key: str | None, field: str) -> Iterator[Record]:
+    def records(self, key: str | None, field: str, splits: bool = True) -> Iterator[Record]:
         """The items of the array, which may be under `key`, or else the file's objects.
 
-        An item that is no object stands for the `field` of one.
+        An item that is no object stands for the `field` of one, and so does a whole array without `splits`.
         """
         with self._parsing() as values:
             for count, value in enumerate(values):
                 value = value if key is None else value[key]
-                if count and _is_array(value):
+                is_split = splits and _is_array(value)
+                if count and is_split:
                     raise ValueError("expected one array of records, or one object to a line")
-                for item in value if _is_array(value) else [value]:
+                for item in value if is_split else [value]:
                     line, record = self._line, _whole(item)
                     size, self._held = self._held, 0
                     yield line, size, record if isinstance(record, dict) else {field: record}
+
+    def holds_messages(self, chosen: str | None) -> bool:
+        """Whether the array that the file starts with is one conversation, and not a list of records."""
+        with self._parsing() as values:
+            item = _whole(next(iter(next(values)), None))
+        is_message = isinstance(item, dict) and is_conversation(item) and named(["content", "value"], item)
+        return bool(is_message) and not known_fields(item, chosen)
 
     def find_records(self, chosen: str | None) -> str | None:
         """The key of the array of records, if the file is one object that is not itself a record."""

@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from ..errors import UserError
 from ..tokenizer import Tokenizer
 from .chat import Chat
-from .conversation import Conversation, is_given
+from .conversation import Conversation, is_conversation, is_given
 from .examples import Completion, is_rejected, read_example
-from .fields import FIELDS, LABELS, LOSS_MASKS, MASK, example_fields, named
+from .fields import FIELDS, LABELS, LOSS_MASKS, MASK, example_fields, is_prose, named
 from .spans import encode_with_spans
 from .store import Block
 
@@ -59,6 +59,8 @@ class Encoder:
         """A record as a document."""
         filled = [key for key, value in record.items() if isinstance(value, str) or is_given(value)]
         values = {name: record[name] for name in example_fields(filled, self.field)} or {"": self.pick(record)}
+        if self.chat and self.field and not is_prose(self.field) and is_conversation(values.get("")):
+            values = {self.field: values[""]}  # which may be a conversation written out in a string
         try:
             example = read_example(values, record, has_template=self.chat is not None)
             if example is not None and self.masks and is_rejected(record):

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..errors import UserError
 from .conversation import parsed
-from .fields import BESIDE_IDS, FIELDS, PROSE, choose_column, example_fields, known_fields, named
+from .fields import BESIDE_IDS, FIELDS, PROSE, choose_column, example_fields, is_usual, known_fields, named
 from .folders import File
 from .records import Encoder, Job, convert_records
 from .text import BLOCK, RECORD_LIMIT, Progress, read_lines
@@ -19,6 +19,7 @@ from .text import BLOCK, RECORD_LIMIT, Progress, read_lines
 Record = tuple[int, int, dict[str, Any]]  # its line, its size and its fields
 _SEPARATORS = "\x1f\t,;|"  # the first is for a table of one column, whose commas need no quotes
 _NAME = re.compile(r"\s*[\w-]+( \w+)?\s*")
+_OPENS_CELL = re.compile(r'(^|[\t,;|]) *"')
 _NUMBER = re.compile(r"[-+\d\s.,:/]+")
 
 
@@ -68,7 +69,8 @@ def _as_list(cell: str) -> Any:
 
 def _rows(path: Path, chosen: str | None, progress: Progress) -> Iterator[tuple[int, list[str]]]:
     """The header and the rows below it that are not blank, each with its first line."""
-    lines = (line + "\n" for _, text in read_lines(path, progress) for line in text.split("\n"))
+    texts = (text for _, text in read_lines(path, progress))
+    lines = (line.lstrip("\ufeff") + "\n" for text in texts for line in text.split("\n"))  # joined files keep BOMs
     top = list(itertools.islice(lines, 1000))
     skipped, separator = _find_header(top[:20], chosen)
     reader = csv.reader(
@@ -103,13 +105,16 @@ def _find_header(lines: Sequence[str], chosen: str | None) -> tuple[int, str]:
         options = {separator: cells(line, separator) for separator in _SEPARATORS}
         separator = max(options, key=lambda own: (known(options[own]), len(options[own])))
         row, above = options[separator], [cells(earlier, separator) for earlier in lines[:at]]
-        # Right under lines that could be a header and its rows, one known name may be just a word in the data.
+        # Right under lines that could be a header and its rows, one known name may be just a word in the data,
+        # unless the row has nothing but usual names.
         in_table = above and above[-1] and any(len(own) >= len(row) and all(map(_NAME.fullmatch, own)) for own in above)
-        if known(row) > bool(in_table or (first and any(map(_NUMBER.fullmatch, row)))):
+        is_widest = (len(row) > 1 or at == 1) and all(len(own) <= len(row) for own in above)
+        is_header = is_widest and known_fields(row, chosen) and all(map(is_usual, row))
+        if is_header or known(row) > bool(in_table or (first and any(map(_NUMBER.fullmatch, row)))):
             return at, separator
         if row and line.strip("\t,;| \n"):
             first = first or (at, separator)
-        if line.count('"') % 2:  # the next lines are inside a cell
+        if line.count('"') % 2 and _OPENS_CELL.search(line):  # the next lines are inside a cell
             break
     return first or (0, ",")
 

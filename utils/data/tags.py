@@ -63,17 +63,20 @@ class Tagged:
         return "".join(pieces[::2]), points
 
     def lost(self, points: Sequence[Point]) -> list[tuple[int, str]]:
-        """The turns, and the parts of them, that these points do not show."""
+        """The turns, and the parts of them, that these points do not show whole."""
         counts = Counter(point.tag for point in points)
-        return [(turn, part) for turn, part, tags in self._needed if max(counts[t] for t in tags) < self._copies[turn]]
+        return [(turn, part) for turn, part, tags in self._needed if min(counts[t] for t in tags) < self._copies[turn]]
 
     def _tag_message(self, message: Message, turn: int) -> Message:
         # Many templates show either the text or the calls of a turn.
         part, content = None if "tool_calls" in message else "text", message["content"]
+        needed = len(self._needed)
         if isinstance(content, list):
             content = [own | {"text": self._tag_text(own["text"], turn, part)} for own in content]
-        else:
+        elif content is not None:
             content = self._tag_text(content, turn, part)
+        if message["role"] == "assistant":  # whose text may open with reasoning that the template drops
+            self._needed[needed:] = [(turn, own, tags[-1:]) for _, own, tags in self._needed[needed:]]
         tagged = message | {"content": content}
         tagged |= {key: self._tag_values(message[key], turn) for key in _ASIDES if key in message}
         if "tool_calls" in message:

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .conversation import Message
+from .conversation import Message, joined
 
 Span = tuple[int, int]
 
@@ -62,11 +62,9 @@ class Template:
     def _fit_content(self, message: Message) -> Message:
         role, content = message["role"], message["content"]
         takes_parts, needs_part = self._content_forms(role if role in ("system", "assistant", "tool") else "user")
-        if isinstance(content, list):
-            if takes_parts:
-                return message
-            content = "".join(part["text"] for part in content)
-        return message | {"content": _as_parts(content) if needs_part else content}
+        if takes_parts and isinstance(content, list):
+            return message
+        return message | {"content": _as_parts(joined(content)) if needs_part else joined(content)}
 
     def _find_content_forms(self, role: str) -> tuple[bool, bool]:
         """Whether the template shows this role's content when it is in several parts, and only when it is in parts."""
@@ -85,14 +83,15 @@ class Template:
         return takes_parts, _PARTS[0] not in shown(_PARTS[0]) and _PARTS[0] in shown(_as_parts(_PARTS[0]))
 
     @functools.cached_property
-    def _call_form(self) -> tuple[bool, bool]:
-        """Whether the template needs a call's arguments as a JSON string, and whether it needs calls to have ids."""
+    def _call_form(self) -> tuple[bool, bool, bool]:
+        """What the template needs of a call: arguments in a JSON string, an id, and None in place of empty content."""
         asked = [*self.fit([QUESTION]), self._fit_content(CALL)]
-        for turns, with_ids, as_strings in itertools.product(([*asked, _RESULT], asked), (False, True), (False, True)):
-            text = self._try(_with_calls(turns, as_strings, with_ids))
+        both = (False, True)
+        for turns, as_null, with_ids, as_strings in itertools.product(([*asked, _RESULT], asked), both, both, both):
+            text = self._try(_with_calls(turns, as_strings, with_ids, as_null))
             if ARGUMENT in text and repr(_FUNCTION["arguments"]) not in text:
-                return as_strings, with_ids
-        return False, False
+                return as_strings, with_ids, as_null
+        return False, False, False
 
     def _try(self, messages: Sequence[Message]) -> str:
         try:
@@ -115,7 +114,7 @@ def _as_parts(*texts: str) -> list[dict[str, str]]:
     return [{"type": "text", "text": text} for text in texts]
 
 
-def _with_calls(messages: Sequence[Message], as_strings: bool, with_ids: bool) -> list[Message]:
+def _with_calls(messages: Sequence[Message], as_strings: bool, with_ids: bool, as_null: bool) -> list[Message]:
     """A call without an id gets nine characters, as Mistral's templates demand. Results answer calls in order."""
     fitted: list[Message] = []
     unanswered: list[dict[str, Any]] = []
@@ -127,6 +126,8 @@ def _with_calls(messages: Sequence[Message], as_strings: bool, with_ids: bool) -
                 arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
                 call["function"] = call["function"] | {"arguments": arguments}
             message, unanswered = message | {"tool_calls": calls}, calls[::-1]
+            if as_null and not message["content"]:
+                message["content"] = None
         elif with_ids and message["role"] == "tool" and unanswered:
             call = unanswered.pop()
             message = {"tool_call_id": call["id"], "name": call["function"]["name"], **message}

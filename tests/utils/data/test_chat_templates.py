@@ -65,6 +65,21 @@ def test_a_system_turn_that_only_the_prompt_shows_is_kept(tmp_path):
     ]
 
 
+def test_a_template_may_show_calls_only_where_the_content_is_null(tmp_path):
+    messages = [*say("Time?"), calling("clock", {}), {"role": "tool", "content": "1200"}, *say("", "Noon.")[1:]]
+    template = turns("{{ m.content or '' }}").replace("m.tool_calls or []", "m.tool_calls or [] if m.content is none")
+    text, answers = expected(PLAIN, messages)[0], "<call>clock {}</call><over>\nNoon.<over>\n"
+    assert texts_and_answers(read(tmp_path, template, {"messages": messages})) == [(text, answers)]
+
+
+def test_an_end_mark_that_only_later_calls_get_is_learned(tmp_path):
+    template = turns(end="{{ '<over>' if not m.tool_calls else '<calls-over><over>' if loop.index0 > 1 }}")
+    result = {"role": "tool", "content": "1200"}
+    messages = [*say("Time?"), calling("clock", {}), result, calling("date", {}), result]
+    learned = "<call>clock {}</call><call>date {}</call><calls-over><over>"
+    assert texts_and_answers(read(tmp_path, template, {"messages": messages}))[0][1] == learned
+
+
 def test_text_that_follows_a_tools_result_within_one_turn(tmp_path):
     template = (
         "{% for m in messages if m.role != 'tool' %}<turn>{{ m.role }}\n{% for c in m.tool_calls or [] %}"
@@ -95,15 +110,18 @@ def test_generation_tags_that_are_wrong_are_not_believed(tmp_path, body):
         (PLAIN.replace("in messages", "in messages if m.role != 'tool'"), r"leaves out the text of message 4 \(tool\)"),
         (PLAIN.replace("in messages", "in messages if m.role != 'system'"), r"the text of message 1 \(system\)"),
         (PLAIN.replace("m.tool_calls or []", "[]"), r"leaves out the tool call of message 3 \(assistant\)"),
+        (turns("{{ m.content.split(' time')[0] }}"), r"the text of message 2 \(user\), or some of it"),
+        (turns("{{ m.content.split(' sharp')[0] }}"), r"the text of message 5 \(assistant\), or some of it"),
+        (PLAIN.replace("{{ c.function.arguments | tojson }}", ""), r"the tool call of message 3 \(assistant\)"),
         (turns("{{ m.content[:12] }}"), "rewrites the messages"),
-        (turns(end="{{ '<over>' if m.content != 'Noon.' }}"), "rewrites the messages"),
+        (turns(end="{{ '<over>' if m.content != 'Noon sharp.' }}"), "rewrites the messages"),
         (turns(end="{{ '<over>' if loop.index0 != 4 }}"), r"gives message 5 \(assistant\) no end mark"),
         (turns(before="{{ raise_exception('too\\nlong') if messages[4] }}"), "the chat template failed: too long"),
     ],
 )
 def test_a_row_that_fails_the_check_is_refused_with_its_line(tmp_path, template, message):
-    messages = [*say("Be brief.", "What time is it now?", first="system"), calling("clock", {})]
-    messages += [{"role": "tool", "content": "1200"}, {"role": "assistant", "content": "Noon."}]
+    messages = [*say("Be brief.", "What time is it now?", first="system"), calling("clock", {"zone": "UTC"})]
+    messages += [{"role": "tool", "content": "1200"}, {"role": "assistant", "content": "Noon sharp."}]
     (tmp_path / "t.jinja").write_text(unmarked(template))
     file = write_jsonl(tmp_path / "a.jsonl", [{"messages": []}, {"messages": messages}])
     with pytest.raises(UserError, match=f"a.jsonl, line 2: .*{message}"):

@@ -63,6 +63,12 @@ SPELLINGS = {
         ),
     },
     "a system column that repeats the turn": {"system": "Be brief.", "messages": CLEAN, "tools": [TOOL]},
+    "a system column that repeats a turn in parts": {
+        "system": "Be brief.\n",
+        "messages": [turn("system", parts("Be ", "brief.")), *CLEAN[1:]],
+        "tools": [TOOL],
+    },
+    "OpenAI's older list of tools": {"messages": CLEAN, "functions": [TOOL["function"]]},
     "a JSON string": {"messages": json.dumps(CLEAN, indent=1), "tools": json.dumps([TOOL])},
     "Python's notation": {"messages": repr(CLEAN), "tools": repr([TOOL])},
     "a JSON string for each": {"messages": [json.dumps(own) for own in CLEAN], "tools": [json.dumps(TOOL)]},
@@ -123,6 +129,22 @@ def test_a_result_that_resembles_parts_is_kept_whole(read, result):
     assert read([{"messages": [*CLEAN[:3], turn("tool", result)]}]) == [
         wanted([*CLEAN[:3], turn("tool", json.dumps(result))])
     ]
+
+
+@pytest.mark.parametrize("form", ["jsonl", "csv", "parquet"])
+def test_a_named_field_may_hold_a_conversation_in_a_string(tmp_path, read, form):
+    frame, file = pandas.DataFrame([{"system": "Be brief.", "chat": json.dumps(CLEAN[1:])}]), tmp_path / f"b.{form}"
+    frame["text"] = frame["chat"]
+    frame.to_json(file, orient="records", lines=True) if form == "jsonl" else getattr(frame, f"to_{form}")(file)
+    assert read(file, text_field="chat") == [wanted(CLEAN)]
+    assert read(file, text_field="text")[0][0] == json.dumps(CLEAN[1:]) + "<eos>"
+
+
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("chats", [[CLEAN], [CLEAN, [ASKED, ANSWER]]])
+def test_a_file_may_hold_bare_lists_of_messages(tmp_path, read, chats, indent):
+    (file := tmp_path / "b.jsonl").write_text("".join(json.dumps(own, indent=indent) + "\n" for own in chats))
+    assert read(file) == [wanted(own) for own in chats]
 
 
 def test_a_date_in_a_datasets_arguments_stays_text(tmp_path, read):
@@ -195,7 +217,12 @@ def test_a_prompt_of_messages_may_have_a_completion_of_text(read):
     assert "Ten." in text and answer == "Six.<over>\n"
 
 
-@pytest.mark.parametrize("mark", [{"weight": 0}, {"weight": 0.0}, {"label": False}, {"train": False}])
+@pytest.mark.parametrize(
+    "mark",
+    [{"weight": zero} for zero in (0, 0.0, "0")]
+    + [{key: no} for key in ("label", "train", "training", "loss") for no in (False, "False")],
+    ids=str,
+)
 def test_a_marked_turn_is_shown_but_not_learned(read, mark):
     messages = [ASKED, turn("assistant", "Ten."), ASKED, ANSWER]
     row = {"messages": [ASKED, messages[1] | mark, ASKED, ANSWER | {"weight": 1}]}

@@ -50,6 +50,12 @@ def test_a_table_gives_its_text_column(tmp_path, separator, columns):
         ("Export, May\nprompt,completion\na,b\n", ["ab"]),
         ("Export;;\n;;\ninstruction;input;output\na;;b\n", ["a\n\nb"]),
         ("All our pages\ncontent,id\na,1\n", ["a"]),
+        ("label,review\ntext,\ntext,Dull.\n", ["Dull."]),
+        ("Export\ntext\na\n", ["a"]),
+        ("word\nrose\ntext\n", ["rose", "text"]),
+        ("Exported,May\nid,text\n1,a\n", ["a"]),
+        ('Our 5" disks\nid,text\n1,a\n', ["a"]),
+        ('\ufeff"id","text"\n1,a\n\ufeff"id","text"\n2,b\n', ["a", "b"]),
         ("Notes, as exported in May\nid,text\n1,a\n", ["a"]),
     ],
 )
