@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from longzoo.models.contract import CHECKS, NearMiss, mixer_model
-from longzoo.models.layers import Mixer, register_mixer
+from longzoo.models.layers import Linear, Mixer, register_mixer
 from longzoo.tools import check
 from longzoo.tools.checking import speed
 
@@ -54,6 +54,23 @@ def test_a_mixer_on_a_generated_kernel_passes_and_is_timed(capsys):
     assert title.endswith("beside gated_delta:")
     assert re.fullmatch(r"  training step, .* ms against .* ms: [\d.]+× the time", training)
     assert re.fullmatch(r"  decoding, a token .* µs against .* µs: [\d.]+× the time", decoding)
+
+
+def test_a_loop_that_calls_our_layers_is_not_taken_for_a_reference():
+    class Looping(Mixer):
+        def __init__(self):
+            super().__init__()
+            self.linear = Linear(32, 32)
+
+        def zero_state(self, batch, device):
+            return ()
+
+        def forward(self, x, state, context):
+            return torch.stack([self.linear(token) for token in x.unbind(1)], 1), state
+
+    model = mixer_model("short_conv")
+    model.blocks()[0].mixer = Looping()
+    assert "has a Python loop over tokens at test_check.py" in speed.find_loop(model)
 
 
 def test_failures_give_status_1_and_a_loop_over_tokens_is_named(own, capsys):

@@ -22,6 +22,7 @@ LENGTH, NEW_TOKENS = 1024, 256  # of the row that is trained on, and of the text
 TURNS, BUDGET = 7, 2.0  # each time is the best of this many turns, or of as many as fit in these seconds
 SLOW = 1.5  # times the baseline, from which a loop over chunks is worth a remark
 _KERNELS, _TORCH = Path(__file__).parents[2] / "kernels", Path(torch.__file__).parent
+_LAYERS = _KERNELS.parent / "models" / "layers"
 
 
 def describe_speed(model: LanguageModel, name: str, d_model: int) -> str:
@@ -116,17 +117,19 @@ def _calls_by_line(model: LanguageModel, length: int) -> Counter[tuple[str, int]
 
 
 class _CallCounter(TorchFunctionMode):
-    """Counts the calls to torch by the nearest line outside torch that led to them."""
+    """Counts the calls to torch by the nearest line that led to them, in a mixer or in an op's reference."""
 
     def __init__(self) -> None:
         super().__init__()
-        self.calls, self._torch = Counter[tuple[str, int]](), f"{_TORCH}/"
+        self.calls, self._libraries = Counter[tuple[str, int]](), tuple(f"{x}/" for x in (_TORCH, _KERNELS, _LAYERS))
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         frame = sys._getframe(1)
-        while frame.f_back and frame.f_code.co_filename.startswith(self._torch):
+        while frame.f_back and (file := frame.f_code.co_filename).startswith(self._libraries):
+            if file.endswith("reference.py"):
+                break
             frame = frame.f_back
         self.calls[frame.f_code.co_filename, frame.f_lineno] += 1
         return func(*args, **kwargs or {})
