@@ -141,7 +141,8 @@ class HSA(Mixer):
             self.q_proj(_after(only(context.mask, x), context.skipped)).unflatten(-1, (c.num_attention_heads, -1))
         )
         q, keys = q.to(values.dtype), keys.to(values.dtype)
-        y = self.o_proj(hsa(q, keys, values, found.indices, found.weights, softmax1=c.enable_softmax1).flatten(2))
+        read = hsa(q, keys, values, found.indices, found.weights, softmax1=c.enable_softmax1)
+        y = self.o_proj(read.flatten(2).to(x.dtype))  # a store that is still empty is float32, whatever the weights are
         return only(context.mask, pad(y, (0, 0, context.skipped, 0)) if context.skipped else y), None
 
     def zero_state(self, batch: int, device: torch.device) -> None:

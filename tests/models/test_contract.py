@@ -35,10 +35,7 @@ def test_every_family_is_here():
 
 @pytest.mark.parametrize("check", CHECKS)
 @pytest.mark.parametrize(("kind", "changes"), [*((kind, {}) for kind in KINDS), *VARIANTS])
-def test_families(kind, changes, check, request):
-    if check == "bfloat16" and kind in ("ramba", "swa-hsa"):
-        reason = "with 16-bit weights, HSA gives o_proj float32 when one token is read from zero_state"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
+def test_families(kind, changes, check):
     check_model(tiny(kind, **changes), check)
 
 
