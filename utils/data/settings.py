@@ -39,6 +39,8 @@ class DataSettings:
     """The held-out part is at most this long."""
     keep_repeats: bool = False
     """Train on every source as listed, even one that is also held out."""
+    split_rule: Literal["each-source", "end", "end-with-repeats"] = "each-source"
+    """How held-out data is kept apart. A stored run keeps the rule that it was started with."""
     num_proc: int | None = None
     """Processes that convert data. Default: one per core, at most 16."""
     cache_dir: Path | None = None
