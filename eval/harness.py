@@ -16,7 +16,8 @@ import torch
 
 from longzoo.files import claim, write_file, write_json
 from longzoo.models.base import LanguageModel
-from longzoo.utils.cli import parse, script
+from longzoo.utils.cli import script
+from longzoo.utils.command_line import parse
 from longzoo.utils.errors import UserError
 from longzoo.utils.extras import require
 from longzoo.utils.inference import Dtype, open_model, require_extension

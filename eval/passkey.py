@@ -16,9 +16,11 @@ from longzoo.eval.tasks.trials import TrialSettings, batches, percent, print_row
 from longzoo.files import claim
 from longzoo.models.base import LanguageModel
 from longzoo.models.limits import MAX_LENGTH
-from longzoo.utils.cli import parse, require_between, script
+from longzoo.utils.cli import script
+from longzoo.utils.command_line import parse
 from longzoo.utils.data import Corpus, load_corpus
 from longzoo.utils.errors import UserError
+from longzoo.utils.flags import require_between
 from longzoo.utils.plots import heat_map, plot_files
 from longzoo.utils.text import printable
 from longzoo.utils.tokenizer import Tokenizer

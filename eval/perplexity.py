@@ -28,12 +28,14 @@ from longzoo.models.d3pm import D3PM
 from longzoo.models.generation import evaluating, require_room
 from longzoo.models.limits import MAX_BATCH, MAX_LENGTH
 from longzoo.models.loading import load_model
-from longzoo.utils.cli import flag, read_flags, require_at_least, require_between, script
+from longzoo.utils.cli import script
+from longzoo.utils.command_line import read_flags
 from longzoo.utils.config_file import read_values
 from longzoo.utils.data import Corpus, DataSettings, load_corpora, load_corpus
 from longzoo.utils.data.loading import corpus_of, make_encoder, name_of
 from longzoo.utils.data.sources import Finder
 from longzoo.utils.errors import UserError
+from longzoo.utils.flags import flag, require_at_least, require_between
 from longzoo.utils.inference import Dtype, choose_device, plan_trained, require_extension, text_tokenizer
 from longzoo.utils.plots import PlotFormat
 from longzoo.utils.ranks import Ranks

@@ -14,9 +14,11 @@ from longzoo.eval.tasks.needles import RULER_TASKS, Needles
 from longzoo.eval.tasks.trials import TrialSettings, batches, percent, print_row, write_results
 from longzoo.files import claim
 from longzoo.models.base import LanguageModel
-from longzoo.utils.cli import parse, require_at_least, script
+from longzoo.utils.cli import script
+from longzoo.utils.command_line import parse
 from longzoo.utils.data import Corpus, load_corpus
 from longzoo.utils.errors import UserError
+from longzoo.utils.flags import require_at_least
 from longzoo.utils.plots import line_plot, plot_files
 from longzoo.utils.text import printable
 from longzoo.utils.tokenizer import Tokenizer

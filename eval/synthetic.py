@@ -17,10 +17,11 @@ from longzoo.eval.tasks.synthetic import Task, check_vocabulary, draw, find_task
 from longzoo.eval.tasks.trials import Trials, batches, print_row, write_results
 from longzoo.files import claim
 from longzoo.models.base import LanguageModel
-from longzoo.utils.cli import parse, script
+from longzoo.utils.cli import script
+from longzoo.utils.command_line import parse
 from longzoo.utils.errors import UserError
-from longzoo.utils.inference import training_settings
 from longzoo.utils.plots import Line, line_plot, plot_files
+from longzoo.utils.run_record import training_settings
 from longzoo.utils.text import printable
 
 __all__ = ["Cell", "main", "measure"]

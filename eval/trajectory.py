@@ -23,13 +23,16 @@ from longzoo.models.errors import ModelError
 from longzoo.models.formats.folder import read_json
 from longzoo.models.limits import MAX_BATCH, MAX_LENGTH
 from longzoo.models.loading import load_model, plan_model
-from longzoo.utils.cli import flag, parse, require_between, script
+from longzoo.utils.cli import script
+from longzoo.utils.command_line import parse
 from longzoo.utils.data.sources import short_names
 from longzoo.utils.errors import UserError
-from longzoo.utils.inference import Dtype, choose_device, training_settings
+from longzoo.utils.flags import flag, require_between
+from longzoo.utils.inference import Dtype, choose_device
 from longzoo.utils.metrics import last_line
 from longzoo.utils.plots import Line, Panel, PlotFormat, plot_panels, plots_in
 from longzoo.utils.ranks import Ranks
+from longzoo.utils.run_record import training_settings
 from longzoo.utils.tables import write_csv
 from longzoo.utils.text import printable
 from longzoo.utils.tokenizer import Tokenizer, choose_tokenizer

@@ -19,7 +19,7 @@ from .errors import ModelError
 from .formats.folder import Description, Shapes, write_folder
 from .formats.state_file import read_state, write_state
 from .layers.linear import is_plain
-from .layers.split import Peers
+from .layers.split import Split
 from .registry import FAMILIES
 from .roles import Role, role_of
 from .state import tensors
@@ -35,6 +35,8 @@ class Output(NamedTuple):
     state: Any  # continues the sequence; a value that no later call changes
     loss_sum: Tensor | None = None  # nats
     count: Tensor | None = None  # type: ignore[assignment]
+    # With `output_hidden_states=True`: the residual stream before each block, and last what the head reads.
+    hidden_states: tuple[Tensor, ...] | None = None  # each (batch, length, width), with gradients
 
     @property
     def loss(self) -> Tensor | None:
@@ -62,7 +64,8 @@ class LanguageModel(nn.Module):
     max_length: int | None = None  # the most ids that one sequence may hold
     byte_ids: Mapping[str, int | None] | None = None  # the special ids of a model that always reads bytes
     caches_in_training: bool = True  # if False, a call in training mode need not return a state
-    peers: Peers | None = None  # if set, a call in training mode gets whole rows and computes this rank's segment
+    split: Split | None = None  # if set, a call in training mode gets this rank's segment of longer rows
+    pretrained: bool = False  # whether its weights were loaded, and not drawn at random
 
     prepare_inputs_for_generation = None  # peft looks for it on a causal model
 
@@ -120,7 +123,7 @@ class LanguageModel(nn.Module):
         return [1] * len(self.blocks())
 
     def check_split(self) -> None:
-        """Refuse context parallelism, unless training calls honour `peers`."""
+        """Refuse context parallelism, unless training calls honour `split`."""
         raise ModelError(f"a {self.family} model cannot split its rows over ranks")
 
     def flops_per_token(self, length: int) -> float:
@@ -138,7 +141,7 @@ class LanguageModel(nn.Module):
         return role_of(self, name, self.get_output_embeddings())
 
     def decays(self, name: str) -> bool:
-        """Whether AdamW's weight decay applies to the parameter called `name`. Other optimisers go by its role."""
+        """Whether the model's paper applies weight decay to the parameter called `name`."""
         return True
 
     # Files. The classes of formats/ override these.
@@ -170,7 +173,7 @@ class LanguageModel(nn.Module):
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Takes stored names too."""
-        own = {self.stored_name(name): name for name in self.state_dict()}
+        own, self.pretrained = {self.stored_name(name): name for name in self.state_dict()}, True
         return super().load_state_dict({own.get(key, key): x for key, x in state_dict.items()}, *args, **kwargs)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:

@@ -43,6 +43,7 @@ class CausalModel(LanguageModel):
         reset: Tensor | None = None,
         mask: Tensor | None = None,
         last_only: bool = False,
+        output_hidden_states: bool = False,
         **options: Any,
     ) -> Output:
         """All of (batch, length). `reset` marks the first tokens of documents and `mask` the real tokens.
@@ -50,27 +51,36 @@ class CausalModel(LanguageModel):
         `last_only` keeps the last position's logits. With `targets` there are none, and the loss covers all positions.
         """
         targets, mask = take_transformers_names(options, targets, mask)
-        split, rows = None, input_ids if inputs_embeds is None else inputs_embeds
-        if self.peers and self.training and rows is not None and rows.numel():
-            if mask is not None:
-                raise ModelError("rows that are split over ranks cannot have a mask; pad them on the right instead")
-            check_shapes(rows.shape[:2], targets=targets, reset=reset)
-            split = Split(self.peers, rows.shape[1], None if reset is None else reset.bool())
-            input_ids, inputs_embeds, targets, reset = (
-                None if x is None else split.own(x) for x in (input_ids, inputs_embeds, targets, reset)
-            )
-            targets = torch.full_like(targets, IGNORE) if split.spare and targets is not None else targets
         hidden = embed(self.get_input_embeddings(), self.vocab_size, self.width, input_ids, inputs_embeds)
         check_shapes(hidden.shape[:2], targets=targets, reset=reset, mask=mask)
         reset, mask = (None if flags is None else flags.bool() for flags in (reset, mask))
+        split = self._split_of_call(hidden.shape[1], reset, mask)
         if mask is not None:
             hidden = hidden.where(mask[..., None], 0)  # the weights' gradients sum over the padding too
             reset = None if reset is None else reset & mask
             targets = None if targets is None else targets.masked_fill(~mask, IGNORE)
-        last_only = last_only and targets is None
-        context = Context(reset, mask, fresh=state is None and not split, split=split, ids=input_ids)
-        hidden, state = self.read(hidden, state, context, last_only, **options)
-        return apply_head(self.lm_head, hidden[:, -1:] if last_only else hidden, state, targets)
+        length, last_only = hidden.shape[1], last_only and targets is None
+        streams: list[Tensor] | None = [] if output_hidden_states else None
+        context = Context(reset, mask, fresh=state is None and not split, split=split, ids=input_ids, streams=streams)
+        hidden, state = self.read(hidden, state, context, last_only and streams is None, **options)
+        output = apply_head(self.lm_head, hidden[:, -1:] if last_only else hidden, state, targets)
+        if not streams:
+            return output
+        # `read` may have run the stack on one slice of the rows after another, and may have padded the last.
+        count = len(self.backbone.layers) + 1
+        return output._replace(hidden_states=tuple(torch.cat(streams[i::count], 1)[:, :length] for i in range(count)))
+
+    def _split_of_call(self, length: int, reset: Tensor | None, mask: Tensor | None) -> Split | None:
+        if self.split is None or not self.training:
+            return None
+        if mask is not None:
+            raise ModelError("rows that are split over ranks cannot have a mask; pad them on the right instead")
+        if length != (expected := self.split.stop - self.split.start):
+            raise ModelError(
+                f"the rows are split over ranks and this rank's segment has {expected} tokens, but the model was "
+                f"called on {length}; call it on all of the batch's input_ids"
+            )
+        return self.split.with_resets(reset)
 
     def read(self, hidden: Tensor, state: Any, context: Context, last_only: bool) -> tuple[Tensor, Any]:
         """From embeddings to what the head reads, and the next state."""
@@ -116,11 +126,12 @@ class CausalModel(LanguageModel):
                 )
 
     def check_split(self) -> None:
-        for mixer in (mixer for mixer in self.backbone.mixers() if not mixer.context_parallel):
-            raise ModelError(
-                f"the mixer {type(mixer).__name__} cannot split its rows over ranks: "
-                "it does not set context_parallel, as docs/your-layer.md describes"
-            )
+        for mixer in self.backbone.mixers():
+            if not mixer.context_parallel:
+                raise ModelError(
+                    f"the mixer {type(mixer).__name__} cannot split its rows over ranks: "
+                    "it does not set context_parallel, as docs/your-layer.md describes"
+                )
 
     def blocks(self) -> Sequence[nn.Module]:
         return list(self.backbone.layers)
@@ -147,9 +158,8 @@ def take_transformers_names(
     options: dict[str, Any], targets: Tensor | None, mask: Tensor | None
 ) -> tuple[Tensor | None, Tensor | None]:
     """Targets and mask, from `labels` and `attention_mask` if those are given, as by peft. They leave `options`."""
-    for name in ("output_attentions", "output_hidden_states"):
-        if options.pop(name, None):
-            raise ModelError(f"{name} is transformers' own; longzoo.trace gives what the layers hold")
+    if options.pop("output_attentions", None):
+        raise ModelError("output_attentions is transformers' own; longzoo.trace gives what the layers hold")
     options.pop("return_dict", None)
     mask = mask if (given := options.pop("attention_mask", None)) is None else given
     if (labels := options.pop("labels", None)) is not None:

@@ -17,7 +17,7 @@ from .decoding import Decoder
 from .errors import ModelError
 from .generation import generate
 from .layers import Context, Mixer
-from .layers.split import Peers, Split
+from .layers.split import ContextGroup, Split
 from .loading import ModelPlan, load_model
 from .simulated_ranks import on_ranks
 from .state import detach, map_tensors, select, tensors
@@ -273,17 +273,19 @@ def _expect_split(model: Any, ranks: int, ids: Tensor, reset: Tensor | None) -> 
     direction, later_direction = (torch.randn(*x.shape, model.vocab_size) for x in (middle, after))
 
     @torch.enable_grad()
-    def run(peers: Peers | None) -> tuple[Tensor, Tensor | None, Sequence[Tensor]]:
+    def run(group: ContextGroup | None) -> tuple[Tensor, Tensor | None, Sequence[Tensor]]:
+        split = Split(group, middle.shape[1]) if group else None
         sharing = copy.copy(model)  # the same layers, which stay out of training mode so that dropout is off
-        sharing.training, sharing.peers = True, peers
+        sharing.training, sharing.split = True, split
+        own_ids, own_reset, own_direction = map_tensors(
+            split.own if split else Tensor.clone, (middle, reset, direction)
+        )
         start = model(before).state
-        output = sharing(middle, start if model.fixed_state else detach(start), reset=reset)
-        split = peers and Split(peers, middle.shape[1], reset)
-        own = direction if not split else split.own(direction) * (not split.spare)
-        loss, later = (output.logits * own).sum(), None
+        output = sharing(own_ids, start if model.fixed_state else detach(start), reset=own_reset)
+        loss, later = (output.logits * own_direction).sum() * (0 if split and split.spare else 1), None
         if model.fixed_state:  # a cache is not returned from split rows
             later = model(after, output.state).logits
-            loss = loss + (later * later_direction).sum() / (peers.size if peers else 1)
+            loss = loss + (later * later_direction).sum() / (group.size if group else 1)
         return output.logits, later, _gradients(model, loss)
 
     (logits, later, gradients), shares = run(None), on_ranks(ranks, run)

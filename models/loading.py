@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import hashlib
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -60,6 +62,13 @@ class ModelPlan:
                 raise ModelError(f"{self._folder.path}: the config ties {other} to {key}, but their values differ")
         return self._changes[name](weight) if name in self._changes else weight
 
+    def digest(self) -> str | None:
+        """Tells trained weights from any others, whatever files hold them. None if the weights are drawn at random."""
+        if self._folder is None:
+            return None
+        checksums = {self.model.stored_name(name): zlib.crc32(self.weight(name).numpy().data) for name in self._keys}
+        return hashlib.sha256(repr(sorted(checksums.items())).encode()).hexdigest()[:32]
+
     def check_memory(self, dtype: torch.dtype | None = None, device: Device = None) -> None:
         count = sum(blank.numel() for blank in self._blanks.values())
         size = count * (dtype or torch.float32).itemsize
@@ -76,24 +85,40 @@ class ModelPlan:
         return self.build(placed)
 
     def build(self, weight: Callable[[str], Tensor] | None = None) -> LanguageModel:
-        """A whole model, in eval mode. `weight` stands in for this plan's own weights."""
+        """A whole model, in eval mode. `weight` stands in for this plan's own. What is frozen here is frozen there."""
         if weight is None:
             return self.load()
-        model = self._construct()
+        model = self.construct()
         model.inherit(self.model)
+        model.pretrained = self.pretrained
         made: dict[Tensor, Tensor] = {}  # so that tied weights stay one
         for name, old in list(named_weights(model, remove_duplicate=False)):
             if old not in made:
                 new = weight(name)
                 wrap = isinstance(old, nn.Parameter) and not isinstance(new, nn.Parameter)
-                made[old] = nn.Parameter(new, old.requires_grad) if wrap else new
+                made[old] = nn.Parameter(new, self._blanks[name].requires_grad) if wrap else new
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, made[old])
         return model.eval()
 
     def flops_per_token(self, length: int) -> float:
-        """Of training."""
+        """Of training. A frozen matrix needs no gradient of its own, which is a third of its cost."""
+        frozen = (layer.weight.numel() / stride for layer, stride in self._linears() if not layer.weight.requires_grad)
+        return self._unfrozen_flops(length) - 2 * sum(frozen)
+
+    def construct(self) -> LanguageModel:
+        """A new model on the meta device."""
+        with torch.device("meta"):
+            return type(self.model)(self.model.config)
+
+    def _unfrozen_flops(self, length: int) -> float:
         return self.model.flops_per_token(length)
+
+    def _linears(self) -> list[tuple[Any, int]]:
+        """Each linear layer, and the tokens that one of its positions stands for."""
+        blocks = zip(self.model.blocks(), self.model.block_strides(), strict=True)
+        strides = {module: stride for block, stride in blocks for module in block.modules()}
+        return [(module, strides.get(module, 1)) for module in self.model.modules() if isinstance(module, nn.Linear)]
 
     def _empty(self, name: str) -> Tensor:
         blank = self._blanks[name]
@@ -102,10 +127,6 @@ class ModelPlan:
     def _drawn(self, name: str) -> Tensor:
         self.model.init_weight(name, weight := self._empty(name))
         return weight
-
-    def _construct(self) -> LanguageModel:
-        with torch.device("meta"):
-            return type(self.model)(self.model.config)
 
     def _names(self) -> dict[str, str]:
         """Every weight's name, by its stored name and, as in a `state_dict`, by itself. Tied weights keep theirs."""

@@ -24,7 +24,7 @@ class AdaptedPlan(ModelPlan):
 
     def __init__(self, base: ModelPlan, adapters: Mapping[str, Adapter], trained: Collection[str] = ()) -> None:
         self._base, self._adapters, self._trained = base, adapters, trained
-        self._folder, self.model = base._folder, self._construct()
+        self._folder, self.model = base._folder, self.construct()
         self.model.inherit(base.model)
         self._blanks = dict(named_weights(self.model))
 
@@ -35,18 +35,20 @@ class AdaptedPlan(ModelPlan):
         factor = self._blanks[name].new_zeros(self._blanks[name].shape, device="cpu")
         return factor.uniform_(-(bound := factor.shape[1] ** -0.5), bound) if name.endswith("lora_A") else factor
 
-    def flops_per_token(self, length: int) -> float:
-        """A frozen matrix needs no gradient of its own, which is a third of its cost."""
-        model, flops = self.model, self._base.flops_per_token(length)
-        blocks = zip(model.blocks(), model.block_strides(), strict=True)
-        strides = {module: stride for block, stride in blocks for module in block.modules()}
-        for layer in linear_layers(model).values():
-            factors = layer.lora_A.numel() + layer.lora_B.numel() if hasattr(layer, "lora_A") else 0
-            flops += (6 * factors - 2 * layer.weight.numel() * (not layer.weight.requires_grad)) / strides.get(layer, 1)
-        return flops
+    @property
+    def pretrained(self) -> bool:
+        return self._base.pretrained
 
-    def _construct(self) -> LanguageModel:
-        model = self._base._construct()
+    def digest(self) -> str | None:
+        return self._base.digest()
+
+    def _unfrozen_flops(self, length: int) -> float:
+        adapted = [(layer, stride) for layer, stride in self._linears() if hasattr(layer, "lora_A")]
+        factors = sum((layer.lora_A.numel() + layer.lora_B.numel()) / stride for layer, stride in adapted)
+        return float(self._base._unfrozen_flops(length) + 6 * factors)
+
+    def construct(self) -> LanguageModel:
+        model = self._base.construct()
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(name in self._trained)
         for name, (rank, scale) in self._adapters.items():
@@ -75,10 +77,10 @@ def find_targets(model: LanguageModel, endings: Sequence[str]) -> list[str]:
         return [name for name, layer in layers.items() if layer is not head]
     names = {name: (name, model.export_name(f"{name}.weight").removesuffix(".weight")) for name in layers}
     found = {end: [name for name in layers if any(f".{n}".endswith(f".{end}") for n in names[name])] for end in endings}
-    for ending in (ending for ending, matches in found.items() if not matches):
+    if unknown := [ending for ending, matches in found.items() if not matches]:
         known = list(dict.fromkeys(name.rpartition(".")[2] for name in layers))
-        close = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(ending, known, 1))
-        raise ModelError(f"no linear layer of this model is called {ending!r}{close} It has {', '.join(known)}")
+        close = "".join(f"; did you mean {name}?" for name in difflib.get_close_matches(unknown[0], known, 1))
+        raise ModelError(f"no linear layer of this model is called {unknown[0]!r}{close} It has {', '.join(known)}")
     return [name for name in layers if any(name in matches for matches in found.values())]
 
 

@@ -146,12 +146,14 @@ class Megabyte(MegabyteFormat):
         mask: Tensor | None = None,
         last_only: bool = False,
         with_first: bool = False,
+        output_hidden_states: bool = False,
         **options: Any,
     ) -> Output:
         """`with_first` puts the prediction of the first id in front, so logits and targets are one longer than ids.
 
         `model(x[:, :-1], targets=x, with_first=True)` thus trains on all of x. `reset` starts a new grid of patches.
-        Where `mask` is False, the logits repeat those before and the target is ignored.
+        Where `mask` is False, the logits repeat those before and the target is ignored. The two stacks have different
+        lengths, so `hidden_states` holds only what the head reads.
         """
         targets, mask = take_transformers_names(options, targets, mask)
         if options:
@@ -179,7 +181,8 @@ class Megabyte(MegabyteFormat):
             hidden = hidden[:, 1:]
         if targets is not None and mask is not None:
             targets = targets.masked_fill(pad(~mask.bool(), (int(with_first), 0)), IGNORE)
-        return apply_head(self.head, hidden, state, targets)
+        output = apply_head(self.head, hidden, state, targets)
+        return output._replace(hidden_states=(hidden,)) if output_hidden_states else output
 
     def get_input_embeddings(self) -> Any:
         """The paper variant has a table for each stack, and its embeddings are the two side by side."""

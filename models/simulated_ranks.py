@@ -11,19 +11,19 @@ from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
-from .layers.split import Peers
+from .layers.split import ContextGroup
 
 T = TypeVar("T")
 
 
-def on_ranks(size: int, work: Callable[[Peers], T]) -> list[T]:
+def on_ranks(size: int, work: Callable[[ContextGroup], T]) -> list[T]:
     """What `work` returns on each of `size` ranks. The first error on any of them is raised."""
     world, results, errors = _World(size), dict[int, T](), list[BaseException]()
 
     def run(rank: int) -> None:
         with world.turn:
             try:
-                results[rank] = work(Peers(cast(Any, _Group(world, rank))))
+                results[rank] = work(ContextGroup(cast(Any, _Group(world, rank))))
             except BaseException as error:
                 errors.append(error)
             world.has_ended = True

@@ -21,10 +21,8 @@ def package_of(file):
 
 
 def imports(file):
-    """At run time, also from inside functions."""
-    for node in ast.walk(
-        ast.parse((ROOT / file).read_text().replace("if TYPE_CHECKING:\n    from", "if False:\n    pass #"))
-    ):
+    """All of them: those inside functions, and those for the type checker alone, too."""
+    for node in ast.walk(ast.parse((ROOT / file).read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -40,7 +38,7 @@ def test_imports_point_up_the_list_only():
         for name in imports(file)
         if ".".join(name.split(".")[:2]) in later[file.parts[0]]
     ]
-    assert {file for file, _ in wrong} == {"utils/training/__init__.py"}  # a released import path
+    assert not wrong
 
 
 def test_no_modules_import_each_other_in_a_circle():

@@ -110,7 +110,7 @@ def run_commands(page):
         ("fine-tuning", "chat", "chat-hf"),
         ("long-context", "long", "perplexity"),
         ("cluster", "ranks", "between segments"),
-        ("ramba", "ramba_passkey-robust", "depth"),
+        ("ramba", "ramba_passkey-demo", "depth"),
     ],
 )
 def test_a_task_pages_commands(users_folder, capsys, page, run, printed):

@@ -51,6 +51,6 @@ def test_a_step_that_fails_or_overruns_stops_no_other_and_the_report_grows(tmp_p
 
 
 def test_all_that_is_missing_is_named_at_once():
-    program = "import sys; sys.modules.update(tyro=None, loky=None); import longzoo.__main__ as m; m.main()"
+    program = "import sys; sys.modules.update(pydantic=None, loky=None); import longzoo.__main__ as m; m.main()"
     result = subprocess.run([sys.executable, "-c", program, "gpu-check"], capture_output=True, text=True)
-    assert "pip install tyro loky`" in result.stderr
+    assert "pip install pydantic loky`" in result.stderr

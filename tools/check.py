@@ -10,7 +10,9 @@ from longzoo.kernels.runtime import FallbackWarning
 from longzoo.models.base import LanguageModel
 from longzoo.models.contract import CHECKS, NearMiss, check_model, mixer_model
 from longzoo.tools.checking.speed import describe_speed
-from longzoo.utils.cli import parse, read_value, script
+from longzoo.utils.cli import script
+from longzoo.utils.command_line import parse
+from longzoo.utils.config_file import read_value
 from longzoo.utils.errors import UserError
 from longzoo.utils.text import printable
 

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from tyro.conf import Positional
-
 from longzoo.files import claim
 from longzoo.tools.comparing.runs import curves, group_runs, read_run, tabulate, warnings_about
 from longzoo.tools.comparing.timings import compare_timings
-from longzoo.utils.cli import parse, script
+from longzoo.utils.cli import script
+from longzoo.utils.command_line import parse
 from longzoo.utils.errors import UserError
+from longzoo.utils.flags import setting
 from longzoo.utils.plots import PlotFormat, plot_files, plot_panels
 from longzoo.utils.tables import markdown_table, number, write_csv
 from longzoo.utils.text import printable
@@ -30,7 +30,7 @@ class Settings:
     longzoo compare before/results.json after/results.json
     """
 
-    runs: Positional[tuple[Path, ...]]
+    runs: tuple[Path, ...] = setting(positional=True)
     """Run folders, or folders of them. Or the results.json of two benchmarks."""
     against: tuple[Literal["steps", "tokens", "flops", "time"], ...] = ("tokens",)
     """What the curves are drawn against."""
@@ -56,7 +56,8 @@ def format_table(rows: Sequence[Mapping[str, Any]]) -> str:
     def cell(row: Mapping[str, Any], key: str) -> str:
         value, spread = row.get(key), row.get(f"{key}_spread")
         if spread is not None:
-            return "" if math.isnan(value or 0) else f"{value:.4f}" + f" ± {spread:.4f}" * math.isfinite(spread)
+            error = f" ± {spread:.4f}" if math.isfinite(spread) else ""
+            return "" if math.isnan(value or 0) else f"{value:.4f}{error}"
         if key in ("parameters", "tokens", "flops", "time") and value is not None:
             return f"{value:.3g}" if key == "flops" else number(value)
         return _words(value)
@@ -93,10 +94,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError("name the run folders to compare")
     groups = group_runs([read_run(folder, s.metrics) for folder in folders])
     panels = [curves(groups, metric, axis) for axis in dict.fromkeys(s.against) for metric in s.metrics]
-    for metric in (
-        m for m, panel in zip(s.metrics, panels, strict=False) if not panel.lines and s.metrics != Settings.metrics
-    ):
-        raise UserError(f"--metrics {metric}: none of these runs has logged it")
+    absent = [metric for metric, panel in zip(s.metrics, panels, strict=False) if not panel.lines]
+    if absent and s.metrics != Settings.metrics:
+        raise UserError(f"--metrics {absent[0]}: none of these runs has logged it")
     file, picture = s.output_dir / "table.csv", s.output_dir / f"curves.{s.plot_format}"
     claim(file, *plot_files(picture))
     print(format_table(rows := tabulate(groups)))
@@ -104,7 +104,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     cells = ([_words(x) if isinstance(x := row.get(key), list) else x for key in _columns(rows)] for row in rows)
     write_csv(file, _columns(rows), cells)
     plot_panels(picture, [panel for panel in panels if panel.lines])
-    spread = "± is the standard deviation between seeds. " * any(len(runs) > 1 for runs in groups.values())
+    spread = "± is the standard deviation between seeds. " if any(len(runs) > 1 for runs in groups.values()) else ""
     print(printable(f"\n{spread}Wrote {file} and {picture}"))
 
 

@@ -16,7 +16,8 @@ from longzoo.models.base import LanguageModel, named_weights
 from longzoo.models.formats.checkpoint import list_checkpoints, step_of
 from longzoo.models.formats.folder import GENERATION_CONFIG
 from longzoo.models.loading import ModelPlan, load_model
-from longzoo.utils.cli import parse, script
+from longzoo.utils.cli import script
+from longzoo.utils.command_line import parse
 from longzoo.utils.errors import UserError
 from longzoo.utils.inference import fitting_tokenizer, name_special_tokens
 from longzoo.utils.text import printable

@@ -14,7 +14,8 @@ from longzoo import __version__
 from longzoo.kernels.runtime import BACKENDS, selfcheck, unavailable
 from longzoo.kernels.runtime.native import cache_folder
 from longzoo.tools.checking.large import large_cases
-from longzoo.utils.cli import parse, script
+from longzoo.utils.cli import script
+from longzoo.utils.command_line import parse
 from longzoo.utils.errors import UserError
 from longzoo.utils.text import printable
 

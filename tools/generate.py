@@ -22,9 +22,11 @@ from longzoo.models.d3pm import D3PM, Template, denoise
 from longzoo.models.generation import LogitFilter, Tokens, require_room, row_generators, stream
 from longzoo.models.limits import MAX_BATCH, MAX_LENGTH
 from longzoo.train.papers.d3pm.pages import denoising_page
-from longzoo.utils.cli import flag, parse, require_at_least, require_between, script
+from longzoo.utils.cli import script
+from longzoo.utils.command_line import parse
 from longzoo.utils.data.text import as_document, read_text
 from longzoo.utils.errors import UserError
+from longzoo.utils.flags import flag, require_at_least, require_between
 from longzoo.utils.generation import Reply, encode_prompt, extend
 from longzoo.utils.inference import (
     SAMPLING,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 # A module, and the package that brings it.
 _NEEDS = dict(
-    torch="torch", numpy="numpy", tyro="tyro", typeguard="typeguard", docstring_parser="docstring-parser", loky="loky",
+    torch="torch", numpy="numpy", pydantic="pydantic", docstring_parser="docstring-parser", loky="loky",
     psutil="psutil", filelock="filelock", safetensors="safetensors", yaml="pyyaml", tqdm="tqdm", pyarrow="pyarrow",
     matplotlib="matplotlib", transformers="transformers", tokenizers="tokenizers",
 )  # fmt: skip

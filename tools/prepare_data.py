@@ -9,12 +9,14 @@ from pathlib import Path
 
 from longzoo.eval.chunks.files import chunks_home, find_chunk_files, read_manifest
 from longzoo.train.papers.amber.mixing import check_chunk, plan_share, refuse_used_folder, write_chunks
-from longzoo.utils.cli import flag, parse, require_at_least, script
+from longzoo.utils.cli import script
+from longzoo.utils.command_line import parse
 from longzoo.utils.data import Corpus, DataSettings, load_corpora, write_store
 from longzoo.utils.data.loading import corpus_of, make_encoder, name_of, progress_bar, repeats
 from longzoo.utils.data.preview import preview
 from longzoo.utils.data.sources import File, Finder, short_names
 from longzoo.utils.errors import UserError
+from longzoo.utils.flags import flag, require_at_least
 from longzoo.utils.text import encodable, printable
 from longzoo.utils.tokenizer import Tokenizer, load_tokenizer
 

@@ -9,14 +9,15 @@ from pathlib import Path
 from typing import Literal
 
 from filelock import FileLock, Timeout
-from tyro.conf import Positional
 
 from longzoo.files import claim, write_file
 from longzoo.tools import experiments
 from longzoo.tools.experiments.findings import format_report
 from longzoo.tools.experiments.lab import Experiment, Lab
-from longzoo.utils.cli import parse, script
+from longzoo.utils.cli import script
+from longzoo.utils.command_line import parse
 from longzoo.utils.errors import UserError
+from longzoo.utils.flags import setting
 from longzoo.utils.plots import PlotFormat
 
 
@@ -24,7 +25,7 @@ from longzoo.utils.plots import PlotFormat
 class Settings:
     """Train, evaluate, and write a report that sets a paper's claim beside our measurement. Run it again to resume."""
 
-    paper: Positional[str]
+    paper: str = setting(positional=True)
     """mamba, ramba, ramba_reader (text and recall in one model), amber, d3pm, megabyte or induction. Also compare (all
     models at equal FLOPs), mixers (parity and associative recall) and recall (exact gradients)."""
     scale: Literal["laptop", "paper", "smoke"] = "laptop"

@@ -15,7 +15,8 @@ from longzoo.files import claim, write_json
 from longzoo.kernels.runtime import selfcheck, tuning, unavailable
 from longzoo.tools.benchmarks.meters import seconds_per_call
 from longzoo.tools.checking.large import large_cases
-from longzoo.utils.cli import parse, script
+from longzoo.utils.cli import script
+from longzoo.utils.command_line import parse
 from longzoo.utils.errors import UserError
 from longzoo.utils.inference import choose_device
 from longzoo.utils.text import printable

@@ -10,11 +10,16 @@ from typing import Any, ClassVar
 import torch
 
 from longzoo.eval.chunks.files import chunks_home, find_chunk_files, read_manifest
+from longzoo.eval.chunks.snapshots import refuse_foreign_snapshots
 from longzoo.models.loading import ModelPlan
+from longzoo.train.papers.amber.chunks import open_chunks
 from longzoo.train.papers.amber.parts import BySource, ChunkRows, RowSettings
+from longzoo.train.papers.amber.timetable import Timetable
 from longzoo.train.trainer import Carry, NextToken, Parts, Recipe, train
 from longzoo.train.trainer.starting_model import plan_start, require_causal
+from longzoo.utils.data import Corpus
 from longzoo.utils.errors import UserError
+from longzoo.utils.flags import require_between, setting
 from longzoo.utils.ranks import Ranks
 from longzoo.utils.tokenizer import choose_tokenizer
 
@@ -23,24 +28,20 @@ from longzoo.utils.tokenizer import choose_tokenizer
 class Settings(RowSettings):
     """Pre-train a Llama on chunks train_{c}.jsonl or on any other data. With no flags: a small byte-level model."""
 
-    vocab_size: int | None = None
+    vocab_size: int | None = setting(None, at_least=1)
     """The vocabulary of a new model, for token ids whose tokenizer is not at hand."""
     end_learning_rate: float | None = None
     """The final rate; another way to give --min-lr-ratio."""
-    n_nodes: int = 1
+    n_nodes: int = setting(1, at_least=1, may_change=True)
     """Machines."""
-    n_devices_per_node: int = 1
+    n_devices_per_node: int = setting(1, at_least=1, may_change=True)
     """Ranks on each machine. They are started here if there is no launcher."""
-    run_wandb: bool = False
+    run_wandb: bool = setting(False, may_change=True)
     """Send metrics to Weights & Biases, by default to the project amber_<size>."""
 
-    # The chunks are compared by their rows, so they may move and more may be added.
-    free = RowSettings.free | {"n_chunks", "keep_converted", "n_nodes", "n_devices_per_node", "run_wandb"}
-
     def check(self) -> None:
-        self.require_between(0, self.learning_rate if self.learning_rate >= 0 else math.inf, "end_learning_rate")
+        require_between(self, 0, self.learning_rate if self.learning_rate >= 0 else math.inf, "end_learning_rate")
         super().check()
-        self.require_positive("vocab_size", "n_chunks", "train_examples_per_chunk", "n_nodes", "n_devices_per_node")
 
 
 class Amber(Recipe[Settings]):
@@ -119,14 +120,41 @@ class Amber(Recipe[Settings]):
         s = self.settings
         return plan_start(s, None, **({"vocab_size": s.vocab_size} if s.vocab_size else {}))
 
-    def choose_parts(self) -> Parts:
+    def check_model(self) -> None:
         require_causal(self.plan.model, self.settings.seq_length)
-        rows = ChunkRows(self)
-        return Parts(rows, NextToken(self), Carry(self), BySource(self, rows))
 
     def load_data(self) -> None:
-        """The rows open their chunks one at a time."""
-        self.tokenizer = choose_tokenizer(self.settings.tokenizer, self.plan.model)
+        """This counts the chunks' rows. Each chunk is opened when its turn comes."""
+        s, model = self.settings, self.plan.model
+        self.tokenizer = choose_tokenizer(s.tokenizer, model)
+        refuse_foreign_snapshots(s.folder)
+        if s.mask_documents and self.tokenizer.eos_id is None:
+            raise UserError("--mask-documents finds documents by their end token; name a --tokenizer that has one")
+        self.chunks = open_chunks(s, self.tokenizer, model.vocab_size, s.rows_per_step, self.ranks.local_rank == 0)
+        self.say(f"Training on {self.chunks.description}")
+        if not self.chunks.held_out:
+            self.say("warning: nothing is held out, so there is no validation loss; give --valid-data")
+        if not self.tokenizer.reads_text:
+            self.say("warning: the models will be saved without a tokenizer; name one with --tokenizer")
+
+    def fingerprints(self) -> dict[str, str]:
+        """The chunks are compared one by one, so that those which the run has not reached may still change."""
+        return {"validation data": " ".join(held.fingerprint for held in self.chunks.held_out.values())}
+
+    def typical_data(self) -> Corpus | None:
+        return self.chunks.typical
+
+    def planned_steps(self) -> int | None:
+        s = self.settings
+        if s.dry_run and not s.max_steps and s.n_chunks and s.train_examples_per_chunk:
+            rows = [s.train_examples_per_chunk] * s.n_chunks
+            return Timetable(rows, s.rows_per_step, s.drop_remainder).last_steps[-1]
+        return s.max_steps
+
+    def choose_parts(self) -> Parts:
+        s, chunks, ranks = self.settings, self.chunks, self.ranks
+        rows = ChunkRows(chunks, self.tokenizer.eos_id, s, ranks)
+        return Parts(rows, NextToken(), Carry(), BySource(chunks.held_out, self.tokenizer, s, ranks))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -63,12 +63,23 @@ class DiffusionRecipe(Recipe[Settings]):
             changes["N"] = load_tokenizer(str(s.tokenizer)).vocab_size
         return plan_start(s, source, **changes)
 
-    def choose_parts(self) -> Parts:
-        return Parts(NoisyRows(self), Denoising(self), Carry(self), Bound(self), [Samples(self)])
+    def check_model(self) -> None:
+        Denoising(self.plan.model.config.process(), self.settings)  # which refuses a coefficient that it has no use for
 
     def load_data(self) -> None:
         fitting_tokenizer(self.settings.tokenizer, self.plan.model)
         super().load_data()
+        self.require_masks_honoured()
+
+    def choose_parts(self) -> Parts:
+        s, process, tokenizer = self.settings, self.plan.model.config.process(), self.tokenizer
+        return Parts(
+            rows=NoisyRows(self.train_data, process, s),
+            objective=Denoising(process, s),
+            carry=Carry(),
+            validation=Bound(self.valid_data, tokenizer, s, self.ranks),
+            reports=[Samples(process, tokenizer, s, self.ranks, self.tracker)] if s.sample_every else [],
+        )
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -1,118 +1,130 @@
 """Train any causal model on any data, with the same defaults, rows and validation for all."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 from longzoo.eval.tasks.synthetic import Task, check_vocabulary, find_task
-from longzoo.models.base import LanguageModel
 from longzoo.models.loading import ModelPlan
-from longzoo.train.trainer import NextToken, Parts, Recipe, Validation, train
-from longzoo.train.trainer.initial_state import InitialState, StateSettings
+from longzoo.train.config.batch import BATCH_FLAGS
+from longzoo.train.config.settings import StateSettings
+from longzoo.train.trainer import NextToken, Parts, Recipe, train
+from longzoo.train.trainer.initial_state import InitialState, check_state_settings
 from longzoo.train.trainer.lanes import Lanes
+from longzoo.train.trainer.next_token import HeldOutLoss
 from longzoo.train.trainer.reports import LossByPosition, Sample
 from longzoo.train.trainer.starting_model import find_start, plan_start, require_causal
 from longzoo.train.trainer.tasks import TaskAccuracy, TaskRows
-from longzoo.utils.cli import flag
-from longzoo.utils.data import DataSettings
+from longzoo.utils.data.mixture import sources_of
+from longzoo.utils.data.settings import DataSettings
 from longzoo.utils.errors import UserError
+from longzoo.utils.flags import COMMON, declarations, flag, setting
 from longzoo.utils.tokenizer import IdsOnly
 
 Text = TypeVar("Text", bound="TextSettings")
-_OF_TEXT = (
-    *DataSettings.sections["Data"].split(),
-    "data_weights",
-    "document_resets",
-    "epochs",
-    "eval_windows",
-    "sample_tokens",
-)
+
+# When a trained model meets small data, the batch shrinks until an epoch has this many updates, and the run is by
+# default no longer than this many epochs.
+UPDATES_PER_EPOCH, FINE_TUNING_EPOCHS = 4, 3
 
 
 @dataclass(kw_only=True)
 class TextSettings(StateSettings):
-    document_resets: bool = False
-    """Start each document from the zero state, in validation too."""
-    epochs: int | None = None
+    document_resets: bool | None = None
+    """Start each document from the zero state, in validation too. Default: if the data has loss masks."""
+    epochs: int | None = setting(None, at_least=1, may_change=True)
     """The most passes over the data."""
-    eval_windows: int = 1
+    eval_windows: int = setting(1, at_least=1, may_change=True)
     """Validation and the plot by position read rows of this many windows."""
-    sample_tokens: int = 400
+    sample_tokens: int = setting(400, at_least=0, at_most=2**20, may_change=True)
     """The length of the closing sample."""
-
-    free = StateSettings.free | {"epochs", "eval_windows", "sample_tokens"}
-
-    def check(self) -> None:
-        super().check()
-        self.require_positive("epochs", "eval_windows")
-        self.require_between(0, 2**20, "sample_tokens")
 
 
 @dataclass(kw_only=True)
 class Settings(TextSettings):
     """Train any causal model: longzoo train lm --model llama-tiny --tokenizer bytes --data my-texts"""
 
-    task: str | None = None
+    task: str | None = setting(None, COMMON, may_change=True)  # it is compared by its options, however they are spelt
     """Generated rows instead of --data: induction, selective-copy, mqar, parity or your own, with any options, as in
     mqar,pairs=16,vocab_size=256."""
 
-    free = TextSettings.free | {"task"}  # it is compared by its options, however they are spelt
-
     def check(self) -> None:
         super().check()
-        if self.task is not None:
-            for name in (name for name in _OF_TEXT if getattr(self, name) != getattr(TextSettings, name)):
+        if self.task is None:
+            return
+        of_data = [name for name, declared in declarations(DataSettings).items() if not declared.hidden]
+        own = [field.name for field in fields(TextSettings) if not hasattr(StateSettings, field.name)]
+        for name in (*of_data, "data_weights", *own):
+            if getattr(self, name) != getattr(TextSettings, name):
                 raise UserError(f"{flag(name)} has no effect with --task, whose rows are generated; leave one out")
-            if self.initial_state == "carried":
-                raise UserError("no row of a --task continues another; use --bptt-windows or --initial-state passed")
-
-
-class LongRows(Validation[TextSettings]):
-    def evaluate(self, step: int, model: LanguageModel) -> Mapping[str, float]:
-        s = self.settings
-        return self.recipe.held_out(model, s.seq_length * s.eval_windows, s.document_resets)
+        if self.initial_state == "carried":
+            raise UserError("no row of a --task continues another; use --bptt-windows or --initial-state passed")
 
 
 class TextModelling(Recipe[Text]):
-    """What the papers' scripts build on."""
+    """Next-token prediction on lanes of text, from any kind of initial state. The main job builds on it too."""
 
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "demo": dict(
             model="hybrid-tiny", seq_length=256, global_batch_size=16, max_steps=1000, learning_rate=3e-3,
-            warmup_steps=50, min_lr_ratio=0.05, weight_decay=0.05, eval_every=500, save_every=250,
+            warmup_steps=50, min_lr_ratio=0.05, weight_decay=0.05, weight_decay_rule="roles", eval_every=500,
+            save_every=250,
         ),
     }  # fmt: skip
-    batch_follows_ranks, refuses_idle_flags = False, True
+    batch_follows_ranks = False
 
     @classmethod
     def adjust(cls, s: Text, given: Collection[str]) -> Text:
-        return (
-            replace(s, reset_schedule="interval") if "reset_interval" in given and "reset_schedule" not in given else s
-        )
+        if "reset_interval" in given and "reset_schedule" not in given:
+            return replace(s, reset_schedule="interval")
+        return s
 
-    @classmethod
-    def idle_flags(cls, s: Text) -> Mapping[str, str]:
-        needs = {
-            "reset_schedule": "carried",
-            "reset_interval": "carried",
-            "state_dropout": "passed",
-            "noise_momentum": "noise",
-        }
-        idle = {name: f"--initial-state {state}" for name, state in needs.items() if s.initial_state != state}
-        idle |= {"reset_interval": "--reset-schedule interval"} if s.reset_schedule != "interval" else {}
-        return {**super().idle_flags(s), **idle}
+    def check_model(self) -> None:
+        s = self.settings
+        cause = flag("seq_length" if s.eval_windows == 1 else "eval_windows")
+        require_causal(self.plan.model, s.seq_length * s.eval_windows, cause)
+        check_state_settings(s, self.plan.model)
+
+    def fitted_defaults(self, given: Collection[str]) -> dict[str, Any]:
+        s, defaults = self.settings, super().fitted_defaults(given)
+        if not defaults or not hasattr(self, "train_data"):  # no fine-tuning, or a task or a dry run
+            return defaults
+        rows, batch = self.lanes().rows_per_epoch, s.rows_per_step
+        if not {*given} & {*BATCH_FLAGS}:
+            fewest = 2 if s.initial_state == "passed" else 1
+            while batch > fewest and rows < UPDATES_PER_EPOCH * batch:
+                batch //= 2
+        steps = FINE_TUNING_EPOCHS * max(1, -(-rows // batch))
+        if batch < s.rows_per_step:
+            defaults["global_batch_size"] = batch
+        if "epochs" not in given and s.max_steps and steps < s.max_steps:
+            defaults["max_steps"] = steps
+        return defaults
+
+    def lanes(self) -> Lanes:
+        s = self.settings
+        return Lanes(
+            self.train_data, s, self.ranks, epochs=s.epochs, resets=s.document_resets,
+            carries=s.initial_state == "carried", rotate=s.initial_state == "passed",
+        )  # fmt: skip
+
+    def initial_state(self) -> InitialState:
+        return InitialState(self.plan.model, self.settings, self.ranks, self.device, self.memory)
 
     def choose_parts(self) -> Parts:
-        s, longest = self.settings, self.settings.seq_length * self.settings.eval_windows
-        require_causal(self.plan.model, longest, flag("seq_length" if s.eval_windows == 1 else "eval_windows"))
+        s, held_out, tokenizer = self.settings, self.valid_data, self.tokenizer
+        longest = s.seq_length * s.eval_windows
         return Parts(
-            # To pass states between unrelated rows, the text moves on while the states stay.
-            rows=Lanes(self, s.epochs, s.document_resets, rotate=s.initial_state == "passed"),
-            objective=NextToken(self, s.bptt_windows),
-            carry=InitialState(self),
-            validation=LongRows(self),
-            reports=[LossByPosition(self, longest, s.document_resets), Sample(self, s.sample_tokens)],
+            rows=self.lanes(),
+            objective=NextToken(sources=list(sources_of(self.train_data))),
+            carry=self.initial_state(),
+            validation=HeldOutLoss(held_out, tokenizer, s, self.ranks, longest, s.document_resets),
+            reports=[
+                LossByPosition(held_out, tokenizer, s, longest, s.document_resets),
+                Sample(held_out, tokenizer, self.ranks, s.sample_tokens, s.seed),
+            ],
         )
 
 
@@ -139,12 +151,10 @@ class LanguageModelling(TextModelling[Settings]):
         changes = {key: value for key, value in ids.items() if is_preset and hasattr(source.config, key)}
         return plan_start(self.settings, source, **changes)
 
-    def choose_parts(self) -> Parts:
-        parts = super().choose_parts()
-        if self.task is None:
-            return parts
-        check_vocabulary(self.task, self.plan.model)
-        return parts._replace(rows=TaskRows(self, self.task), validation=TaskAccuracy(self, self.task), reports=())
+    def check_model(self) -> None:
+        super().check_model()
+        if self.task is not None:
+            check_vocabulary(self.task, self.plan.model)
 
     def load_data(self) -> None:
         if self.task is None:
@@ -152,6 +162,18 @@ class LanguageModelling(TextModelling[Settings]):
         else:
             self.tokenizer = IdsOnly(self.plan.model.vocab_size)
             self.say(f"Training on fresh rows of {self.settings.task}")
+
+    def fingerprints(self) -> dict[str, str]:
+        if self.task is None:
+            return super().fingerprints()
+        return {"task": json.dumps([type(self.task).__name__, vars(self.task)], default=str)}
+
+    def choose_parts(self) -> Parts:
+        if self.task is None:
+            return super().choose_parts()
+        s, task = self.settings, self.task
+        rows, validation = TaskRows(task, s.row_length, s.seed), TaskAccuracy(task, s, self.ranks)
+        return Parts(rows, NextToken(), self.initial_state(), validation)
 
 
 def main(argv: Sequence[str] | None = None) -> None:

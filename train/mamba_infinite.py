@@ -14,6 +14,7 @@ from longzoo.train.trainer import train
 from longzoo.train.trainer.starting_model import find_start, plan_start
 from longzoo.utils.data import Corpus, load_corpora
 from longzoo.utils.errors import UserError
+from longzoo.utils.flags import setting
 from longzoo.utils.tokenizer import choose_tokenizer
 
 SIZES = ("d_model", "n_layer", "d_state")
@@ -31,27 +32,20 @@ class Settings(lm.TextSettings):
 
     model_type: Literal["mamba", "mamba2"] = "mamba"
     """The kind of model, without --model."""
-    d_model: int = 128
+    d_model: int = setting(128, at_least=1)
     """Its width. Beside --model, this flag and the next two change that model's."""
-    n_layer: int = 4
+    n_layer: int = setting(4, at_least=1)
     """Its depth."""
-    d_state: int = 16
+    d_state: int = setting(16, at_least=1)
     """Its state size."""
-    delta_ratio: float | None = None
+    delta_ratio: float | None = setting(None, above=0)
     """Multiplies every step size, and is saved in the model's config."""
-    window_from_rows: bool = False
+    window_from_rows: bool = setting(False, may_change=True)
     """Unless --seq-length is given, an update reads a pre-tokenized dataset's row, in windows of at most 4,096."""
-    log_loss: Path | None = None
+    log_loss: Path | None = setting(None, may_change=True, kept_by="resume")
     """A file that gets each update's loss, one per line."""
-    debug: bool = False
+    debug: bool = setting(False, may_change=True)
     """A trial run: at most 5 updates and a short validation."""
-
-    free = lm.TextSettings.free | {"log_loss", "debug", "window_from_rows"}
-    own = lm.TextSettings.own | {"log_loss"}
-
-    def check(self) -> None:
-        super().check()
-        self.require_positive(*SIZES, "delta_ratio")
 
 
 class MambaInfinite(lm.TextModelling[Settings]):
@@ -67,6 +61,7 @@ class MambaInfinite(lm.TextModelling[Settings]):
             seq_length=1024, window_from_rows=True, micro_batch_size=1, accumulation_steps=8, max_steps=400,
             learning_rate=2e-5, warmup_steps=20, lr_schedule="linear", beta2=0.999, weight_decay=0.01, num_proc=32,
             strategy="fsdp", eval_every=100, save_every=100, eval_tokens=2**20, epochs=1, **_CARRIED,
+            reset_schedule="doubling",
         ),
     }  # fmt: skip
     aliases: ClassVar[Mapping[str, str]] = {
@@ -76,7 +71,7 @@ class MambaInfinite(lm.TextModelling[Settings]):
         "dataset": "data",
     }
     model_flags = ("model",)
-    batch_follows_ranks, refuses_idle_flags = True, False
+    batch_follows_ranks = True
 
     @classmethod
     def adjust(cls, s: Any, given: Collection[str]) -> Any:

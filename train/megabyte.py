@@ -14,8 +14,8 @@ from longzoo.train.papers.megabyte.settings import Settings
 from longzoo.train.trainer import Carry, Parts, Recipe, train
 from longzoo.train.trainer.adafactor import Adafactor, relative_rate
 from longzoo.train.trainer.starting_model import find_start, plan_start
-from longzoo.utils.cli import flag
 from longzoo.utils.errors import UserError
+from longzoo.utils.flags import flag
 
 
 class MegabyteRecipe(Recipe[Settings]):
@@ -51,9 +51,9 @@ class MegabyteRecipe(Recipe[Settings]):
         if "learning_rate" in given and "relative_step" not in given:
             changes["relative_step"] = False
         settings = dataclasses.replace(settings, **changes)
-        if settings.optimizer == "adafactor" and settings.relative_step:
-            for field in {"learning_rate", "lr_schedule", "warmup_steps", "min_lr_ratio"} & set(given):
-                raise UserError(f"{flag(field)} needs --no-relative-step or --optimizer adamw")
+        scheduling = {"learning_rate", "lr_schedule", "warmup_steps", "min_lr_ratio"} & {*given}
+        if settings.optimizer == "adafactor" and settings.relative_step and scheduling:
+            raise UserError(f"{flag(min(scheduling))} needs --no-relative-step or --optimizer adamw")
         return settings
 
     @classmethod
@@ -65,17 +65,16 @@ class MegabyteRecipe(Recipe[Settings]):
         if not issubclass(source.model_class, Megabyte):
             raise UserError(f"--model {s.model} is a {source.model_class.family} model, not MEGABYTE")
         if source.weights and source.folder and not source.folder.shapes:
-            for stray in (
-                file for file in source.folder.path.iterdir() if file.suffix in (".bin", ".safetensors", ".pt", ".pth")
-            ):
+            files = source.folder.path.iterdir()
+            if strays := [file for file in files if file.suffix in (".bin", ".safetensors", ".pt", ".pth")]:
                 raise UserError(
-                    f"{s.model} has no model.safetensors or pytorch_model.bin; name {stray} itself to load it"
+                    f"{s.model} has no model.safetensors or pytorch_model.bin; name {strays[0]} itself to load it"
                 )
             self.say(f"{s.model} holds no weights, so training starts from random ones")
             source = source._replace(weights=False)
         return plan_start(s, source, **({"variant": s.variant} if s.variant else {}))
 
-    def choose_parts(self) -> Parts:
+    def check_model(self) -> None:
         s, model = self.settings, self.plan.model
         if model.max_length is not None and s.eval_lengths[-1] > model.max_length + 1:
             cause = "--seq-length" if s.seq_length > model.max_length + 1 else "--length-extrapolation-eval"
@@ -83,7 +82,16 @@ class MegabyteRecipe(Recipe[Settings]):
                 f"{cause} needs {s.eval_lengths[-1]} positions, but the paper variant's position table has "
                 f"T_MAX = {model.config.T_MAX}; use shorter rows or the alibi variant"
             )
-        return Parts(Blocks(self), EveryByte(self), Carry(self), ByLength(self), [Outputs(self)])
+
+    def choose_parts(self) -> Parts:
+        s, ranks = self.settings, self.ranks
+        return Parts(
+            rows=Blocks(self.train_data, self.plan.model.config.pad_id, s, ranks),
+            objective=EveryByte(ranks, self.device),
+            carry=Carry(),
+            validation=ByLength(self.valid_data, s, ranks, self.device),
+            reports=[Outputs(self.tokenizer, s, ranks)],
+        )
 
     def optimizer(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
         s = self.settings

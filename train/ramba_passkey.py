@@ -8,30 +8,30 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
+from longzoo.models.formats.checkpoint import list_checkpoints
 from longzoo.models.loading import ModelPlan
 from longzoo.train.papers.ramba.model_types import plan_type
 from longzoo.train.papers.ramba.parts import Answers, MemoryReset, NeedleRows, PassedPieces
+from longzoo.train.papers.ramba.rows import Collator
 from longzoo.train.papers.ramba.settings import RambaSettings as Settings
 from longzoo.train.trainer import Parts, Recipe, train
+from longzoo.train.trainer.next_token import HeldOutLoss
 from longzoo.train.trainer.starting_model import require_causal
-from longzoo.utils.cli import flag
+from longzoo.utils.data import Corpus
 from longzoo.utils.errors import UserError
-
-_DEMO = dict(
-    seq_length=256, global_batch_size=32, micro_batch_size=32, max_steps=5000, primer_steps=4000, learning_rate=3e-3,
-    lr_schedule="linear", warmup_ratio=0.004, min_lr_ratio=0.02, segment_size=1, needle_margin=0, needle_piece=128,
-    answer_jitter=15, text_fraction=0.0, eval_every=500, eval_tokens=2**15, save_every=500, log_steps=0, num_workers=0,
-)  # fmt: skip
+from longzoo.utils.flags import flag
 
 
 class RambaPasskey(Recipe[Settings]):
     name = "ramba_passkey"
     settings_class = Settings
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "demo": _DEMO,
-        "robust": _DEMO | dict(
-            max_steps=4000, primer_steps=2500, primer_jitter=2, lr_schedule="wsd", warmup_ratio=0.005, decoys=3,
-            zero_first_piece=True,
+        "demo": dict(
+            seq_length=256, global_batch_size=32, micro_batch_size=32, max_steps=4000, learning_rate=3e-3,
+            lr_schedule="wsd", warmup_ratio=0.005, min_lr_ratio=0.02, primer_steps=2500, primer_jitter=2, decoys=3,
+            segment_size=1, needle_margin=0, needle_piece=128, answer_jitter=15, text_fraction=0.0,
+            zero_first_piece=True, softmax_retrieval=True, eval_every=500, eval_tokens=2**15, save_every=500,
+            log_steps=0, num_workers=0,
         ),
         "paper": dict(
             seq_length=16384, micro_batch_size=2, accumulation_steps=2, total_steps=192_000, learning_rate=5e-5,
@@ -90,10 +90,35 @@ class RambaPasskey(Recipe[Settings]):
     def plan_model(self) -> ModelPlan:
         return plan_type(self.settings)
 
+    def check_model(self) -> None:
+        s = self.settings
+        require_causal(self.plan.model, s.seq_length)
+        if s.continue_training and not s.dry_run and not list_checkpoints(s.folder):
+            raise UserError(f"--continue-training: {s.folder} holds no checkpoint; drop the flag to start a run")
+
+    def load_data(self) -> None:
+        super().load_data()
+        self.require_masks_honoured()
+
+    def typical_data(self) -> Corpus | None:
+        """A row with a needle begins with the tokenizer's start token, if it adds one."""
+        return None if self.settings.task != "lm" and self.tokenizer.adds_bos else self.train_data
+
+    def planned_steps(self) -> int | None:
+        s = self.settings
+        return s.max_steps or (s.total_steps and math.ceil(s.total_steps / s.rows_per_step))
+
     def choose_parts(self) -> Parts:
-        require_causal(self.plan.model, self.settings.seq_length)
-        rows = NeedleRows(self)
-        return Parts(rows, MemoryReset(self), PassedPieces(self), Answers(self, rows))
+        s, model, ranks = self.settings, self.plan.model, self.ranks
+        collator = Collator(s, self.tokenizer, self.train_data, self.valid_data)
+        return Parts(
+            rows=NeedleRows(collator, s),
+            objective=MemoryReset(model),
+            carry=PassedPieces(model, s, self.device),
+            validation=Answers(
+                collator, HeldOutLoss(self.valid_data, self.tokenizer, s, ranks, s.seq_length, False), ranks
+            ),
+        )
 
     def optimizer(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
         adamw, s = super().optimizer(parameters), self.settings

@@ -1,28 +1,21 @@
 """What the scripts that use a trained model share."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
 from ..models.base import LanguageModel
-from ..models.formats.folder import read_json
 from ..models.formats.tokenizer_files import with_templates
 from ..models.loading import ModelPlan, plan_loading
-from .cli import flag
 from .data import Corpus
 from .data.chat import Chat, choose_templates
 from .errors import UserError
+from .flags import flag
 from .tokenizer import START_KEY, ByteTokenizer, Tokenizer, choose_tokenizer, own_tokenizer
 
 Dtype = Literal["float32", "bfloat16"]
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-
-
-def training_settings(folder: Path) -> dict[str, Any]:
-    """Those of a run folder. Any other has none."""
-    return dict(read_json(file).get("settings", {})) if (file := folder / "run.json").is_file() else {}
 
 
 def plan_trained(

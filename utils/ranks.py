@@ -19,10 +19,11 @@ import torch.distributed as dist
 from loky import cpu_count
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
+from tqdm import tqdm
 
 from ..files import publishing, remove
 from ..models.errors import ModelError
-from ..models.layers.split import Peers
+from ..models.layers.split import ContextGroup
 from .errors import UserError
 from .text import printable
 
@@ -43,7 +44,7 @@ class Ranks:
     local_rank: int = 0
     local_size: int = 1
     launched: bool = False
-    group: Any = None  # the default one, unless this came from `aside`
+    group: Any = None  # the default one, unless this came from `for_another_thread`
 
     @classmethod
     def detect(cls) -> Self:
@@ -66,6 +67,11 @@ class Ranks:
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    def say(self, message: str) -> None:
+        """Print on rank 0, above the progress bar."""
+        if self.is_main:
+            tqdm.write(printable(message))
 
     def claim_device(self, kind: str | None = None, threads: int | None = None) -> torch.device:
         """Take this rank's GPU, if there is one, and its share of the cores."""
@@ -163,17 +169,17 @@ class Ranks:
         if len(set(gpus)) < len(gpus):
             raise UserError(f"{len(gpus)} ranks have {len(set(gpus))} GPUs between them; start one per GPU")
 
-    def aside(self) -> Self:
-        """The same ranks for another thread, whose exchanges must not mix with this one's. All ranks must call this."""
+    def for_another_thread(self) -> Self:
+        """The same ranks in a new process group, so that two threads' calls do not mix. All ranks must call this."""
         return replace(self, group=dist.new_group(backend="gloo")) if self.world_size > 1 else self
 
-    def peers(self, size: int, device: torch.device) -> Peers:
+    def context_group(self, size: int, device: torch.device) -> ContextGroup:
         """The `size` adjacent ranks that share this rank's rows. All ranks must call this."""
         # Naming the backend makes a new group even of all ranks, so that no exchange waits behind the gradients'.
         backend = {"cp": "nccl" if device.type == "cuda" else "gloo"}
         shape = (self.world_size // size, size)
         mesh = init_device_mesh(device.type, shape, mesh_dim_names=("dp", "cp"), backend_override=backend)  # type: ignore[arg-type]
-        return Peers(mesh.get_group("cp"))
+        return ContextGroup(mesh.get_group("cp"))
 
     def sum(self, values: Tensor) -> Tensor:
         """The sum over ranks, on the CPU."""

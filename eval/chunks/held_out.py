@@ -11,6 +11,7 @@ from ...models.base import LanguageModel
 from ...utils.data import Corpus, DataSettings, load_corpora, load_corpus
 from ...utils.data.loading import corpus_of, load_mixture, make_encoder
 from ...utils.data.sources import File, Finder, Source, short_names
+from ...utils.flags import setting
 from ...utils.ranks import Ranks
 from ...utils.tokenizer import Tokenizer
 from ..scoring.held_out import spread, tally_rows, tile
@@ -23,11 +24,11 @@ class ChunkSettings(DataSettings):
     seq_length: int = 2048
     """Tokens per row."""
     data_weights: tuple[float, ...] = ()
-    n_chunks: int | None = None
+    n_chunks: int | None = setting(None, at_least=1, may_change=True)  # a resume compares the chunks by their rows
     """Train on the first so many files train_{c}.jsonl (default: all), or cut other data into so many chunks."""
-    train_examples_per_chunk: int | None = None
+    train_examples_per_chunk: int | None = setting(None, at_least=1)
     """Rows per chunk. Files are then checked when their turn comes instead of being counted at the start."""
-    keep_converted: bool = True
+    keep_converted: bool = setting(True, may_change=True)
     """Keep a chunk's token store in the cache once it has been trained on."""
 
 
@@ -42,11 +43,11 @@ class HeldOut:
     def fingerprint(self) -> str:
         return self.corpus.fingerprint + ("" if self.picked is None else f"/{len(self.picked)}")
 
-    def rows(self, length: int, most_tokens: int | None = None) -> list[Row]:
+    def rows(self, length: int, most_tokens: int | None = None, resets: bool = False) -> list[Row]:
         """Ready-made rows one by one, since neighbours are unrelated; other data as one stream."""
         corpus, size, most = self.corpus, length + 1, most_tokens and max(most_tokens, length)
         if corpus.is_text or len(corpus) != corpus.document_count * size or corpus.document_span(0) != (0, size):
-            return tile(corpus, length, most)
+            return tile(corpus, length, most, resets)
         own = range(corpus.document_count) if self.picked is None else self.picked
         return [Row(corpus, own[at] * size, (own[at] + 1) * size) for at in spread(len(own), most and most // length)]
 
@@ -76,13 +77,15 @@ def score_sources(
     length: int,
     most_tokens: int | None,
     batch_size: int,
-    mask_documents: bool,
+    mask_documents: bool | None,
 ) -> tuple[Score, dict[str, Score]]:
     """The overall score and each source's. Sources share `most_tokens` equally. All ranks must call this."""
     total, scores = Tally(), {}
     for name, held in sources.items():
-        rows = held.rows(length, most_tokens and max(1, most_tokens // len(sources)))
-        if mask_documents and tokenizer.eos_id is not None:
+        # An end token may close each turn of a conversation, so examples are told apart by the corpus's own boundaries.
+        resets_examples = held.corpus.has_masks and mask_documents is not False
+        rows = held.rows(length, most_tokens and max(1, most_tokens // len(sources)), resets_examples)
+        if mask_documents and not resets_examples and tokenizer.eos_id is not None:
             rows = [replace(row, source=_Packed(held.corpus, tokenizer.eos_id), resets=True) for row in rows]
         tally = tally_rows(model, rows, tokenizer, ranks, batch_size, length)
         total.sums += tally.sums

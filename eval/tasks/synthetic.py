@@ -10,7 +10,7 @@ from ...models.base import IGNORE, LanguageModel
 from ...models.config import build_config, require_positive
 from ...models.errors import ModelError
 from ...models.registry import Registry
-from ...utils.cli import read_value
+from ...utils.config_file import read_value
 from ...utils.errors import UserError
 from .haystack import Ids
 

@@ -13,9 +13,9 @@ from ...files import write_json
 from ...models.base import LanguageModel
 from ...models.generation import require_room
 from ...models.limits import MAX_BATCH, MAX_LENGTH, require_memory
-from ...utils.cli import require_at_least, require_between
 from ...utils.data import DataSettings
 from ...utils.errors import UserError
+from ...utils.flags import require_at_least, require_between
 from ...utils.inference import Dtype, open_model
 from ...utils.plots import PlotFormat
 from ...utils.text import printable

@@ -26,7 +26,7 @@ class Recurrence:
     """Runs `step(state, *tokens, **weights) -> (output, next state)`, which sees one token of one head, over rows."""
 
     def __init__(self, step: Callable[..., Any]) -> None:
-        self.__doc__ = step.__doc__
+        self.__doc__, self.__wrapped__ = step.__doc__, step
         self.step, self.name = step, getattr(step, "__name__", type(step).__name__)
         self._traces: dict[Any, TracedStep | str] = {}  # for each kind of call, or the reason that it has none
 

@@ -86,6 +86,7 @@ class D3PM(D3PMFormat):
         t: Tensor | int | None = None,
         targets: Tensor | None = None,
         mask: Tensor | None = None,
+        output_hidden_states: bool = False,
     ) -> Output:
         """Logits (batch, length, N) of the clean symbol at each position, given the noisy ones at times `t` (batch,).
 
@@ -94,11 +95,15 @@ class D3PM(D3PMFormat):
         check_inputs(input_ids, self.process.states, targets=targets, mask=mask)
         time = self.t_embedder(self._times(t, input_ids))
         hidden, context = self.embedder(input_ids), Context(mask=None if mask is None else mask.bool(), fresh=True)
+        streams = []
         for layer in self.layers:
+            if output_hidden_states:
+                streams.append(hidden)
             hidden = layer(hidden, time, context)
         if targets is not None and mask is not None:
             targets = targets.masked_fill(~mask.bool(), IGNORE)
-        return logits_output(self.final_layer(hidden, time, input_ids), None, targets)
+        output = logits_output(self.final_layer(hidden, time, input_ids), None, targets)
+        return output._replace(hidden_states=(*streams, hidden)) if output_hidden_states else output
 
     def _times(self, t: Tensor | int | None, input_ids: Tensor) -> Tensor:
         if t is None:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...files import discard, publishing, spelled, write_file, write_json
 from ..errors import ModelError, require_known_format
-from .checkpoint import LAYOUT, Checkpoint, DamagedCheckpoint, list_checkpoints
+from .checkpoint import LAYOUT, Checkpoint, DamagedCheckpoint, list_checkpoints, step_of
 from .peft_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Change, read_changes
 from .tokenizer_files import read_tokenizer_files
 
@@ -44,11 +44,11 @@ class Description(NamedTuple):
 class ModelFolder:
     """A folder, a checkpoint, a config file or a weights file, opened lazily: a tensor is read when it is asked for.
 
-    A run that has no model yet stands for its newest checkpoint.
+    A run that is not finished stands for its newest checkpoint, even if it holds the model of an earlier finish.
     """
 
     def __init__(self, path: Path) -> None:
-        if not _weight_files(path) and (saved := list_checkpoints(path)):
+        if (saved := list_checkpoints(path)) and not (_weight_files(path) and _is_finished(path, step_of(saved[-1]))):
             path = saved[-1]
         self.path = path
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -124,6 +124,12 @@ class ModelFolder:
         for key, tensor in tensors.items():
             self.shapes[key] = tuple(tensor.shape)
             self._readers[key] = tensor.detach
+
+
+def _is_finished(run: Path, newest_step: int) -> bool:
+    """Whether a run's model was saved after its newest checkpoint. A run.json of version 1 has only its length."""
+    record = read_json(run / "run.json") if (run / "run.json").is_file() else {}
+    return bool(record.get("finished", newest_step >= record.get("total_steps", 0)))
 
 
 def _weight_files(path: Path) -> list[Path]:

@@ -26,7 +26,7 @@ class AttentionConfig:
     kv_heads: int
     head_dim: int
     positions: Literal["rope", "alibi", "none"] = "rope"
-    rope: Rope = Rope()  # noqa: RUF009 (frozen)
+    rope: Rope = Rope()
     window: int | None = None  # the tokens that a query sees, its own included
     causal: bool = True
     scale: float | None = None  # of the scores, in place of 1/√head_dim

@@ -26,6 +26,7 @@ class Context:
     fresh: bool = False  # every layer has its zero state, and may skip reading it
     split: Split | None = field(default=None, kw_only=True)  # set if these tokens are one rank's segment of the rows
     ids: Tensor | None = field(default=None, kw_only=True)  # (batch, length), unless the model was given embeddings
+    streams: list[Tensor] | None = field(default=None, kw_only=True)  # if set, the stack adds its hidden states to it
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:

@@ -111,7 +111,7 @@ class _Join(torch.autograd.Function):
         unbroken = None if split.reset is None else split.unbroken().flip(0)
         gradients = fold(dfinals.sum(0), decays.flip(0), sent_back[: len(decays)].flip(0), unbroken=unbroken).flip(0)
         dend = torch.zeros_like(gradients[0]) if split.spare else gradients[split.index + 1]
-        dstart = gradients[0] if split.peers.rank == 0 else torch.zeros_like(gradients[0])
+        dstart = gradients[0] if split.group.rank == 0 else torch.zeros_like(gradients[0])
         return dy, dend, dstart, *[None] * (4 + len(inputs))
 
 

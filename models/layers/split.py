@@ -1,7 +1,7 @@
-"""Context parallelism: each of several ranks holds one contiguous segment of every row, and this is how they talk.
+"""Context parallelism: each of several ranks holds one contiguous segment of every row. This is how they communicate.
 
-All ranks must make the same exchanges in the same order, backward too. So a result here always depends on what was
-gathered, even on a rank that needs none of it, and nothing branches on what a rank's own segment holds.
+All ranks must make the same collective calls in the same order, in the backward pass too. So every result here depends
+on what was gathered, even on a rank that needs none of it, and nothing branches on what a rank's own segment holds.
 """
 
 import itertools
@@ -19,37 +19,43 @@ from ...kernels.runtime.isolation import only
 Product = Callable[[Tensor, Tensor], Tensor]
 
 
-class Peers:
-    """The ranks that share each row, in the order of their segments."""
+class ContextGroup:
+    """The process group of the ranks that share each row. Rank i holds segment i."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self.group, self.rank, self.size = group, group.rank(), group.size()
-        self.received = 0  # bytes so far. As many were sent
+    def __init__(self, process_group: dist.ProcessGroup) -> None:
+        self.process_group, self.rank, self.size = process_group, process_group.rank(), process_group.size()
+        self.received = 0  # bytes so far. This rank has sent as many
 
-    def count(self, piece: Tensor) -> None:
+    def count_traffic(self, piece: Tensor) -> None:
+        """Note an exchange in which every other rank sent a tensor like `piece`."""
         self.received += (self.size - 1) * piece.nbytes
 
 
 class Split:
-    """How one call's rows are cut. A mixer finds it as `context.split`. Its methods are differentiable.
+    """How rows of `length` tokens are cut into segments. A mixer finds it as `context.split`.
 
-    A row with fewer tokens than there are ranks leaves some `spare`. They repeat the last segment and are not heard.
+    Its methods are differentiable. If a row has fewer tokens than there are ranks, some ranks are `spare`. They compute
+    the last segment a second time, so that they make the same collective calls, and their results are thrown away.
     """
 
-    def __init__(self, peers: Peers, length: int, reset: Tensor | None) -> None:
-        count = min(peers.size, length)
-        self.peers, self.reset = peers, reset  # of the whole rows
+    def __init__(self, group: ContextGroup, length: int, reset: Tensor | None = None) -> None:
+        count = min(group.size, length)
+        self.group, self.reset = group, reset  # `reset` is (batch, length), for the whole rows
         self.cuts = [length * index // count for index in range(count + 1)]
-        self.index, self.spare = min(peers.rank, count - 1), peers.rank >= count
+        self.index, self.spare = min(group.rank, count - 1), group.rank >= count
         self.start, self.stop = self.cuts[self.index : self.index + 2]
 
     def own(self, rows: Tensor) -> Tensor:
         """This rank's segment of (batch, length, ...)."""
         return rows[:, self.start : self.stop]
 
+    def with_resets(self, own: Tensor | None) -> "Split":
+        """The same cuts, knowing where documents start in the whole rows. `own` says where they do in this segment."""
+        return Split(self.group, self.cuts[-1], None if own is None else self.whole(own.byte()).bool())
+
     def gather(self, *tensors: Tensor, spare_too: bool = False) -> list[Tensor]:
         """Each tensor from every segment, (segments, ...), in one exchange. Shapes must be the same on all ranks."""
-        packed = _Gather.apply(torch.cat([x.flatten() for x in tensors]), self.peers)  # type: ignore[no-untyped-call]
+        packed = _Gather.apply(torch.cat([x.flatten() for x in tensors]), self.group)  # type: ignore[no-untyped-call]
         packed = packed if spare_too else packed[: len(self.cuts) - 1]
         parts = packed.split([x.numel() for x in tensors], 1)
         return [part.reshape(len(packed), *x.shape) for part, x in zip(parts, tensors, strict=True)]
@@ -109,7 +115,7 @@ class Split:
         )
 
     def _tails(self, x: Tensor, most: int, dtype: torch.dtype) -> list[Tensor]:
-        """The last tokens of every segment. They travel padded to one length."""
+        """The last `most` tokens of every segment. They are padded to one length for the exchange."""
         lengths = [min(most, stop - start) for start, stop in itertools.pairwise(self.cuts)]
         own = lengths[self.index]
         tail = x.narrow(1, x.shape[1] - own, own).to(dtype)
@@ -134,16 +140,18 @@ def _by_row(flags: Tensor, like: Tensor) -> Tensor:
 
 
 class _Gather(torch.autograd.Function):
+    """An all-gather, whose backward sums each piece's gradient over the ranks and returns it to the piece's owner."""
+
     @staticmethod
-    def forward(ctx: Any, piece: Tensor, peers: Peers) -> Tensor:
-        ctx.peers, pieces = peers, piece.new_empty(peers.size, len(piece))
-        dist.all_gather(list(pieces), piece, peers.group)
-        peers.count(piece)
+    def forward(ctx: Any, piece: Tensor, group: ContextGroup) -> Tensor:
+        ctx.group, pieces = group, piece.new_empty(group.size, len(piece))
+        dist.all_gather(list(pieces), piece, group.process_group)
+        group.count_traffic(piece)
         return pieces
 
     @staticmethod
     def backward(ctx: Any, gradients: Tensor) -> tuple[Tensor, None]:
         own = gradients.new_empty(gradients.shape)  # each rank's gradient of this rank's piece
-        dist.all_to_all_single(own, gradients.contiguous(), group=ctx.peers.group)
-        ctx.peers.count(own[0])
+        dist.all_to_all_single(own, gradients.contiguous(), group=ctx.group.process_group)
+        ctx.group.count_traffic(own[0])
         return own.sum(0), None

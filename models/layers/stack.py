@@ -74,10 +74,15 @@ class Stack(nn.Module):
         residual = hidden.new_zeros(hidden.shape[-1], dtype=dtype).expand_as(hidden)
         after = []
         for layer, own in zip(self.layers, state or self.zero_state(len(hidden), hidden.device), strict=True):
+            if context.streams is not None:
+                context.streams.append(hidden + residual)
             hidden, residual, own, context = self.run_layer(layer, hidden, residual, own, context)
             if keep_state:
                 after.append(own)
-        return self.finish(hidden, residual), tuple(after) or None
+        hidden = self.finish(hidden, residual)
+        if context.streams is not None:
+            context.streams.append(hidden)
+        return hidden, tuple(after) or None
 
     def finish(self, hidden: Tensor, residual: Tensor) -> Tensor:
         return hidden + residual if self.norm_f is None else self.norm_f(hidden, residual)[0]

@@ -100,7 +100,8 @@ class PiecewiseModel(CausalModel):
         and `noise_seeds` (batch,) to fix each row's Gumbel noise.
         """
         c = self.config
-        shared = {"dtype": hidden.dtype, "offload": self._offload(), "noise_seeds": noise_seeds}
+        shared: dict[str, Any] = {"dtype": hidden.dtype, "offload": self._offload(), "noise_seeds": noise_seeds}
+        shared["streams"] = context.streams
         size = c.segment_size if segment_size is None else segment_size
         if isinstance(state, PieceState) or (state is None and self.training and size > 0):
             return self._read_pieces(hidden, state, context, size, shared)
@@ -114,7 +115,7 @@ class PiecewiseModel(CausalModel):
                 for x in (hidden, context.reset, context.mask)
             )
             skipped = min(step, length - 1 - start) if flash else 0
-            own = RambaContext(reset, mask, state is None, skipped=skipped, **shared)  # type: ignore[arg-type]
+            own = RambaContext(reset, mask, state is None, skipped=skipped, **shared)
             part, state = super().read(part, state, own, last_only)  # type: ignore[arg-type]
             outputs = [part[:, -1:]] if last_only else [*outputs, part]
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs, 1), state

@@ -35,6 +35,9 @@ class GraftPlan(ModelPlan):
         weight = self._drawn(name)
         return weight.zero_() if re.fullmatch(r"backbone\.layers\.\d+\.mixer\.o_proj\.weight", name) else weight
 
+    def digest(self) -> str | None:
+        return self._trunk.digest()
+
     def _their_name(self, name: str) -> str:
         return re.sub(r"(?<=layers\.)\d+", lambda index: self._theirs[index[0]], name)
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from launch import ROOT, make_recipe, read_metrics, run_script
+from launch import ROOT, make_recipe, read_metrics, run_script, with_data
 from run_checks import assert_alike, assert_identical, refusal
 
 from longzoo import load_model
@@ -114,7 +114,7 @@ def test_wilsons_interval_has_newcombes_values():
 
 def test_short_training_rows_are_padded_after_their_answer(tmp_path):
     flags = ["--task", "parity", "--seq-length", "5", "--bptt-windows", "2", "--output-dir", tmp_path]
-    batch = make_recipe(lm.LanguageModelling, flags).batch(1, range(200))
+    batch = with_data(make_recipe(lm.LanguageModelling, flags)).batch(1, range(200))
     rows, places = (batch.targets != -100).nonzero().T
     assert rows.tolist() == list(range(200)) and {*places.tolist()} == set(range(2, 10))
     assert (batch.targets[rows, places] == batch.input_ids.sum(1) % 2).all()

@@ -1,12 +1,12 @@
-"""What commit 59cb7b4 computed and wrote, as record_release.py recorded it. Never record it again."""
+"""What the releases computed and wrote, as record_release.py recorded it. Never record it again."""
 
-import json
+import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
 import torch
-from record_release import DEMOS, RUNS, command, lines_of, start_demo
+from record_release import ARCHIVES, LATER_RUNS, RUNS, command, lines_of
 from safetensors.torch import load_file
 
 from longzoo import load_model
@@ -17,40 +17,47 @@ TIMED = {"tokens_per_s", "model_flops_per_s", "data_share"}
 
 
 @pytest.fixture
-def released(tmp_path, monkeypatch):
-    with tarfile.open(V1 / "runs.tar.xz") as archive:
+def released(name, tmp_path, monkeypatch):
+    with tarfile.open(V1 / next(file for file, runs in ARCHIVES.values() if name in runs)) as archive:
         archive.extractall(tmp_path, filter="data")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", ["longzoo"])
 
 
 def assert_as_released(folder, name):
-    for line, expected in zip(lines_of(folder), lines_of(f"finished/{name}"), strict=True):
+    lines = [line for line in lines_of(folder) if line["step"]]  # a trained model is now scored at step 0 too
+    for line, expected in zip(lines, lines_of(f"finished/{name}"), strict=True):
         kept = expected.keys() - TIMED
         assert {key: line[key] for key in kept} == pytest.approx({key: expected[key] for key in kept}, rel=1e-4)
     weights = load_file(f"{folder}/model.safetensors")
     torch.testing.assert_close(weights, load_file(f"finished/{name}/model.safetensors"), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("script", DEMOS)
-def test_a_demo_keeps_its_settings_and_losses(script, released):
-    expected, actual = json.loads((V1 / "demos.json").read_text())[script], start_demo(script)
-    assert {key: actual["settings"][key] for key in expected["settings"]} == expected["settings"]
-    assert actual["model"] == expected["model"]
-    assert actual["updates"] == [pytest.approx(update, rel=1e-5) for update in expected["updates"]]
-
-
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", RUNS | LATER_RUNS)
 def test_an_unfinished_run_resumes(name, released, capsys):
-    main(command(name, f"unfinished/{name}"))
+    words = " ".join(command(name, f"unfinished/{name}")).replace(" --preset robust", "").split()
+    main(words)
     assert "Resuming from step 2" in capsys.readouterr().out
     assert_as_released(f"unfinished/{name}", name)
 
 
-@pytest.mark.parametrize("name", RUNS)
-def test_the_same_command_makes_the_same_run(name, released):
-    main(command(name, "again"))
+@pytest.mark.parametrize("name", ["lm-lora", "lm-mixture"])
+def test_it_resumes_without_the_model_that_it_started_from(name, released):
+    shutil.rmtree("base")
+    main(command(name, f"unfinished/{name}"))
+    assert_as_released(f"unfinished/{name}", name)
+
+
+@pytest.mark.parametrize("name", [*RUNS, "lm-llama", "lm-chats", "lm-mixture", "ramba-robust"])
+def test_its_record_repeats_the_run(name, released):
+    main([*command(name, "again")[:2], "--config", f"finished/{name}", "--output-dir", "again"])
     assert_as_released("again", name)
+
+
+@pytest.mark.parametrize("name", ["lm-llama"])
+def test_a_finished_run_can_be_made_longer(name, released):
+    main(["train", "lm", "--output-dir", f"finished/{name}", "--max-steps", "5"])
+    assert lines_of(f"finished/{name}")[-1]["step"] == 5
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -10,6 +10,7 @@ from zoo import CAUSAL, tiny
 from longzoo.models.layers import Context
 from longzoo.models.layers.attend import attend
 from longzoo.models.layers.cache import extend_timeline
+from longzoo.models.layers.split import Split
 from longzoo.models.simulated_ranks import on_ranks
 from longzoo.models.state import map_tensors, tensors
 
@@ -105,15 +106,15 @@ def test_split_rows(name):
     spoiled = map_tensors(lambda x: x + torch.nan if x.is_floating_point() else x, start)
     expected = results(model, clean, later, start, reset=reset)
 
-    def work(peers, embeds, state, reset):
+    def work(group, embeds, state, reset):
         own = copy.deepcopy(model)
-        own.peers, cuts = peers, [LENGTH * rank // 3 for rank in (peers.rank, peers.rank + 1)]
+        split = own.split = Split(group, LENGTH)
         embeds = embeds.clone().requires_grad_()
-        logits, state = own(None, state, inputs_embeds=embeds, reset=reset)[:2]
-        return logits, state, *torch.autograd.grad(logits[later[:, slice(*cuts)]][:, :256].sin().sum(), embeds)
+        logits, state = own(None, state, inputs_embeds=split.own(embeds), reset=map_tensors(split.own, reset))[:2]
+        return logits, state, *torch.autograd.grad(logits[split.own(later)][:, :256].sin().sum(), embeds)
 
     dirty = clean.where(later[..., None], torch.nan)
-    logits, states, gradients = zip(*on_ranks(3, lambda peers: work(peers, dirty, spoiled, reset)), strict=True)
+    logits, states, gradients = zip(*on_ranks(3, lambda group: work(group, dirty, spoiled, reset)), strict=True)
     assert_near(torch.cat(logits, 1)[later][:, :256], expected[0])
     assert_near(sum(gradients)[later], expected[2][later])
     if model.fixed_state:
@@ -122,4 +123,4 @@ def test_split_rows(name):
         for key, weight in model.named_parameters():
             weight.data += 8 * key.endswith(("A_log", "dt_bias"))
         dirty = clean.index_fill(1, torch.tensor(0), torch.nan)
-        assert on_ranks(3, lambda peers: work(peers, dirty, start, None))[-1][0].isnan().all()
+        assert on_ranks(3, lambda group: work(group, dirty, start, None))[-1][0].isnan().all()

@@ -67,8 +67,8 @@ def test_split_rows_equal_whole_ones(per_channel, erases, ranks):
     v, S, log_decay = torch.randn(2, 20, 2, 20), torch.randn(2, 2, 12, 20), -torch.rand(q.shape[: 3 + per_channel]) / 5
     reset = torch.stack((torch.arange(20) == 12, torch.zeros(20, dtype=torch.bool)))
 
-    def run(peers):
-        split = peers and Split(peers, 20, reset)
+    def run(group):
+        split = group and Split(group, 20, reset)
         leaves = [x.clone().requires_grad_() for x in (q, k, v, log_decay, erase, S)]
         *tokens, own_erase, own_reset = (split.own(x) if split else x for x in (*leaves[:5], reset))
         o, final = linear_attention(*tokens, leaves[5], own_erase if erases else None, Context(own_reset, split=split))

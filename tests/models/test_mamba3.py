@@ -15,11 +15,11 @@ from longzoo import load_model
 from longzoo.kernels.rotary import rotate
 from longzoo.kernels.ssd import ssd
 from longzoo.kernels.ssd.op import general_ssd
-from longzoo.models.bptt import backward_windows
 from longzoo.models.layers import Context
 from longzoo.models.loading import plan_model
 from longzoo.models.mamba3 import Mamba3Config, Mamba3Mixer, Mamba3State
 from longzoo.tools.convert import main as convert
+from longzoo.utils.bptt import backward_windows
 
 
 def equations(m, u, state, reset, mask):

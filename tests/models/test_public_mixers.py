@@ -14,6 +14,7 @@ from longzoo import load_model, trace
 from longzoo.models.contract import mixer_model
 from longzoo.models.errors import ModelError
 from longzoo.models.layers import Context
+from longzoo.models.layers.split import Split
 from longzoo.models.registry import MIXERS
 from longzoo.models.simulated_ranks import on_ranks
 from longzoo.models.state import memories, tensors
@@ -244,13 +245,13 @@ def test_what_the_optimiser_and_trace_are_told(name):
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_shared_bytes_are_what_a_rank_receives(name, dtype):
-    model, ids = mixer_model(name, 64).to(dtype).train(), torch.zeros(1, 2 * 200, dtype=torch.int64)
+    model, ids = mixer_model(name, 64).to(dtype).train(), torch.zeros(1, 200, dtype=torch.int64)
 
-    def received(peers):
+    def received(group):
         own = copy.copy(model)
-        own.peers = peers
+        own.split = Split(group, 2 * 200)
         own(ids, targets=ids).loss_sum.backward()
-        return peers.received
+        return group.received
 
     declared = sum(mixer.shared_bytes(200, dtype.itemsize) for mixer in model.backbone.mixers())
     assert on_ranks(2, received) == [2 * declared] * 2

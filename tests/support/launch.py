@@ -12,7 +12,7 @@ import torch
 from forked import Forked
 
 from longzoo.train.trainer.resolve import resolve
-from longzoo.utils.cli import read_flags
+from longzoo.utils.command_line import read_flags
 from longzoo.utils.metrics import read_metrics
 from longzoo.utils.ranks import Ranks
 
@@ -98,15 +98,20 @@ def updates(folder, *keys):
 
 def make_recipe(recipe_class, argv, ranks=1):
     """A script's recipe as `train` would make it for rank 0, with no data loaded."""
-    return recipe_class(settings_of(recipe_class, argv, ranks), Ranks(), torch.device("cpu"))
+    recipe = recipe_class(settings_of(recipe_class, argv, ranks), Ranks(), torch.device("cpu"))
+    recipe.check_model()
+    return recipe
 
 
 def settings_of(recipe_class, argv, ranks=1):
     given = read_flags(recipe_class.settings_class, argv, recipe_class.aliases)
-    return resolve(recipe_class, given, Ranks(world_size=ranks, launched=True))[0]
+    return resolve(recipe_class, given, Ranks(world_size=ranks, launched=True)).settings
 
 
 def with_data(recipe):
     recipe.load_data()
-    recipe.prepare_parts()
+    recipe.parts = recipe.choose_parts()
+    recipe.total_steps = recipe.planned_steps() or recipe.parts.rows.available_steps()
+    for part in recipe.parts.all():
+        part.start(recipe.total_steps)
     return recipe

@@ -14,6 +14,8 @@ import torch.distributed as dist
 from longzoo.models.base import IGNORE
 from longzoo.train.mamba_infinite import MambaInfinite, Settings
 from longzoo.train.trainer import train
+from longzoo.train.trainer.initial_state import InitialState
+from longzoo.utils.flags import setting
 
 TINY = ["--d-model", 16, "--n-layer", 2, "--d-state", 4, "--seq-length", 12, "--global-batch-size", 4]
 TINY += ["--warmup-steps", 1, "--learning-rate", 0.01, "--eval-windows", 3, "--holdout", 0.03, "--threads", 1]
@@ -23,14 +25,20 @@ TINY += ["--warmup-steps", 1, "--learning-rate", 0.01, "--eval-windows", 3, "--h
 class ProbeSettings(Settings):
     ragged: bool = False
     """Rows have unequal numbers of targets, and in step 2 the later half of the rows has none."""
-    poison: tuple[int, ...] = ()
+    poison: tuple[int, ...] = setting((), may_change=True)
     """In these steps the last row's state is NaN."""
-    signal_at: tuple[int, ...] = ()
+    signal_at: tuple[int, ...] = setting((), may_change=True)
     """(step, rank, signal): that rank signals itself during that step."""
-    stall_in_save: int = 0
+    stall_in_save: int = setting(0, may_change=True)
     """Wait to be killed once this step's checkpoint is written but not yet published."""
 
-    free = Settings.free | {"poison", "signal_at", "stall_in_save"}
+
+class Poisoning(InitialState):
+    def carry_in(self, step, rows, carry):
+        carry = super().carry_in(step, rows, carry)
+        if step in self._settings.poison and self._settings.rows_per_step - 1 in rows:
+            carry[0].ssm[-1] = torch.nan
+        return carry
 
 
 class Probe(MambaInfinite):
@@ -51,14 +59,9 @@ class Probe(MambaInfinite):
             targets[index, 0 if step == 2 and row >= self.settings.rows_per_step // 2 else 3 + 2 * row :] = IGNORE
         return dataclasses.replace(batch, targets=targets)
 
-    def carry_in(self, step, rows, carry):
-        carry = super().carry_in(step, rows, carry)
-        if step in self.settings.poison and self.settings.rows_per_step - 1 in rows:
-            carry[0].ssm[-1] = torch.nan
-        return carry
-
-    def finish(self, load):
-        pass
+    def choose_parts(self):
+        carry = Poisoning(self.plan.model, self.settings, self.ranks, self.device, self.memory)
+        return super().choose_parts()._replace(carry=carry, reports=())
 
 
 def write_corpus(folder):

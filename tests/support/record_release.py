@@ -1,6 +1,6 @@
 """Record what a release computes and writes, for tests/formats/. Run it with that release first on the path:
 
-PYTHONPATH=folder-above-its-checkout python -P tests/support/record_release.py tests/formats/v1
+PYTHONPATH=folder-above-its-checkout python -P tests/support/record_release.py tests/formats/v1 COMMIT
 """
 
 import contextlib
@@ -17,9 +17,6 @@ from tqdm import tqdm
 
 from longzoo.__main__ import main
 
-DEMOS = ["mamba-infinite", "ramba-passkey", "amber", "d3pm", "megabyte"]
-DEMO_UPDATES = 8
-
 _MAMBA = "mamba-infinite --d-model 8 --n-layer 2 --d-state 4 --seq-length 16 --eval-windows 2 --sample-tokens 0"
 _RAMBA = "ramba-passkey --preset demo --seq-length 96 --needle-piece 48 --key-length 4 --config-path"
 RUNS = {
@@ -32,6 +29,23 @@ RUNS = {
     "d3pm": "d3pm --data text.jsonl --dim 8 --n-layers 1 --seq-length 16 --sample-every 0",
     "megabyte": "megabyte --preset demo --model megabyte.json --data text.jsonl --seq-length 16",
 }
+_LM = "lm --seq-length 32 --sample-tokens 0"
+_TINY_RAMBA = "ramba-passkey --seq-length 96 --needle-piece 48 --key-length 4 --primer-steps 1 --set segment_size=48"
+_TINY_RAMBA += " hidden_size=8 num_heads=2 head_dim=8 state_size=4 retrieval_dim=4 chunk_size=8"
+# What commit 360fc40 could do beside those, wherever a default has changed since.
+LATER_RUNS = {
+    "lm-llama": f"{_LM} --model llama.json --tokenizer bytes --data text.jsonl more.jsonl --weight-decay 5",
+    "lm-chats": f"{_LM} --model llama.json --tokenizer bytes --data pairs.jsonl",
+    "lm-lora": f"{_LM} --model base --lora-rank 2 --data pairs.jsonl --document-resets",
+    "lm-mixture": f"{_LM} --model base --data text.jsonl more.jsonl --data-weights 9 1 --initial-state carried",
+    "lm-task": f"{_LM.removesuffix(' --sample-tokens 0')} --model base --task parity",
+    "ramba-demo": f"{_TINY_RAMBA} --data pairs.jsonl",
+    "ramba-robust": f"{_TINY_RAMBA} --preset robust --data text.jsonl",
+    "amber-chats": "amber --preset demo --model llama.json --data pairs.jsonl --seq-length 16",
+    "megabyte-chats": "megabyte --preset demo --model megabyte.json --data pairs.jsonl --seq-length 16",
+    "d3pm-chats": "d3pm --data pairs.jsonl --dim 8 --n-layers 1 --seq-length 16 --sample-every 0",
+}
+ARCHIVES = {"59cb7b4": ("runs.tar.xz", RUNS), "360fc40": ("runs-360fc40.tar.xz", LATER_RUNS)}
 SHARED = "--max-steps 4 --global-batch-size 2 --eval-tokens 256 --device cpu --num-proc 1"
 WARM = "--warmup-steps 1 --learning-rate 0.02"
 STOP_AT = 2
@@ -70,28 +84,25 @@ def after_update(step, interrupt):
         yield
 
 
-def start_demo(script):
-    """The settings and first updates of a demo at its full length, run in the working folder."""
-    write_text("demo.jsonl", 2000)
-    with after_update(DEMO_UPDATES, sys.exit), contextlib.suppress(SystemExit):
-        main(["train", script, "--data", "demo.jsonl", "--device", "cpu", "--num-proc", "1", "--output-dir", script])
-    record = json.loads(Path(script, "run.json").read_text(), object_hook=lambda o: float(o.get("__float__", 0)) or o)
-    updates = [[line["loss"], line["grad_norm"], line["lr"]] for line in lines_of(script)]
-    return {"settings": record["settings"], "model": record["model"], "updates": updates}
-
-
 def command(name, folder):
-    return ["train", *f"{RUNS[name]} {SHARED} {WARM * (name != 'megabyte')} --output-dir {folder}".split()]
+    shared = SHARED.removesuffix(" --num-proc 1") if name == "lm-task" else SHARED
+    warm = "" if name.startswith("megabyte") else WARM
+    return ["train", *f"{(RUNS | LATER_RUNS)[name]} {shared} {warm} --output-dir {folder}".split()]
 
 
-def record_runs():
+def record_runs(runs):
+    if runs is LATER_RUNS:
+        write_text("more.jsonl", 15)
+        pairs = ({"prompt": f"{n} squared? ", "completion": str(n * n)} for n in range(200))
+        Path("pairs.jsonl").write_text("".join(json.dumps(pair) + "\n" for pair in pairs))
+        main(["train", *f"{_MAMBA} --data pairs.jsonl --max-steps 1 --global-batch-size 2 --output-dir base".split()])
     write_text("text.jsonl", 40)
     for name, config in CONFIGS.items():
         Path(name).write_text(json.dumps(config))
     prepare = ["prepare-data", "--data", "text.jsonl", "--output-dir"]
     main([*prepare, "store"])
     main([*prepare, "chunks", "--n-chunks", "2", "--seq-length", "16", "--valid-rows", "4"])
-    for name in RUNS:
+    for name in runs:
         main(command(name, f"finished/{name}"))
         with after_update(STOP_AT, lambda: signal.raise_signal(signal.SIGUSR1)), contextlib.suppress(SystemExit):
             main(command(name, f"unfinished/{name}"))
@@ -103,11 +114,8 @@ def anonymous(entry):
 
 
 if __name__ == "__main__":
-    target = Path(sys.argv[1]).resolve()
+    target, (file, runs) = Path(sys.argv[1]).resolve(), ARCHIVES[sys.argv[2]]
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        demos = {script: start_demo(script) for script in DEMOS}
-        (target / "demos.json").write_text(json.dumps(demos) + "\n")
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        record_runs()
-        with tarfile.open(target / "runs.tar.xz", "w:xz") as archive:
+        record_runs(runs)
+        with tarfile.open(target / file, "w:xz") as archive:
             archive.add(".", filter=anonymous)

@@ -8,12 +8,14 @@ import torch.distributed as dist
 from launch import ROOT
 from zoo import tiny
 
-from longzoo.models.base import IGNORE
-from longzoo.models.bptt import backward_windows
+from longzoo.models.base import IGNORE, Output
 from longzoo.models.layers import segments
+from longzoo.models.layers.split import Split
 from longzoo.models.state import detach, map_tensors, tensors
+from longzoo.utils.bptt import backward_through_time
 from longzoo.utils.ranks import Ranks
 
+CPU = torch.device("cpu")
 OPTIONS = {
     "mamba": {"d_state": 5},
     "mamba2": {"d_state": 4, "head_dim": 8, "groups": 2},
@@ -46,44 +48,64 @@ def rows(length, ranks):
     return ids, targets.masked_fill(targets % 5 == 0, IGNORE), reset
 
 
-def results(model, peers, ids, targets, reset, window):
+def segment(model, group, *rows):
+    """This rank's part of the rows, after telling the model where that lies."""
+    split = model.split = group and Split(group, rows[0].shape[1])
+    ids, targets, reset = map_tensors(split.own, rows) if split else rows
+    return ids, torch.full_like(targets, IGNORE) if split and split.spare else targets, reset
+
+
+def results(model, group, ids, targets, reset, window):
     """The loss, the last state and every gradient, for an objective that also depends on that state."""
-    model.peers = None
+    model.split = None
     start = detach(model(ids.roll(1, 0).repeat(1, 7)[:, :7]).state)
     start = map_tensors(lambda x: x.clone().requires_grad_(x.is_floating_point() and model.fixed_state), start)
-    model.peers = peers
     model.zero_grad()
+
+    def read(index, state, size=window or ids.shape[1]):
+        rows = map_tensors(lambda x: x[:, index * size : (index + 1) * size], (ids, targets, reset))
+        own_ids, own_targets, own_reset = segment(model, group, *rows)
+        return model(own_ids, state, targets=own_targets, reset=own_reset)
+
     if window:
-        output = backward_windows(model, ids, targets, window, start, reset=reset)
+        outputs = []
+
+        def score(index, state):
+            outputs.append(read(index, state))
+            return outputs[-1].loss_sum, outputs[-1].state
+
+        count = -(-ids.shape[1] // window)
+        state = backward_through_time(count, start, lambda *at: read(*at).state, score, torch.Tensor.backward, CPU)
+        output = Output(None, state, sum(x.loss_sum for x in outputs), sum(x.count for x in outputs))
     else:
-        output = model(ids, start, targets=targets, reset=reset)
+        output = read(0, start)
         ends = [x for x in tensors(output.state) if x.requires_grad] if model.fixed_state else []
-        (output.loss_sum + sum(x.sin().sum() for x in ends) / (peers.size if peers else 1)).backward()
+        (output.loss_sum + sum(x.sin().sum() for x in ends) / (group.size if group else 1)).backward()
     leaves = [x for x in (*model.parameters(), *tensors(start)) if x.requires_grad]
     sums = [
         output.loss_sum.detach(),
         output.count,
         *(torch.zeros_like(x) if x.grad is None else x.grad for x in leaves),
     ]
-    if peers:
-        dist.all_reduce(flat := torch.cat([x.flatten() for x in sums]), group=peers.group)
+    if group:
+        dist.all_reduce(flat := torch.cat([x.flatten() for x in sums]), group=group.process_group)
         sums = [part.view_as(x) for part, x in zip(flat.split([x.numel() for x in sums]), sums, strict=True)]
     return [x.clone() for x in (*sums, *(tensors(detach(output.state)) if model.fixed_state else ()))]
 
 
-def error(model, peers, length, resets, window=None):
-    ids, targets, reset = rows(length, peers.size)
-    whole, split = (results(model, own, ids, targets, reset if resets else None, window) for own in (None, peers))
+def error(model, group, length, resets, window=None):
+    ids, targets, reset = rows(length, group.size)
+    whole, split = (results(model, own, ids, targets, reset if resets else None, window) for own in (None, group))
     largest = max(x.abs().max() for x in whole[2:])  # a gradient that is 0 in theory holds only rounding
     return max(
         float((a - b).abs().max() / max(b.abs().max(), 1e-3 * largest)) for a, b in zip(split, whole, strict=True)
     )
 
 
-def received(model, peers, length):
-    ids, before, model.peers = torch.zeros(1, length, dtype=torch.int64), peers.received, peers
+def received(model, group, length):
+    ids, before = segment(model, group, *torch.zeros(2, 1, length, dtype=torch.int64), None)[0], group.received
     model(ids, targets=ids).loss_sum.backward()
-    return peers.received - before
+    return group.received - before
 
 
 if __name__ == "__main__":
@@ -92,16 +114,16 @@ if __name__ == "__main__":
     segments.SLICE = 16
     ranks = Ranks.detect()
     with ranks.connect(torch.device("cpu")):
-        peers = ranks.peers(ranks.world_size, torch.device("cpu"))
+        group = ranks.context_group(ranks.world_size, torch.device("cpu"))
         for name in MODELS:
             model = build(name)
-            errors = [error(model, peers, length, True) for length in LENGTHS] + [error(model, peers, 47, False)]
-            errors += [error(model, peers, 47, True, window=23)] if model.fixed_state else []
-            length = 30 * peers.size
+            errors = [error(model, group, length, True) for length in LENGTHS] + [error(model, group, 47, False)]
+            errors += [error(model, group, 47, True, window=23)] if model.fixed_state else []
+            length = 30 * group.size
             shared = sum(mixer.shared_bytes(30, 4) for mixer in model.backbone.mixers())
             traffic = [
-                2 * (peers.size - 1) * shared,
-                received(model, peers, length),
-                received(model, peers, 10 * length),
+                2 * (group.size - 1) * shared,
+                received(model, group, length),
+                received(model, group, 10 * length),
             ]
             print(json.dumps({"name": name, "errors": errors, "traffic": traffic}))

@@ -6,7 +6,7 @@ from longzoo import load_model
 from longzoo.models.registry import MIXERS
 from longzoo.tools import reproduce
 from longzoo.tools.experiments import mixers
-from longzoo.utils.cli import read_value
+from longzoo.utils.config_file import read_value
 
 
 @pytest.mark.parametrize("trial", mixers.TRIALS, ids=lambda trial: trial.name)

@@ -3,7 +3,7 @@ from corpora import PROSE
 
 from longzoo.tools import bench_train, reproduce
 from longzoo.tools.comparing.runs import read_run
-from longzoo.utils.inference import training_settings
+from longzoo.utils.run_record import training_settings
 
 
 def test_the_recipe_runs_both_models_and_does_not_claim_what_it_did_not_see(tmp_path):

@@ -30,7 +30,10 @@ def recipe_for(argv, ranks=1):
 def rows_by_step(argv):
     """The real rows of every update."""
     recipe = with_data(recipe_for(argv))
-    batches = [recipe.batch(step + 1, range(recipe.settings.rows_per_step)) for step in range(recipe.available_steps())]
+    batches = [
+        recipe.batch(step + 1, range(recipe.settings.rows_per_step))
+        for step in range(recipe.parts.rows.available_steps())
+    ]
     return [batch.input_ids[batch.targets[:, 0] >= 0].tolist() for batch in batches]
 
 
@@ -183,7 +186,7 @@ def test_only_the_next_chunk_is_converted_and_by_another_process(tmp_path, monke
     recipe = recipe_for(flags(data, tmp_path / "run", "--cache-dir", cache, "--no-keep-converted"))
 
     def converted():
-        assert recipe._parts.rows.chunks._converter._helper.wait(300) == 0
+        assert recipe.parts.rows.chunks._converter._helper.wait(300) == 0
         return sorted(json.loads(path.read_text())["documents"] for path in cache.rglob("store.json"))
 
     with_data(recipe)

@@ -17,7 +17,7 @@ from run_checks import assert_alike, assert_identical, refusal
 from longzoo import load_model
 from longzoo.__main__ import main as longzoo
 from longzoo.train.lm import LanguageModelling, main
-from longzoo.utils.training import train
+from longzoo.train.trainer import train
 
 MODELS = ["mamba-tiny", "mamba2-tiny", "llama-tiny", "ramba-tiny", "megabyte-tiny", "hybrid-tiny"]
 SMALL = ["--set", "d_model=32", "n_layer=2", "mlp_width=32", "mixers.window.size=20"]

@@ -14,8 +14,9 @@ from run_checks import assert_alike, assert_identical, refusal
 from longzoo import load_model
 from longzoo.models.mamba import SSMState
 from longzoo.models.state import map_tensors
+from longzoo.train.config.settings import StateSettings
 from longzoo.train.mamba_infinite import MambaInfinite, main
-from longzoo.train.trainer.initial_state import draw_noise, fit_noise, resets_before
+from longzoo.train.trainer.initial_state import draw_noise, fit_noise, starts_from_zero
 from longzoo.train.trainer.optimizers import scheduled_rate
 from longzoo.utils.ranks import Ranks
 
@@ -34,7 +35,7 @@ def stream(corpus):
 def test_lanes_skip_no_token_and_continue_themselves(corpus):
     flags = ["--data", corpus, "--holdout", 0, "--global-batch-size", 3, "--seq-length", 50, "--epochs", 1]
     recipe = with_data(make_recipe(MambaInfinite, [*flags, "--document-resets", "--output-dir", corpus.parent]))
-    batches = [recipe.batch(update + 1, range(3)) for update in range(recipe.available_steps())]
+    batches = [recipe.batch(update + 1, range(3)) for update in range(recipe.parts.rows.available_steps())]
     inputs, targets, resets = (
         torch.cat([getattr(batch, name) for batch in batches], 1).flatten()
         for name in ("input_ids", "targets", "reset")
@@ -51,7 +52,18 @@ def test_lanes_skip_no_token_and_continue_themselves(corpus):
     [("doubling", [0, 2, 4, 8, 16]), ("never", [0]), ("interval", [0, 7, 14]), ("every-window", list(range(20)))],
 )
 def test_reset_schedules(schedule, expected):
-    assert [update for update in range(20) if resets_before(update, schedule, 7)] == expected
+    s = StateSettings(reset_schedule=schedule, reset_interval=7, global_batch_size=4)
+    for lane in range(4):
+        assert [update for update in range(20) if starts_from_zero(update, lane, s)] == expected
+
+
+@pytest.mark.parametrize(("lanes", "longest"), [(1, 49), (3, 128), (4, 128), (16, 128)])
+def test_by_default_some_rows_start_from_zero_all_through_a_run_and_others_carry_far(lanes, longest):
+    s = StateSettings(global_batch_size=lanes)
+    starts = np.array([[starts_from_zero(update, lane, s) for lane in range(lanes)] for update in range(129, 257)])
+    assert starts[:64].sum() == (64 * lanes / 4 if lanes >= 4 else 16)
+    gaps = [np.diff([-1, *np.flatnonzero(lane)]).max() for lane in starts.T]
+    assert max(gaps) == longest
 
 
 def test_the_rate_warms_up_from_zero_and_decays_per_update():
@@ -63,7 +75,7 @@ def test_the_rate_warms_up_from_zero_and_decays_per_update():
     ("flags", "starts"),
     [
         (["--reset-schedule", "never", "--delta_ratio", 0.5], [0]),
-        ([], [0, 2, 4]),
+        (["--reset-schedule", "doubling"], [0, 2, 4]),
         (["--reset-interval", 3, "--model-type", "mamba2"], [0, 3]),
         (["--initial-state", "zero"], range(6)),
         (["--initial-state", "passed", "--state-dropout", 1], range(6)),
@@ -81,6 +93,15 @@ def test_each_loss_is_that_of_one_pass_since_the_last_reset(corpus, tmp_path, fl
         expected = torch.nn.functional.cross_entropy(output.logits[:, -12:].mT, rows[:, stop - 11 : stop + 1])
         assert loss == pytest.approx(expected.item(), rel=2e-6)
         assert norm == pytest.approx(output.state[1].ssm.flatten(1).norm(dim=1).mean().item(), rel=1e-4)
+
+
+def test_by_default_every_fourth_lane_starts_each_update_from_zero(corpus, tmp_path):
+    run("--data", corpus, "--holdout", 0, "--max-steps", 2, "--learning-rate", 0, "--output-dir", tmp_path)
+    tokens, model = stream(corpus), load_model(tmp_path)
+    rows = torch.stack([tokens[row * ((len(tokens) - 1) // 48 * 12) :][:25] for row in range(4)])
+    logits = torch.cat([model(rows[:3, :24]).logits[:, 12:], model(rows[3:, 12:24]).logits])
+    expected = torch.nn.functional.cross_entropy(logits.mT, rows[:, 13:])
+    assert updates(tmp_path, "loss")[1] == pytest.approx((expected.item(),), rel=2e-6)
 
 
 def test_a_passed_state_comes_from_another_lane(corpus, tmp_path):

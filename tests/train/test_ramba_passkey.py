@@ -12,7 +12,6 @@ from launch import read_metrics, run_script, updates
 from run_checks import assert_alike, assert_identical, refusal
 
 from longzoo import load_model
-from longzoo.files import LEDGER
 from longzoo.models.loading import plan_model
 from longzoo.train.ramba_passkey import main
 
@@ -81,19 +80,6 @@ def test_only_the_first_piece_loses_its_passed_state(losses, whole):
     assert losses("--zero-first-piece", *one_piece) == losses("--no-pass-init-state", *one_piece)
 
 
-def test_a_robust_run_from_before_its_newer_flags_resumes_as_it_began(flags, tmp_path):
-    more = ("--preset", "robust", "--set", "segment_size=32")
-    main(flags(tmp_path / "whole", *more, "--no-zero-first-piece", "--primer-jitter", "0", config=None))
-    file = cut_short(tmp_path / "whole", tmp_path / "run") / "run.json"
-    record = json.loads(file.read_text())
-    del record["settings"]["zero_first_piece"], record["settings"]["primer_jitter"]
-    file.write_text(json.dumps(record))
-    (file.parent / LEDGER).unlink()
-    main(flags(file.parent, *more, config=None))
-    assert_identical(file.parent, tmp_path / "whole")
-    assert json.loads(file.read_text())["settings"]["primer_jitter"] == 0
-
-
 def test_jitter_lengthens_the_primers_keys_in_turn_up_to_the_full_key(flags, tmp_path):
     main(flags(tmp_path, "--primer-steps", "12", "--max-steps", "13", "--primer-jitter", "2"))
     rows = np.diff([0, *(tokens for (tokens,) in updates(tmp_path, "tokens"))]) / 4
@@ -120,8 +106,8 @@ def test_the_answers_weight_adds_its_loss_to_that_of_every_token(flags, tmp_path
     assert weighed == pytest.approx(every + 3 * answer * 10 / 95, rel=1e-5)
 
 
-def test_the_robust_preset_weighs_chunks_by_softmax_and_resumes_exactly(flags, tmp_path):
-    more = ("--preset", "robust", "--answer-weight", "3", "--set", "segment_size=32")
+def test_the_demo_weighs_chunks_by_softmax_and_resumes_exactly(flags, tmp_path):
+    more = ("--answer-weight", "3", "--set", "segment_size=32")
     main(flags(tmp_path / "whole", *more, config=None))
     assert load_model(tmp_path / "whole").config.enable_softmax and not load_model("ramba-tiny").config.enable_softmax
     main(flags(cut_short(tmp_path / "whole", tmp_path / "run"), *more, config=None))

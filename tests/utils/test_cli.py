@@ -4,7 +4,7 @@ from typing import Literal
 
 import pytest
 
-from longzoo.utils.cli import parse
+from longzoo.utils.command_line import parse
 from longzoo.utils.errors import UserError
 from longzoo.utils.text import csv_cell, printable
 
@@ -30,6 +30,9 @@ class Flags:
         (["--no-offload", "--offload"], Flags(offload=True)),
         (["--prompt", "first", "--prompt", "last"], Flags(prompt="last")),
         (["--prompt", "- a list"], Flags(prompt="- a list")),
+        (["--prompt", "-maybe"], Flags(prompt="-maybe")),
+        (["--data=a", "b"], Flags(data=("a", "b"))),
+        (["--prompt", "a_b=--c_d"], Flags(prompt="a_b=--c_d")),
         (["--prompt=--help"], Flags(prompt="--help")),
     ],
 )
@@ -41,11 +44,12 @@ def test_spellings(argv, expected):
     ("argv", "message"),
     [
         (["--max-step", "1"], "no flag --max-step; did you mean --max-steps"),
-        (["--max-steps"], "Missing value for argument '--max-steps'"),
+        (["--max-steps"], "--max-steps: expected one argument"),
         (["--max-steps", "1.5"], "--max-steps"),
-        (["--kind", "c"], "invalid choice 'c' for argument '--kind'"),
-        (["--offload=maybe"], "--offload: it takes true or false"),
-        (["--data"], "--data needs a value"),
+        (["--kind", "c"], "--kind cannot be 'c': input should be 'a' or 'b'"),
+        (["--offload=maybe"], "--offload cannot be 'maybe': input should be a valid boolean"),
+        (["--data"], "--data: expected at least one argument"),
+        (["--kind", "a", "b"], "'b' belongs to no flag"),
         (["--import", "absent.py"], "--import absent.py: there is no such file"),
     ],
 )

@@ -15,8 +15,9 @@ import torch
 from ...files import claim
 from ...kernels.runtime import default_backend
 from ...models.limits import MAX_BATCH
-from ...utils.cli import parse, require_between
+from ...utils.command_line import parse
 from ...utils.errors import UserError
+from ...utils.flags import require_between
 from ...utils.inference import choose_device
 from ...utils.plots import PlotFormat, plot_files
 from .any_model import model_benchmarks

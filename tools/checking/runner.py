@@ -25,7 +25,8 @@ from ... import __version__
 from ...files import claim, write_file, write_json
 from ...kernels.runtime import FallbackWarning
 from ...models.formats.folder import read_json
-from ...utils.cli import parse, script
+from ...utils.cli import script
+from ...utils.command_line import parse
 from ...utils.errors import UserError
 from ...utils.tables import markdown_table
 from ...utils.text import printable

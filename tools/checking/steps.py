@@ -117,7 +117,7 @@ def _sanitize(op: str, device: str) -> None:
 def _peak_memory(script: str, model: str, device: str, text: Path, smoke: bool) -> None:
     """Two updates of a paper's preset, from random weights, beside the dry run's estimate."""
 
-    def stop(*_: Any) -> None:  # before tens of gigabytes are saved
+    def stop(*_: Any) -> None:  # at the closing validation, before tens of gigabytes are saved
         peak = f"{torch.cuda.max_memory_allocated() / 2**30:.2f} GiB" if device == "cuda" else "known on a GPU only"
         print(f"Measured peak: {peak}")
         raise SystemExit(0)

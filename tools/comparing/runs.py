@@ -13,11 +13,12 @@ from numpy.typing import NDArray
 
 from ...models.errors import ModelError
 from ...models.loading import plan_model
-from ...train.trainer import TrainSettings
-from ...train.trainer.run_folder import read_run_file
+from ...train.trainer.identity import experiment
+from ...train.trainer.scores import is_meaningful
 from ...utils.errors import UserError
 from ...utils.metrics import each_line
 from ...utils.plots import Line, Panel
+from ...utils.run_record import Record, read_run_file
 
 AXES = {
     "steps": "updates",
@@ -27,10 +28,7 @@ AXES = {
 }
 LOSSES = {"loss": "training loss (nats per token)", "eval_loss": "held-out loss (nats per token)"}
 _BINS = 60  # of a curve
-# Settings that change no result, or that are better told by what they lead to.
-_PASSED_OVER = (TrainSettings.free | {"seed", "set", "preset", "branch_from", "log_loss", "save", "sample_tokens"}) - {
-    "max_steps", "decay_steps", "strategy", "loss_masks",
-}  # fmt: skip
+_SHOWN_DIGESTS = {"#start": "first weights", "#code": "code", "#trunk": "trunk"}  # and their columns
 
 Floats = NDArray[np.float64]
 
@@ -38,7 +36,7 @@ Floats = NDArray[np.float64]
 @dataclass(frozen=True)
 class Run:
     folder: Path
-    record: Mapping[str, Any]
+    record: Record
     spent: Mapping[str, Floats]  # along each of AXES, after each update
     series: Mapping[str, tuple[NDArray[np.int64], Floats]]  # a metric's steps and values
     scores: Mapping[str, Any]  # the last validation
@@ -46,18 +44,8 @@ class Run:
     @property
     def facts(self) -> dict[str, Any]:
         """All that two runs must share to count as one experiment."""
-        r, trunk = self.record, self.record.get("trunk")
-        settings = {name: value for name, value in r["settings"].items() if name not in _PASSED_OVER}
-        family = r["model"]["family"]
-        model = {f"{family}:{key}": value for key, value in _flattened(r["model"]) if key != "family"}
-        progress = {
-            "max_steps": r.get("total_steps"),
-            "updates made": len(self.spent["steps"]) and int(self.spent["steps"][-1]),
-        }
-        data = {f"#{key}": value for key, value in r["data"].items()} | {"#scored": self.scores.get("eval_tokens")}
-        return {"script": r["script"], "family": family, **settings, **model, **progress, **data} | {
-            "branched at": trunk and trunk["step"]
-        }
+        made = len(self.spent["steps"]) and int(self.spent["steps"][-1])
+        return experiment(self.record) | {"updates made": made, "#scored": self.scores.get("eval_tokens")}
 
     @property
     def parameters(self) -> int | None:
@@ -76,8 +64,9 @@ def read_run(folder: Path, metrics: Sequence[str]) -> Run:
             seconds = (line["tokens"] - tokens) / line["tokens_per_s"]
             updates.append((line["step"], tokens := line["tokens"], seconds * line["model_flops_per_s"], seconds))
         scores = line if "eval_loss" in line else scores
-        for name in (name for name in metrics if line.get(name) is not None):
-            points.setdefault(name, []).append((line["step"], line[name]))
+        for name in metrics:
+            if line.get(name) is not None:
+                points.setdefault(name, []).append((line["step"], line[name]))
     if not updates:
         raise UserError(f"{folder} has made no update yet, so there is nothing to compare")
     steps, tokens_after, flops, seconds_of = np.array(updates, np.float64).T
@@ -113,11 +102,13 @@ def tabulate(groups: Mapping[str, Sequence[Run]]) -> list[dict[str, Any]]:
         for key in differing:
             if key == "#training data":
                 row["data"] = runs[0].record["settings"].get("data") or "built-in"
+            elif key in _SHOWN_DIGESTS:
+                row[_SHOWN_DIGESTS[key]] = str(facts[name][key] or "")[:8]
             elif not key.startswith("#") and row.get(column := key.rpartition(":")[2]) is None:
                 row[column] = facts[name].get(key)
         row |= {"seeds": len(runs), "parameters": runs[0].parameters}
         row |= {axis: float(np.mean([run.spent[axis][-1] for run in runs])) for axis in ("tokens", "flops", "time")}
-        for metric in ("eval_loss", "eval_bits_per_byte", *["eval_accuracy"] * on_tasks):
+        for metric in ("eval_loss", "eval_bits_per_byte", *(["eval_accuracy"] if on_tasks else [])):
             values = np.array([run.scores.get(metric) for run in runs], np.float64)
             row |= {metric: values.mean(), f"{metric}_spread": values.std(ddof=1) if len(runs) > 1 else math.nan}
         rows.append(row)
@@ -155,6 +146,8 @@ def warnings_about(groups: Mapping[str, Sequence[Run]]) -> Iterator[str]:
         made, seeds = int(runs[0].spent["steps"][-1]), {run.record["settings"]["seed"] for run in runs}
         if made < runs[0].record.get("total_steps", 0):
             yield f"{name} has made {made:,} of its {runs[0].record['total_steps']:,} updates"
+        if not is_meaningful(runs[0].scores):
+            yield f"{name} was scored on only {runs[0].scores['eval_tokens']} tokens, which is too few to mean anything"
         if len(seeds) < len(runs):
             yield f"{name} holds a seed twice, which makes its spread look smaller than it is"
         if runs[0].record["model"]["family"] == "d3pm":
@@ -169,14 +162,9 @@ def curves(groups: Mapping[str, Sequence[Run]], metric: str, axis: str) -> Panel
         if not steps:
             continue
         firsts = np.unique(np.linspace(0, len(steps), _BINS, endpoint=False).astype(int))
-        x = [np.interp(steps, run.spent["steps"], run.spent[axis]) for run in runs]
+        x = [np.interp(steps, [0, *run.spent["steps"]], [0, *run.spent[axis]]) for run in runs]
         y = [np.interp(steps, *run.series[metric]) for run in runs]
         x_bins, y_bins = (np.add.reduceat(v, firsts, 1) / np.diff(firsts, append=len(steps)) for v in (x, y))
         error = y_bins.std(0, ddof=1) / math.sqrt(len(runs)) if len(runs) > 1 else None
         lines[name] = Line(x_bins.mean(0), y_bins.mean(0), error)
     return Panel(lines, xlabel=AXES[axis], ylabel=LOSSES.get(metric, metric))
-
-
-def _flattened(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        yield from _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]

@@ -44,9 +44,10 @@ def train_and_score(lab: Lab, s: Setting, seed: int, length: int) -> dict[str, l
     first = {"initial_state": "zero", "max_steps": lab.pick(s.steps, smoke=2), "learning_rate": 0.01}
     base = lab.train(stage, "mamba_infinite", **first, **sizes, **flags)
     models = {UNTUNED: (base, 1.0), HALVED: (base, 0.5)}
-    tuning = {"model": base, "reset_schedule": "never", "max_steps": lab.pick(TUNING, smoke=2), "learning_rate": 1e-3}
+    tuning = {"model": base, "max_steps": lab.pick(TUNING, smoke=2), "learning_rate": 1e-3}
     for state in s.states:
-        models[state] = lab.train(f"{stage}-{state}", "mamba_infinite", initial_state=state, **tuning, **flags), 1.0
+        start = {"initial_state": state, "reset_schedule": "never" if state == "carried" else None}
+        models[state] = lab.train(f"{stage}-{state}", "mamba_infinite", **start, **tuning, **flags), 1.0
     near, far = [(s.window // 2, s.window)], [(length // 4, length), *position_buckets(length, first=4)]
     return {
         label: lab.measure(f"{stage}-near-{index}", bits_by_position, lab, *model, near, 128 * rows)

@@ -22,7 +22,7 @@ def run(lab: Lab) -> Findings:
     for name, kind, seeds, trials in (("RAMba", "ramba", FIVE_SEEDS, 40), ("Mamba-2", "mamba2", FIVE_SEEDS[:3], 10)):
         for seed in lab.pick(seeds, smoke=seeds[:1]):
             stage = f"{kind}-seed-{seed}"
-            model = lab.train(stage, "ramba_passkey", preset="robust", model_type=kind, seed=seed, **flags)
+            model = lab.train(stage, "ramba_passkey", model_type=kind, seed=seed, **flags)
             grids = [(stretch, trials, DEPTHS) for stretch in (1, 4, STRETCH)]
             grids += [(1024, 2, FEW_DEPTHS)] * (kind == "ramba")
             for stretch, count, depths in lab.pick(grids, smoke=[(STRETCH, 1, DEPTHS[5:6])]):

@@ -12,7 +12,7 @@ from .lab import Experiment, Figure, Findings, Lab, Run, Table
 from .ramba import FEW_DEPTHS, NEEDED, hide_keys, share
 
 MARGIN = 0.05  # bits per byte behind Mamba-2
-SHARED = dict(preset="robust", seq_length=512, global_batch_size=8, weight_decay=0.05, eval_every=0, eval_tokens=2**17)
+SHARED = dict(seq_length=512, global_batch_size=8, weight_decay=0.05, eval_every=0, eval_tokens=2**17)
 RAMBA = (
     "hidden_size=128 num_heads=8 num_lower_layers=3 num_upper_layers=3 num_mamba_per_gca=3 segment_size=256 "
     "tie_word_embeddings=false"  # tied, the bytes that the text lacks all get one embedding, and keys are made of them
@@ -24,7 +24,8 @@ STAGES: dict[str, dict[str, Any]] = {
     ),
     # Copying is found sooner where there is little else to attend to.
     "short-rows": dict(
-        TUNING, seq_length=96, global_batch_size=24, answer_weight=10, decoys=0, max_steps=700, lr_schedule="constant"
+        TUNING, seq_length=96, global_batch_size=24, answer_weight=10, decoys=0, max_steps=700, learning_rate=3e-3,
+        lr_schedule="constant",
     ),
     # Needles, decoys and memory resets all break into the text, so long rows and pieces dilute them.
     "tuned": dict(

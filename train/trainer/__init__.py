@@ -1,10 +1,11 @@
-"""The one trainer. A script subclasses the settings and `Recipe`, chooses the recipe's parts, and calls `train`."""
+"""The one trainer. A script subclasses `Recipe`, overrides a hook or chooses other parts, and calls `train`."""
 
+from ..config.settings import ModelSettings, TrainSettings
 from .engines import Engine
 from .launch import train
-from .parts import Batch, Carry, Loss, NextToken, Objective, Part, Parts, Rows, Validation
+from .next_token import NextToken
+from .parts import Batch, Carry, Loss, Objective, Part, Parts, Rows, Validation
 from .recipe import Recipe
-from .settings import ModelSettings, TrainSettings
 
 __all__ = [
     "Batch", "Carry", "Engine", "Loss", "ModelSettings", "NextToken", "Objective", "Part", "Parts", "Recipe", "Rows",

@@ -1,26 +1,24 @@
 """--branch-from: a new run that goes on from a checkpoint of another, its trunk."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from ...models.base import named_weights
+from ...models.base import LanguageModel, named_weights
 from ...models.formats.checkpoint import MANIFEST, Checkpoint, list_checkpoints
-from ...utils.cli import flag
 from ...utils.errors import UserError
-from .carry import CarryStore
-from .checkpoint import open_checkpoint
-from .run_folder import changes, read_record, read_run_file
-
-if TYPE_CHECKING:
-    from .recipe import Recipe
-
-_ROWS = ("global_batch_size", "seq_length", "bptt_windows")
+from ...utils.flags import declarations, flag
+from ...utils.ranks import Ranks
+from ...utils.run_record import UNKNOWN, Record, digest, read_record, read_run_file
+from ..config.settings import TrainSettings
+from .carry_store import CarryStore
+from .checkpoint_files import open_checkpoint
+from .identity import changed_settings, changes, experiment, has_another_start
+from .parts import Carry
 
 
 class Trunk(NamedTuple):
     checkpoint: Path
-    record: dict[str, Any]  # its run.json
+    record: Record
 
     @property
     def folder(self) -> Path:
@@ -29,15 +27,18 @@ class Trunk(NamedTuple):
     @property
     def has_metrics(self) -> bool:
         """Whether the checkpoint still lies in its run's folder."""
-        return (self.folder / "metrics.jsonl").is_file() and (read_record(self.folder) or {}).get("id") == self.record[
-            "id"
-        ]
+        beside = read_record(self.folder) if (self.folder / "metrics.jsonl").is_file() else None
+        return beside is not None and beside["id"] == self.record["id"]
 
     def origin(self) -> dict[str, Any]:
-        """What the branch's run.json says of it."""
+        """What the branch's run.json says of its trunk. Trunks that differ in their seed alone are one `experiment`."""
         progress = Checkpoint(self.checkpoint).progress
-        return {"id": self.record["id"], "checkpoint": str(self.checkpoint)} | {
-            key: progress[key] for key in ("step", "tokens")
+        return {
+            "id": self.record["id"],
+            "experiment": digest(experiment(self.record)),
+            "checkpoint": str(self.checkpoint),
+            "step": progress["step"],
+            "tokens": progress["tokens"],
         }
 
 
@@ -54,33 +55,61 @@ def find_trunk(path: Path, script: str) -> Trunk:
     return Trunk(checkpoint, read_run_file(records[0], script))
 
 
-def open_trunk(trunk: Trunk, recipe: "Recipe[Any]", record: Mapping[str, Any]) -> Checkpoint:
-    """The trunk's checkpoint, less what the settings in `record`, the branch's run.json, have outdated."""
-    s, model = recipe.settings, recipe.plan.model
-    checkpoint = open_checkpoint(trunk.checkpoint, recipe.ranks)
-    changed = changes(trunk.record["settings"], record["settings"])
+def find_origin(s: TrainSettings, script: str, is_named: bool) -> dict[str, Any] | None:
+    """Where a branch leaves its trunk. That stays as it was at first, though the trunk may have gone on or be gone."""
+    if s.branch_from is None:
+        return None
+    if (record := read_record(s.folder)) is None:
+        return find_trunk(s.branch_from, script).origin()
+    origin = record.get("trunk")
+    is_there = is_named and ((s.branch_from.expanduser() / "run.json").is_file())
+    if not origin or (is_there and read_run_file(s.branch_from.expanduser() / "run.json")["id"] != origin["id"]):
+        raise UserError(f"{s.folder} holds a run that is not this branch; give it an --output-dir of its own")
+    return dict(origin)
+
+
+def open_trunk(
+    trunk: Trunk, record: Record, s: TrainSettings, model: LanguageModel, carry: Carry, ranks: Ranks
+) -> Checkpoint:
+    """The trunk's checkpoint, less what the branch's settings have outdated. `record` is the branch's."""
+    if record["trunk"]["id"] != trunk.record["id"]:
+        raise UserError(
+            f"{trunk.checkpoint} is no longer of the run that this one branched from; choose another --output-dir"
+        )
+    checkpoint = open_checkpoint(trunk.checkpoint, ranks)
+    declared, changed = declarations(type(s)), changed_settings(trunk.record, s)
     changed.pop("branch_from", None)
+    effects = {declared[name].on_branch for name in changed}
     data = changes(trunk.record["data"], record["data"])
     shapes = {f"model/{model.stored_name(name)}": weight.shape for name, weight in named_weights(model)}
-    faults = [flag(name) for name in changed if name.startswith(("lora_", "trainable"))]
-    faults += ["the tokenizer"] * ("tokenizer" in data and "none" not in data["tokenizer"])
-    faults += ["the model's shapes"] * (shapes != checkpoint.shapes("model/"))
-    if faults:
+
+    refused = [flag(name) for name in changed if declared[name].on_branch == "refused"]
+    if "tokenizer" in data and "none" not in data["tokenizer"]:
+        refused.append("the tokenizer")
+    if shapes != checkpoint.shapes("model/"):
+        refused.append("the model's shapes")
+    if has_another_start(trunk.record, record, changed):
+        refused.append("the weights that its trunk started from")
+    if trunk.record["frozen"] not in (UNKNOWN, record["frozen"]):
+        refused.append("which parameters are frozen")
+    if refused:
         raise UserError(
-            f"a branch cannot change {faults[0]}; leave that out, "
+            f"a branch cannot change {refused[0]}; leave that out, "
             f"or start a new run from these weights with --model {trunk.checkpoint}"
         )
     step = checkpoint.progress["step"]
-    if recipe.total_steps < step + bool(changed.keys() - s.free | changed.keys() & {"decay_steps"}):
+    trains_differently = any(not declared[name].may_change or name == "decay_steps" for name in changed)
+    if record["total_steps"] < step + trains_differently:
         raise UserError(
             f"the trunk has made {step} updates, and a branch counts on from there; give --max-steps above {step}"
         )
-    if any(name in changed for name in s.picks_optimizer):
+
+    if "new optimizer" in effects:
         checkpoint.forget("optimizer/")
-        recipe.say("The optimiser differs from the trunk's, so its state starts from zero")
-    state = CarryStore(recipe.new_carry, [range(1)]).state().get("carry/0")
-    other_rows = "training data" in data or any(name in changed for name in _ROWS)
-    if other_rows or checkpoint.shapes("carry/").get("carry/0") != (None if state is None else state.shape):
+        ranks.say("The optimiser differs from the trunk's, so its state starts from zero")
+    state = CarryStore(carry.new_carry, [range(1)]).state().get("carry/0")
+    is_same_state = checkpoint.shapes("carry/").get("carry/0") == (None if state is None else state.shape)
+    if "new rows" in effects or "training data" in data or not is_same_state:
         checkpoint.forget("carry/", "memory/")
-        recipe.say("The rows or the state differ from the trunk's: each row starts from zero, at a new place")
+        ranks.say("The rows or the state differ from the trunk's: each row starts from zero, at a new place")
     return checkpoint

@@ -5,24 +5,26 @@ import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 from torch import Tensor
 
 from ...files import DRAFT, remove
 from ...models.errors import ModelError
-from ...models.formats.checkpoint import MANIFEST, Checkpoint, DamagedCheckpoint, list_checkpoints
+from ...models.formats.checkpoint import FROZEN, MANIFEST, Checkpoint, DamagedCheckpoint, list_checkpoints
+from ...models.formats.folder import write_description
 from ...models.limits import available_memory
+from ...models.lora import stored_adapters
 from ...utils.errors import UserError
 from ...utils.ranks import Ranks
-from .checkpoint import open_checkpoint
+from .checkpoint_files import open_checkpoint, write_checkpoint
+from .engines import Engine
 from .shards import local
 
 Tensors = dict[str, Tensor]
 
 
-def newest_checkpoint(run_folder: Path, ranks: Ranks, say: Callable[[str], None]) -> Checkpoint | None:
+def newest_checkpoint(run_folder: Path, ranks: Ranks) -> Checkpoint | None:
     """The newest checkpoint that is whole. Damaged ones after it are set aside, never deleted."""
     damaged: dict[Path, str] = {}
     for folder in reversed(ranks.on_main(lambda: list_checkpoints(run_folder))):
@@ -34,7 +36,7 @@ def newest_checkpoint(run_folder: Path, ranks: Ranks, say: Callable[[str], None]
         for bad, reason in damaged.items():
             aside = bad.with_name(f"damaged-{bad.name}-{time.strftime('%Y%m%dT%H%M%S')}")
             ranks.on_main(lambda bad=bad, aside=aside: bad.rename(aside))  # type: ignore[misc]
-            say(f"warning: a checkpoint is damaged ({reason}). It is now {aside.name}; {folder.name} is intact")
+            ranks.say(f"warning: a checkpoint is damaged ({reason}). It is now {aside.name}; {folder.name} is intact")
         return checkpoint
     if damaged:
         raise UserError(
@@ -70,30 +72,55 @@ def publish_checkpoint(run_folder: Path, step: int, keep: int, ranks: Ranks, wri
     return final
 
 
-class Publisher:
-    """Publishes one checkpoint at a time, from a copy in host memory, while training goes on."""
+class AsyncCheckpointer:
+    """Writes one checkpoint at a time on another thread, from a copy in host memory, while training goes on."""
 
-    def __init__(self, run_folder: Path, ranks: Ranks) -> None:
-        self._folder, self._ranks = run_folder, ranks.aside()
-        self._thread, self._latest = ThreadPoolExecutor(1), list[Future[Path]]()
+    def __init__(
+        self, run_folder: Path, ranks: Ranks, engine: Engine, resumed: Checkpoint | None, sync_log: Callable[[], None]
+    ) -> None:
+        """`sync_log` puts the metrics on the disk. A checkpoint must never be newer than they are."""
+        self._folder, self._ranks = run_folder, ranks.for_another_thread()
+        self._engine, self._sync_log = engine, sync_log
+        self._thread = ThreadPoolExecutor(1)
+        self._latest: Future[Path] | None = None
+        # A run with adapters writes its frozen weights once, beside its checkpoints. A trunk's lie in another folder.
+        self._has_frozen_weights = resumed is not None and resumed.folder.parent.parent == run_folder
 
-    def start(self, step: int, keep: int, tensors: Tensors, write: Callable[[Tensors, Ranks, Path], None]) -> None:
-        """If a machine has no room for the copy, training waits."""
+    def save(self, progress: dict[str, int], others: Tensors, keep: int) -> None:
+        """Save the engine's state and `others`. If a machine has no room for the copy, training waits for the write."""
         self.wait()
-        ranks, size = self._ranks, sum(local(x).nbytes for x in tensors.values())
+        run, ranks, module = self._folder, self._ranks, self._engine.module
+        tensors, description, adapters = self._engine.state() | others, module.description(), stored_adapters(module)
+        frozen = {key: tensors.pop(key) for key in sorted(self._engine.frozen() & tensors.keys())} if adapters else {}
+        writes_frozen, self._has_frozen_weights = bool(adapters) and not self._has_frozen_weights, True
+        frozen = frozen if writes_frozen else {}
+        size = sum(local(x).nbytes for x in (*tensors.values(), *frozen.values()))
         has_room = all(ranks.gather(2 * size * ranks.local_size < available_memory()))
-        staged = {key: x.to("cpu", copy=True) for key, x in tensors.items()} if has_room else tensors
-        publish = partial(publish_checkpoint, self._folder, step, keep, ranks, partial(write, staged, ranks))
-        self._latest = [self._thread.submit(contextvars.copy_context().run, publish)]
+        if has_room:
+            tensors, frozen = ({key: x.to("cpu", copy=True) for key, x in own.items()} for own in (tensors, frozen))
+
+        def describe(folder: Path) -> None:
+            self._sync_log()
+            write_description(folder, description)
+            shutil.copyfile(run / "run.json", folder / "run.json")  # for a branch, wherever the checkpoint is moved
+
+        def write(folder: Path) -> None:
+            if writes_frozen:
+                with ranks.publishing(run / FROZEN) as draft:
+                    write_checkpoint(draft, frozen, {}, ranks)
+            write_checkpoint(folder, tensors, progress, ranks, lambda: describe(folder), adapters)
+
+        context = contextvars.copy_context()
+        self._latest = self._thread.submit(context.run, publish_checkpoint, run, progress["step"], keep, ranks, write)
         if not has_room:
             self.wait()
 
     def has_failed(self) -> bool:
-        return any(job.done() and job.exception() for job in self._latest)
+        return self._latest is not None and self._latest.done() and self._latest.exception() is not None
 
     def wait(self) -> Path | None:
-        """The latest checkpoint, or its error."""
-        return self._latest[0].result() if self._latest else None
+        """The latest checkpoint, once it is written. Raises its error."""
+        return self._latest.result() if self._latest else None
 
     def close(self) -> None:
         self._thread.shutdown()

@@ -14,11 +14,12 @@ import torch
 from ...files import publishing, writing_as
 from ...models.base import LanguageModel
 from ...models.formats.checkpoint import crc32
-from ...models.loading import load_model
+from ...models.loading import ModelPlan, families, load_model
 from ...utils.config_file import read_values
 from ...utils.errors import UserError
 from ...utils.metrics import read_metrics
 from .launch import run
+from .model_object import require_same_structure
 from .recipe import Recipe
 
 
@@ -40,7 +41,8 @@ def fit(
 ) -> Run:
     """Run `longzoo train SCRIPT`, whose flags are the keyword arguments, or resume it. A mistake raises `ValueError`.
 
-    A model object is left as it is: training starts from a copy, which is saved as `start` in `output_dir`.
+    A model object is left as it is: training starts from a copy, which is saved as `start` in `output_dir`. Its frozen
+    weights stay frozen. An object that differs from its config in another way, as by a replaced module, is refused.
     """
     recipe = _find_recipe(script) if isinstance(script, str) else script
     named = {"model": None if isinstance(model, torch.nn.Module) else model, "data": data}
@@ -49,7 +51,7 @@ def fit(
     if isinstance(model, torch.nn.Module):
         if "output_dir" not in given or not isinstance(model, LanguageModel):
             raise UserError("to train from a model object, give one of longzoo's own, and an output_dir for its copy")
-        given["model"] = str(_save_start(model, given["output_dir"].expanduser() / "start"))
+        given |= _settings_of_object(model, given)
     with ExitStack() as restore, writing_as("train"), torch.random.fork_rng([]), torch.enable_grad():
         restore.callback(torch.set_num_threads, torch.get_num_threads())
         for name in ("SIGTERM", "SIGUSR1") if threading.current_thread() is threading.main_thread() else ():
@@ -67,6 +69,17 @@ def _find_recipe(script: str) -> type[Recipe[Any]]:
         raise UserError(f"there is no training script {script!r}; choose from {', '.join(scripts)}")
     found = vars(importlib.import_module(f"..{name}", __package__)).values()
     return next(item for item in found if isinstance(item, type) and getattr(item, "name", None) == name)
+
+
+def _settings_of_object(model: LanguageModel, given: dict[str, Any]) -> dict[str, Any]:
+    """Save the object, and return the settings that make a run start from just that."""
+    family = families().get(getattr(model, "family", ""))
+    if family is None:
+        raise UserError(f"{type(model).__name__} needs a `family` of its own, so that its runs can be loaded")
+    require_same_structure(model, ModelPlan(family, model.config).model)
+    frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+    start = _save_start(model, given["output_dir"].expanduser() / "start")
+    return {"model": str(start), "random_start": not model.pretrained, "freeze": (*given.get("freeze", ()), *frozen)}
 
 
 def _save_start(model: LanguageModel, folder: Path) -> Path:

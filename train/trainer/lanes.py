@@ -1,136 +1,117 @@
-"""A token stream cut into contiguous lanes, so that each row of a batch continues itself in the next."""
+"""A token stream cut into contiguous lanes, so that each row of a batch continues itself in the next update."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from ...models.base import IGNORE
 from ...utils.data import Corpus
-from ...utils.data.cuts import describe_cuts
+from ...utils.data.cuts import describe_cuts, resets_documents
 from ...utils.data.mixture import Mixture, sources_of
 from ...utils.errors import UserError
+from ...utils.ranks import Ranks
 from ...utils.shuffle import shuffled
+from ..config.settings import TrainSettings
 from .engines import Engine
+from .mixed_lanes import MixedLanes
 from .parts import Batch, Rows
-from .recipe import Recipe
+
+CARRIED_TURN = 16  # the updates for which a lane that is shared by two sources stays with one, if it carries its state
 
 
-class Lanes(Rows[Any]):
+class Lanes(Rows):
     """Lane i follows lane i − 1 with no gap. Only the corpus's end, less than one update's worth, is left out.
 
-    Data with loss masks is packed instead, if its documents are reset and no state is carried.
+    Examples with loss masks are packed whole into shuffled rows instead, if they are reset and no state is carried.
     """
 
     honours_masks = thread_safe = True
-    _packs: Sequence[tuple[int, int]] = ()
 
     def __init__(
-        self, recipe: Recipe[Any], epochs: int | None = None, resets: bool = False, rotate: bool = False
+        self,
+        data: Corpus,
+        settings: TrainSettings,
+        ranks: Ranks,
+        *,
+        epochs: int | None = None,
+        resets: bool | None = None,
+        carries: bool = False,
+        rotate: bool = False,
     ) -> None:
-        """`resets` marks where documents start. With `rotate` the text moves on by one row each update."""
-        super().__init__(recipe)
-        self._epochs, self._resets, self._rotate = epochs, resets, rotate
-        self._carries = getattr(recipe.settings, "initial_state", "zero") == "carried"
+        """`resets` marks where documents start; None does so if the data has loss masks. `carries` says that each lane
+        keeps its state. With `rotate` the text moves on by one row in each update, while the states stay in place.
+        """
+        self._data, self._ranks, self._seed = data, ranks, settings.seed
+        self._lanes, self._length = settings.rows_per_step, settings.row_length
+        self._epochs, self._carries, self._rotate = epochs, carries, rotate
+        self._resets = resets_documents(data, resets)
+        self._packs = data.pack(self._length + 1) if data.has_masks and self._resets and not carries else ()
+        self.rows_per_epoch = len(self._packs) or max(0, len(data) - 1) // self._length
+        self.updates = -(-self.rows_per_epoch // self._lanes) if self._packs else self.rows_per_epoch // self._lanes
+        if isinstance(data, Mixture) and not self._packs:
+            for name, source in data.sources.items():
+                if len(source) <= self._length:
+                    raise UserError(
+                        f"the source {name} is too short for one row of {self._length} tokens; lower --seq-length"
+                    )
+            self._mixed = MixedLanes(data, self._lanes, self._length, turn=CARRIED_TURN if carries else 1)
+            if self.updates and settings.whole_epochs:
+                self.updates = self._mixed.updates_to_read_all(self.updates)
 
-    def prepare(self) -> None:
-        data, length = self.recipe.train_data, self.recipe.row_length
-        if data.has_masks and self._resets and not self._carries:
-            self._packs = data.pack(length + 1)
-            self.recipe.say(f"Whole documents are packed into {len(self._packs):,} rows, which are shuffled")
-        elif data.has_masks and not self._resets:
-            self.recipe.say("warning: without --document-resets, each example is read after the ones before it")
-        if data.has_masks and not self._carries:
-            self.recipe.say(describe_cuts(data, length + 1, None if self._packs else length))
-        for name, source in sources_of(data).items():
-            if len(source) <= length and not self._packs:
-                raise UserError(f"the source {name} is too short for one row of {length} tokens; lower --seq-length")
-
-    @property
-    def updates(self) -> int:
-        """In one pass."""
+    def start(self, total_steps: int) -> None:
+        super().start(total_steps)
         if self._packs:
-            return -(-len(self._packs) // int(self.settings.rows_per_step))
-        return int(max(0, len(self.recipe.train_data) - 1) // (self.settings.rows_per_step * self.recipe.row_length))
+            self._ranks.say(f"Whole documents are packed into {len(self._packs):,} rows, which are shuffled")
+        if self._data.has_masks and not self._carries:
+            self._ranks.say(describe_cuts(self._data, self._length + 1, None if self._packs else self._length))
 
     def batch(self, step: int, rows: range) -> Batch:
         """At update m a lane feeds its tokens [mL, mL + L) and predicts [mL + 1, mL + L]. Lanes wrap around."""
-        s, data, length, update = self.settings, self.recipe.train_data, self.recipe.row_length, step - 1
-        lanes = [(row + update * self._rotate) % s.rows_per_step for row in rows]
+        data, length, update = self._data, self._length, step - 1
+        lanes = [(row + update) % self._lanes for row in rows] if self._rotate else rows
         if self._packs:
-            order = shuffled([update * s.rows_per_step + row for row in rows], len(self._packs), s.seed)
-            spans = [(data, *self._packs[index]) for index in order]
-            sources = [data.source_at(start) for _, start, _ in spans] if isinstance(data, Mixture) else None
-        elif isinstance(data, Mixture):
-            places = [self._mixed.place(lane, update) for lane in lanes]
-            spans = [(self._mixed.sources[source], at * length, (at + 1) * length + 1) for source, at in places]
-            sources = [source for source, _ in places]
-        else:
-            starts = [(lane * self.updates + update % self.updates) * length for lane in lanes]
-            spans, sources = [(data, start, start + length + 1) for start in starts], None
-        batch = read_rows(spans, length, self._resets)
-        if sources is None:
+            return self._packed_batch(update, rows)
+        if isinstance(data, Mixture):
+            return self._mixed_batch(update, lanes)
+        starts = [(lane * self.updates + update % self.updates) * length for lane in lanes]
+        return read_rows([(data, start, start + length + 1) for start in starts], length, self._resets)
+
+    def _packed_batch(self, update: int, rows: range) -> Batch:
+        order = shuffled([update * self._lanes + row for row in rows], len(self._packs), self._seed)
+        spans = [(self._data, *self._packs[index]) for index in order]
+        batch = read_rows(spans, self._length, resets=True)
+        if not isinstance(self._data, Mixture):
             return batch
+        sources = torch.tensor([self._data.source_at(start) for _, start, _ in spans])
+        return Batch(batch.input_ids, batch.targets, batch.reset, {"source": sources})
+
+    def _mixed_batch(self, update: int, lanes: Sequence[int]) -> Batch:
+        length, places = self._length, [self._mixed.place(lane, update) for lane in lanes]
+        spans = [(self._mixed.sources[source], at * length, (at + 1) * length + 1) for source, at in places]
+        batch = read_rows(spans, length, self._resets)
         reset = batch.reset
-        if self._carries and update:  # a lane that has changed its source, or reached the end of one, starts afresh
+        if self._carries and update:  # a lane that has changed its source, or reached the end of one, starts from zero
             earlier = [self._mixed.place(lane, update - 1) for lane in lanes]
             jumps = torch.tensor([(source, at - 1) != was for (source, at), was in zip(places, earlier, strict=True)])
             reset = torch.zeros_like(batch.input_ids, dtype=torch.bool) if reset is None else reset
             reset[:, 0] |= jumps
-        return Batch(batch.input_ids, batch.targets, reset, {"source": torch.tensor(sources)})
+        return Batch(batch.input_ids, batch.targets, reset, {"source": torch.tensor([source for source, _ in places])})
 
     def continues(self, step: int) -> bool:
-        wraps = not sources_of(self.recipe.train_data) and (step - 1) % self.updates == 0
+        wraps = not sources_of(self._data) and (step - 1) % self.updates == 0
         return not (self._rotate or self._packs or wraps)
 
     def available_steps(self) -> int | None:
         return None if self._epochs is None and self.updates else self.updates * (self._epochs or 0)
 
     def after_update(self, step: int, engine: Engine, carry: Any) -> Mapping[str, float]:
-        if step == self.updates < self.recipe.total_steps:
-            self.recipe.say(
+        if step == self.updates < self.total_steps:
+            self._ranks.say(
                 f"The data ran out after step {step}; the lanes start over, as they will every {step} steps"
             )
         return {}
-
-    @functools.cached_property
-    def _mixed(self) -> "MixedLanes":
-        data: Any = self.recipe.train_data
-        return MixedLanes(data, self.settings.rows_per_step, self.recipe.row_length, hold=16 if self._carries else 1)
-
-
-class MixedLanes:
-    """Each source has its share of the lanes. A lane on the border of two takes them in turns, for `hold` updates."""
-
-    # Each turn's place within a lane: 0, 1/2, 1/4, 3/4, ..., of which any first few are spread evenly.
-    _TURNS = sum(((np.arange(2**16) >> bit) & 1) / 2.0 ** (bit + 1) for bit in range(16)) + 2.0**-17
-
-    def __init__(self, mixture: Mixture, lanes: int, length: int, hold: int) -> None:
-        self.sources, self._hold = list(mixture.sources.values()), hold
-        self._windows = [(len(source) - 1) // length for source in self.sources]
-        self._borders = lanes * np.concatenate([[0], np.cumsum(mixture.shares)[:-1], [1]])
-        self._turns = functools.cache(self._take_turns)
-
-    def place(self, lane: int, update: int) -> tuple[int, int]:
-        """The source that a lane reads, and which of that source's windows."""
-        owners, earlier, totals = self._turns(lane)
-        turn, within = divmod(update, self._hold)
-        cycles, turn = divmod(turn, len(owners))
-        source = int(owners[turn])
-        first, stop = self._borders[source : source + 2]
-        start = int(self._windows[source] * max(0.0, lane - first) / (stop - first))
-        used = (cycles * int(totals[source]) + int(earlier[turn])) * self._hold + within
-        return source, (start + used) % self._windows[source]
-
-    def _take_turns(self, lane: int) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.int64]]:
-        """Over one cycle: each turn's source, the earlier turns of that source, and each source's number of turns."""
-        owners = np.searchsorted(self._borders, lane + self._TURNS, "right") - 1
-        owners = owners[:1].copy() if owners.min() == owners.max() else owners
-        earlier = sum((owners == source) * (np.cumsum(owners == source) - 1) for source in np.unique(owners))
-        return owners, np.asarray(earlier), np.bincount(owners)
 
 
 def read_rows(spans: Sequence[tuple[Corpus, int, int]], length: int, resets: bool) -> Batch:

@@ -12,78 +12,80 @@ from ...kernels.runtime.backend import assuming, default_backend
 from ...models.base import named_weights
 from ...models.layers.mixer import mixer_of
 from ...models.limits import MAX_LENGTH, require_memory
+from ...models.loading import ModelPlan
 from ...models.state import state_bytes
 from ...utils.errors import UserError
+from ...utils.ranks import Ranks
+from ..config.settings import TrainSettings
 from .engines.base import narrow_weights, prepare
-from .recipe import Recipe
 
-MOST_OPS = 200_000  # that are worth waiting for
-SMALL = 2**30  # activations below which a run does not stop to count them
+MOST_OPS = 200_000  # a pass with more ops than this would take too long to count, so its memory is guessed
+SMALL = 2**30  # bytes of activations. If the guess is lower, a run starts without counting them
 
 
-def require_room(recipe: Recipe[Any]) -> None:
+def require_room(plan: ModelPlan, s: TrainSettings, ranks: Ranks, device: torch.device) -> None:
     """Refuse a run that is past the limits or, by our estimate, past the memory, before anything is allocated."""
-    s, ranks = recipe.settings, recipe.ranks
-    if recipe.row_length > MAX_LENGTH:
-        raise UserError(f"rows of {recipe.row_length:,} tokens are over the limit, {MAX_LENGTH:,}; lower --seq-length")
-    memory = estimate_memory(recipe, count=SMALL < _guess_activations(recipe) < 1024 * SMALL)
-    memory["batches (host)"] = 16 * s.rows_per_pass * (s.accumulation_steps or 1) * recipe.row_length
-    on_host = {name: size for name, size in memory.items() if "host" in name or recipe.device.type == "cpu"}
+    if s.row_length > MAX_LENGTH:
+        raise UserError(f"rows of {s.row_length:,} tokens are over the limit, {MAX_LENGTH:,}; lower --seq-length")
+    memory = estimate_memory(plan, s, ranks, count=SMALL < _guess_activations(plan, s) < 1024 * SMALL)
+    memory["batches (host)"] = 16 * s.rows_per_pass * (s.accumulation_steps or 1) * s.row_length
+    on_host = {name: size for name, size in memory.items() if "host" in name or device.type == "cpu"}
     remedy = "lower --micro-batch-size, --seq-length or the model's size; --dry-run shows the parts"
     require_memory(sum(on_host.values()) * ranks.local_size, "the run's tensors", remedy)
-    require_memory(sum(memory.values()) - sum(on_host.values()), "the run's tensors", remedy, recipe.device)
+    require_memory(sum(memory.values()) - sum(on_host.values()), "the run's tensors", remedy, device)
 
 
-def estimate_memory(recipe: Recipe[Any], count: bool = True) -> dict[str, float]:
+def estimate_memory(plan: ModelPlan, s: TrainSettings, ranks: Ranks, count: bool = True) -> dict[str, float]:
     """Bytes by purpose."""
-    s, model, ranks = recipe.settings, recipe.plan.model, recipe.settings.standard.shards(recipe.ranks)
+    model, shards = plan.model, s.shards(ranks)
     stage = {"ddp": 0, "fsdp": 3, "deepspeed": s.zero_stage}[s.strategy]
     whole = 4 * sum(parameter.numel() for parameter in model.parameters())
     learning = {name: 4 * x.numel() for name, x in model.named_parameters() if x.requires_grad}
-    trained, optimizer = sum(learning.values()), s.standard.optimizer
+    trained, optimizer = sum(learning.values()), s.optimizer
     moments = {"sgd": 0, "adafactor": 0}.get(optimizer, 2) * trained  # Adafactor's are vectors
     moments -= sum(size for name, size in learning.items() if optimizer == "muon" and model.role(name) == "matrix")
-    host, counted = " (host)" if s.offload else "", _count_activations(recipe) if count else None
+    host, counted = " (host)" if s.offload else "", _count_activations(plan, s) if count else None
     memory = {
-        "weights" + (host if stage == 3 else ""): whole / (ranks if stage == 3 else 1),
-        "gradients" + (host if stage >= 2 else ""): trained / (ranks if stage >= 2 else 1),
-        "optimiser state" + host: moments / (ranks if stage >= 1 else 1),
-        "activations" + " (guessed from the widths)" * (not counted): counted or _guess_activations(recipe),
+        "weights" + (host if stage == 3 else ""): whole / (shards if stage == 3 else 1),
+        "gradients" + (host if stage >= 2 else ""): trained / (shards if stage >= 2 else 1),
+        "optimiser state" + host: moments / (shards if stage >= 1 else 1),
+        "activations" if counted else "activations (guessed from the widths)": counted or _guess_activations(plan, s),
     }
-    if model.fixed_state and (windows := recipe.row_length // s.seq_length) > 1:
+    if model.fixed_state and (windows := s.windows) > 1:
         memory["states between windows"] = windows * state_bytes(model.zero_state(s.rows_per_pass, "meta"))
-    if shared := shared_bytes(recipe):
+    if shared := shared_bytes(plan, s):
         held = max(shared) if s.activation_checkpointing else sum(shared)
-        memory["other segments' summaries and keys"] = s.standard.context_parallel * held
-    if stage == 3:  # what no block gathers, and its gradient; two blocks, and two gradients on their way
+        memory["other segments' summaries and keys"] = s.context_parallel * held
+    if (
+        stage == 3
+    ):  # the weights outside the blocks and their gradient, and two blocks' weights and gradients in transit
         sizes = [4 * sum(x.numel() for x in narrow_weights(block, s) or block.parameters()) for block in model.blocks()]
         halved = s.strategy == "fsdp" and s.precision == "bf16-mixed"
         memory["gathered weights"] = 2 * (whole - sum(sizes)) + (3 if halved else 4) * max(sizes)
     return memory
 
 
-def shared_bytes(recipe: Recipe[Any]) -> list[int]:
+def shared_bytes(plan: ModelPlan, s: TrainSettings) -> list[int]:
     """For each layer, what a rank gives each of its peers in one pass."""
-    s = recipe.settings
-    blocks = recipe.plan.model.blocks() if s.standard.context_parallel > 1 else []
+    blocks = plan.model.blocks() if s.context_parallel > 1 else []
     itemsize = 2 if s.precision == "bf16-mixed" else 4
     return [s.rows_per_pass * mixer_of(block).shared_bytes(s.segment_length, itemsize) for block in blocks]
 
 
-def _count_activations(recipe: Recipe[Any]) -> int | None:
+def _count_activations(plan: ModelPlan, s: TrainSettings) -> int | None:
     """The most that one micro-batch holds, in a forward and backward pass on tensors that have shapes and no values.
 
     None if the model needs the values, or has a loop over time in Python.
     """
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    s, planned = recipe.settings, recipe.plan.model
+    planned = plan.model
     narrow = {x for block in planned.blocks() for x in narrow_weights(block, s)}
     blanks = {name: (x.shape, torch.bfloat16 if x in narrow else x.dtype) for name, x in named_weights(planned)}
     backend = "triton" if s.device_kind == "cuda" else default_backend("cpu")
     try:
         with assuming(backend), FakeTensorMode(), torch.enable_grad():
-            model = recipe.plan.build(lambda name: torch.empty(blanks[name][0], dtype=blanks[name][1]))
+            model = plan.build(lambda name: torch.empty(blanks[name][0], dtype=blanks[name][1]))
             prepare(model, s, "cpu", compile=False).caches_in_training = model.fixed_state
             for parameter in model.parameters():
                 parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
@@ -124,9 +126,9 @@ def _storages(values: Any) -> set[torch.UntypedStorage]:
     return {x.untyped_storage() for x in tree_leaves(values) if isinstance(x, Tensor)}
 
 
-def _guess_activations(recipe: Recipe[Any]) -> float:
+def _guess_activations(plan: ModelPlan, s: TrainSettings) -> float:
     """Twice the outputs of the blocks' matrices."""
-    s, model = recipe.settings, recipe.plan.model
+    model = plan.model
     matrices = {x for name, x in model.named_parameters() if x.dim() == 2 and model.role(name) == "matrix"}
     shapes = [[x.shape for x in block.parameters() if x in matrices] for block in model.blocks()]
     blocks = list(zip(shapes, model.block_strides(), strict=True))

@@ -9,23 +9,27 @@ from torch import nn
 
 from ...models.base import LanguageModel
 from ...models.roles import DECAYING
+from ..config.settings import TrainSettings
 from .adafactor import Adafactor
 from .muon import Muon
-from .settings import TrainSettings
+
+# The default rates for a model that is already trained. docs/fine-tuning.md says what they were tried on.
+FINE_TUNING_RATE, LORA_RATE = 3e-5, 3e-4
 
 
 def make_optimizer(
     s: TrainSettings, model: LanguageModel, parameters: Iterable[tuple[str, nn.Parameter]]
 ) -> torch.optim.Optimizer:
-    """Roles decide which parameters decay. Under AdamW the model does, so that a paper's keeps its paper's rule."""
-    kinds: dict[tuple[bool, bool], list[nn.Parameter]] = {}
+    """Roles decide which parameters decay, except that AdamW can follow the rule of the model's own paper."""
+    follows_paper = s.optimizer == "adamw" and s.weight_decay_rule == "paper"
+    kinds: dict[tuple[bool, bool], list[nn.Parameter]] = {}  # by whether they decay, and whether Muon takes them
     for name, parameter in parameters:
         role = model.role(name)
-        decays = model.decays(name) if s.optimizer == "adamw" else role in DECAYING
+        decays = model.decays(name) if follows_paper else role in DECAYING
         kinds.setdefault((decays, s.optimizer == "muon" and role == "matrix"), []).append(parameter)
     matrices, groups = list[dict[str, Any]](), list[dict[str, Any]]()
     for (decays, is_matrix), own in sorted(kinds.items(), reverse=True):
-        (matrices if is_matrix else groups).append({"params": own, "weight_decay": s.weight_decay * decays})
+        (matrices if is_matrix else groups).append({"params": own, "weight_decay": s.weight_decay if decays else 0.0})
     if s.optimizer == "sgd":
         return torch.optim.SGD(groups, s.learning_rate)
     if s.optimizer == "adafactor":

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import profiler
 
 from ...files import publishing
+from ...utils.ranks import Ranks
 from ...utils.tables import markdown_table
 from .engines import Engine
 from .parts import Part
@@ -14,35 +16,33 @@ from .parts import Part
 SKIPPED, RECORDED, SHOWN = 2, 3, 15  # updates, updates, ops
 
 
-class Profile(Part[Any]):
+class Profile(Part):
     """Records rank 0 once the first updates have warmed it up, and writes a trace for Perfetto or chrome://tracing."""
 
-    _profiler: Any = None
-    _first: int | None = None
+    def __init__(self, folder: Path, ranks: Ranks, device: torch.device) -> None:
+        self._file, self._ranks, self._on_gpu = folder / "profile.json", ranks, device.type == "cuda"
+        self._profiler: Any = None
+        self._first: int | None = None  # the first update that is recorded
 
     def outputs(self) -> list[Path]:
-        return [self.settings.folder / "profile.json"]
+        return [self._file]
 
     def before_update(self, step: int) -> None:
-        self._first = self._first or max(step, min(step + SKIPPED, self.recipe.total_steps - RECORDED + 1))
-        if step == self._first and self.ranks.is_main:
-            kinds = [profiler.ProfilerActivity.CPU, *[profiler.ProfilerActivity.CUDA] * self._on_gpu]
+        self._first = self._first or max(step, min(step + SKIPPED, self.total_steps - RECORDED + 1))
+        if step == self._first and self._ranks.is_main:
+            kinds = [profiler.ProfilerActivity.CPU, *([profiler.ProfilerActivity.CUDA] if self._on_gpu else [])]
             self._profiler = profiler.profile(activities=kinds, record_shapes=True, acc_events=True)
             self._profiler.start()
 
     def after_update(self, step: int, engine: Engine, carry: Any) -> Mapping[str, float]:
-        if self._first and self._profiler and step in (self._first + RECORDED - 1, self.recipe.total_steps):
+        if self._first and self._profiler and step in (self._first + RECORDED - 1, self.total_steps):
             recorded, self._profiler = self._profiler, None
             recorded.stop()
-            with publishing(file := self.outputs()[0]) as draft:
+            with publishing(self._file) as draft:
                 recorded.export_chrome_trace(str(draft))
             table = self._top_ops(recorded.key_averages(), step - self._first + 1)
-            self.recipe.say(f"Updates {self._first} to {step}, whose trace is in {file}:\n{table}")
+            self._ranks.say(f"Updates {self._first} to {step}, whose trace is in {self._file}:\n{table}")
         return {}
-
-    @property
-    def _on_gpu(self) -> bool:
-        return self.recipe.device.type == "cuda"
 
     def _top_ops(self, events: Any, updates: int) -> str:
         """By the time spent in each op itself, on the GPU if there is one."""

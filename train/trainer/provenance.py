@@ -1,4 +1,4 @@
-"""The code that a run is made with."""
+"""The versions of the software that a run is made with."""
 
 import contextlib
 import platform
@@ -12,7 +12,7 @@ from ... import __version__
 _PACKAGES = ("torch", "numpy", "triton", "transformers", "tokenizers", "datasets", "deepspeed")
 
 
-def describe_code() -> dict[str, Any]:
+def describe_software() -> dict[str, Any]:
     """Versions, the commit of longzoo if it is a checkout, and that of the project in the current folder."""
     versions, root = {"longzoo": __version__, "python": platform.python_version()}, Path(__file__).resolve().parents[2]
     for package in _PACKAGES:

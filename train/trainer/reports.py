@@ -9,36 +9,42 @@ from ...eval.scoring.rows import Row, position_buckets, score_rows
 from ...files import write_json
 from ...models.base import LanguageModel
 from ...models.generation import generate
+from ...utils.data import Corpus
+from ...utils.data.cuts import resets_documents
 from ...utils.plots import Line, line_plot, plot_files
+from ...utils.ranks import Ranks
+from ...utils.tokenizer import Tokenizer
+from ..config.settings import TrainSettings
 from .parts import Part
-from .recipe import Recipe
 
 
-class LossByPosition(Part[Any]):
+class LossByPosition(Part):
     """Held-out loss by position in rows of up to `length` tokens, as loss_by_position.json and a plot.
 
-    Every range of positions scores the same tokens, in rows that start earlier and earlier. Else the curve would
+    Every range of positions scores the same tokens, in rows that start earlier and earlier. Otherwise the curve would
     mostly show which passages are hard.
     """
 
     MOST_TOKENS = 2**16  # for each range, unless one row has more
 
-    def __init__(self, recipe: Recipe[Any], length: int, resets: bool = False) -> None:
-        super().__init__(recipe)
-        self._length, self._resets = length, resets
+    def __init__(
+        self, data: Corpus, tokenizer: Tokenizer, settings: TrainSettings, length: int, resets: bool | None = None
+    ) -> None:
+        self._data, self._tokenizer, self._settings = data, tokenizer, settings
+        self._length, self._resets = length, resets_documents(data, resets)
 
     def outputs(self) -> list[Path]:
-        numbers = self.settings.folder / "loss_by_position.json"
-        return [numbers, *plot_files(numbers.with_suffix(self.recipe.tracker.picture.suffix))]
+        numbers = self._settings.folder / "loss_by_position.json"
+        return [numbers, *plot_files(numbers.with_suffix(f".{self._settings.plot_format}"))]
 
     def finish(self, load: Callable[[], LanguageModel]) -> None:
-        s, recipe, (numbers, picture, _) = self.settings, self.recipe, self.outputs()
-        if len(valid := recipe.valid_data) < 2:
+        s, (numbers, picture, _) = self._settings, self.outputs()
+        if len(valid := self._data) < 2:
             return
         length = min(self._length, len(valid) - 1)
         buckets = position_buckets(length, first=4) if length > 1 else [(1, 2)]
         # Each token is read twice for each range. That is to cost no more than a twentieth of the training.
-        affordable = 3 * recipe.total_steps * s.rows_per_step * recipe.row_length // (40 * len(buckets))
+        affordable = 3 * self.total_steps * s.rows_per_step * s.row_length // (40 * len(buckets))
         begin = buckets[-1][0]
         end = min(len(valid), begin + max(length, min(affordable, self.MOST_TOKENS, s.eval_tokens or affordable)))
         scores, piece = [], s.segment_length
@@ -46,7 +52,7 @@ class LossByPosition(Part[Any]):
             starts = range(begin - first, end - first, stop - first)
             rows = (Row(valid, at, min(end, at + stop), scored_from=first, resets=self._resets) for at in starts)
             size = max(s.rows_per_eval * piece // min(stop, piece), 1)
-            tally = score_rows(load(), rows, recipe.tokenizer.token_bytes, batch_size=size, slice_length=piece)
+            tally = score_rows(load(), rows, self._tokenizer.token_bytes, batch_size=size, slice_length=piece)
             scores.append(tally.score())
         table = [
             {"first": first, "stop": stop, "loss": score.loss, "loss_error": score.loss_error, "tokens": score.tokens}
@@ -65,15 +71,14 @@ class LossByPosition(Part[Any]):
         )
 
 
-class Sample(Part[Any]):
+class Sample(Part):
     """Prints `length` tokens that continue a held-out passage, after the passage's last few in brackets."""
 
-    def __init__(self, recipe: Recipe[Any], length: int) -> None:
-        super().__init__(recipe)
-        self._length = length
+    def __init__(self, data: Corpus, tokenizer: Tokenizer, ranks: Ranks, length: int, seed: int) -> None:
+        self._data, self._tokenizer, self._ranks, self._length, self._seed = data, tokenizer, ranks, length, seed
 
     def finish(self, load: Callable[[], LanguageModel]) -> None:
-        valid, tokenizer = self.recipe.valid_data, self.recipe.tokenizer
+        valid, tokenizer = self._data, self._tokenizer
         if len(valid) < 2 or not self._length or not tokenizer.reads_text:
             return
         model, middle = load(), len(valid) // 2
@@ -83,6 +88,6 @@ class Sample(Part[Any]):
             *range(tokenizer.vocab_size, model.vocab_size),
             *([] if tokenizer.eos_id is None else [tokenizer.eos_id]),
         ]
-        options: Any = dict(temperature=0.8, top_p=0.95, seed=self.settings.seed, banned_ids=banned)
+        options: Any = dict(temperature=0.8, top_p=0.95, seed=self._seed, banned_ids=banned)
         [new] = generate(model, [prompt], min(self._length, half), **options)
-        self.recipe.say(f"Sample:\n[{tokenizer.decode(prompt[-48:])}]{tokenizer.decode(new)}\n")
+        self._ranks.say(f"Sample:\n[{tokenizer.decode(prompt[-48:])}]{tokenizer.decode(new)}\n")

@@ -1,176 +1,156 @@
-"""From a command line to a run's settings, which nothing changes afterwards."""
+"""Gathering the sources of a run's settings: its flags, --config, an earlier run, the script and the machine."""
 
 import contextlib
-import json
-import sys
-import typing
-from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, NamedTuple
 
 import torch
 
-from ...models.config import convert
-from ...utils.cli import flag
 from ...utils.config_file import read_config, read_values
 from ...utils.errors import UserError
+from ...utils.flags import declarations, flag, unmet_needs, value_types
 from ...utils.metrics import last_line
 from ...utils.ranks import Ranks
+from ...utils.run_record import Record, is_record, read_record, read_run_file
+from ..config.batch import divide_batch
+from ..config.merge import Sources, Values, merge
+from ..config.settings import TrainSettings
 from .branch import find_trunk
-from .parts import S
-from .recipe import Recipe
-from .run_folder import is_record, read_record, read_run_file
-from .settings import TrainSettings
-
-_BATCH = ("global_batch_size", "micro_batch_size", "accumulation_steps")
-_BUDGET = ("max_steps", "max_tokens")
-# Never taken from a run.json.
-_OF_ONE_COMMAND = {"output_dir", "dry_run", "profile", "config", "overwrite_cache", "device", "local_rank"}
+from .identity import as_json
+from .recipe import Recipe, S
 
 
-def resolve(recipe: type[Recipe[S]], flags: Mapping[str, Any], ranks: Ranks) -> tuple[S, Ranks]:
-    """From the strongest: flags, --config, what those imply, the run that is repeated, branched or resumed, the preset.
+class Resolved(NamedTuple, Generic[S]):
+    settings: S
+    ranks: Ranks  # not those of this process, if the script is to start ranks of its own
+    given: frozenset[str]  # the fields that the user set
+    decided: frozenset[str]  # those, the ones that they imply, and the ones that an earlier run has fixed
 
-    The ranks that are returned differ from those given if the recipe is to start processes of its own.
-    """
-    given, inherited = _read_config(recipe, flags)
-    shadowed = recipe.settings_class.shadowed()
-    branches = "branch_from" not in shadowed and (given.get("branch_from") or inherited.get("branch_from"))
-    if branches and not inherited and not (given.get("output_dir") and read_record(given["output_dir"].expanduser())):
-        inherited = _heritage(recipe, find_trunk(given["branch_from"], recipe.name).record)
-    preset = given.get("preset", inherited.get("preset", "paper" if given.keys() & {*recipe.model_flags} else "demo"))
-    if preset not in recipe.presets:
-        raise UserError(f"--preset must be {' or '.join(recipe.presets)}, not {preset!r}")
-    asked = recipe.settings_class(**{**recipe.presets[preset], "preset": preset, **given})
-    usual = Path("runs") / f"{recipe.name}-{preset}{'-branch' * bool(branches)}"
-    asked = replace(asked, output_dir=(asked.output_dir or usual).expanduser())
-    s = recipe.adjust(_fit_offload(asked, given), given.keys())
+
+def resolve(recipe: type[Recipe[S]], flags: Values, ranks: Ranks) -> Resolved[S]:
+    kind = recipe.settings_class
+    sources = _given_sources(recipe, flags)
+    given = frozenset(sources.file.keys() | sources.flags.keys())
+
+    # What the flags imply is worked out before any earlier run is read, since it can decide the folder.
+    asked = kind(**merge(kind, sources._replace(inherited={})))
+    adjusted = recipe.adjust(_without_idle_offload(asked, given), given)
+    adjusted.check()
+    sources = sources._replace(implied={name: x for name, x in vars(adjusted).items() if x != getattr(asked, name)})
+
+    record = read_record(adjusted.folder)
+    if record and record["script"] == recipe.name:
+        resumed = _settings_of(record, kind, ("all", "resume"))
+        is_finished = last_line(adjusted.folder)[0].get("step") == record["total_steps"]
+        if is_finished and adjusted.max_steps is None and "data" in given:
+            # A trial's command, repeated without its limit, asks for the rest of the data.
+            resumed |= {"max_steps": None, "max_tokens": None}
+        sources = sources._replace(resumed=resumed)
+        if adjusted.branch_from and not sources.inherited:  # its --set adds to what it once took from its trunk
+            sources = sources._replace(inherited={name: resumed[name] for name in ("model", "set") if name in resumed})
+    elif not sources.inherited:
+        sources = sources._replace(fitted=recipe.fresh_defaults(adjusted))
+    s = _without_idle_offload(kind(**merge(kind, sources)), given)
+    if "context_parallel" not in given and ranks.world_size % s.context_parallel:
+        s = replace(s, context_parallel=1)  # the earlier run's suited other ranks
     s.check()
+    if s.data_weights and len(s.data_weights) != len(s.data):
+        raise UserError(f"--data-weights has {len(s.data_weights)} numbers, but --data names {len(s.data)} sources")
+    _refuse_idle_flags(s, sources)
 
-    record = read_record(s.folder)
-    recorded = {**(record["settings"] if record and record["script"] == recipe.name else {}), **inherited}
-    chosen = {*given, *(name for name, value in vars(asked).items() if getattr(s, name) != value)}
-    rest = _typed(s, recorded) if recorded else recipe.fresh_defaults(s)
-    if "context_parallel" not in shadowed and ranks.world_size % rest.get("context_parallel", 1):
-        del rest["context_parallel"]  # it suited other ranks
-    budget = {*_BUDGET} - {*shadowed}
-    finished = record and last_line(s.folder)[0].get("step") == record["total_steps"]
-    # A trial's command, repeated without its limit, asks for the rest of the data.
-    if chosen & budget or (finished and s.max_steps is None and "data" in given and not inherited):
-        rest |= dict.fromkeys(budget)
-    if "set" in given and (branches or inherited) and given.get("model", recorded["model"]) == recorded["model"]:
-        s = replace(s, set=_joined(recorded["set"], vars(s)["set"]))  # type: ignore[call-arg]
-    elif "model" in given and inherited and given["model"] != recorded["model"]:
-        rest.pop("set", None)  # they were changes to another model
-    s = _fit_offload(replace(s, **{name: value for name, value in rest.items() if name not in chosen}), given)
-    s.check()
-    if (weights := s.standard.data_weights) and len(weights) != len(s.data):
-        raise UserError(f"--data-weights has {len(weights)} numbers, but --data names {len(s.data)} sources")
-    for name, need in recipe.idle_flags(s).items():
-        # A flag may switch off what a config file has set up.
-        if name in flags or (given.get(name) not in (None, ()) and need.split()[0] not in map(flag, flags)):
-            if recipe.refuses_idle_flags:
-                raise UserError(f"{flag(name)} has no effect without {need}; give that too, or leave it out")
-            if ranks.is_main:
-                print(f"warning: {flag(name)} has no effect without {need}", file=sys.stderr)
-
-    nodes, per_node = (None if ranks.launched else recipe.processes(s)) or (1, 1)
-    sharing = s.standard.context_parallel
-    if nodes * per_node == 1 and not ranks.launched:
-        per_node = sharing
-    if nodes * per_node > 1:
-        ranks = Ranks(world_size=nodes * per_node, local_size=per_node)
-    if ranks.world_size % sharing:
-        raise UserError(
-            f"--context-parallel {sharing} does not divide the {ranks.world_size} ranks; change one of the two"
-        )
+    ranks = _choose_ranks(recipe, s, ranks)
     if s.device_kind == "cuda" and not torch.cuda.is_available() and not s.dry_run:
         raise UserError("--device cuda: torch sees no GPU here; use --device cpu")
+    has_past = bool(sources.resumed or sources.inherited)
+    batch: Any = divide_batch(
+        s, given, ranks.world_size // s.context_parallel, aliases=recipe.aliases,
+        follows_ranks=recipe.batch_follows_ranks, resumed=has_past,
+    )  # fmt: skip
     precision = s.precision or ("bf16-mixed" if s.device_kind == "cuda" else "fp32")
-    batch: Any = dict(
-        zip(_BATCH, _batch_shape(recipe, s, given, ranks.world_size // sharing, bool(recorded)), strict=True)
-    )
-    return replace(s, device=s.device_kind, precision=precision, **batch), ranks
+    decided = frozenset(vars(s) if has_past else merge(kind, sources._replace(preset={}, fitted={})))
+    return Resolved(replace(s, device=s.device_kind, precision=precision, **batch), ranks, given, decided)
 
 
-def _read_config(recipe: type[Recipe[Any]], flags: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The flags together with the settings of --config; and, apart from them, those of a run.json that it names."""
-    shadowed = recipe.settings_class.shadowed()
-    if "max_tokens" not in shadowed and all(flags.get(name) for name in _BUDGET):
-        raise UserError("--max-steps and --max-tokens both set the run's length; give one of the two")
-    if "config" in shadowed or not flags.get("config"):
-        return dict(flags), {}
-    file = flags["config"].expanduser()
-    if is_record(values := read_config(file := file / "run.json" if (file / "run.json").is_file() else file)):
-        record = read_run_file(file, recipe.name)
-        trunk = {"branch_from": record["trunk"]["checkpoint"]} if record.get("trunk") else {}
-        return dict(flags), _heritage(recipe, record) | trunk
-    try:
-        if "config" in (own := read_values(recipe.settings_class, values, recipe.aliases)):
-            raise UserError("a config file cannot name another")
-        _read_config(recipe, own)
-    except UserError as error:
-        raise UserError(f"--config {file}: {error}") from error
-    if flags.keys() & {*_BUDGET}:
-        own = {name: value for name, value in own.items() if name not in _BUDGET}
-    both = {"set": _joined(own["set"], flags["set"])} if "set" in own.keys() & flags.keys() else {}
-    return {**own, **flags, **both}, {}
+def _given_sources(recipe: type[Recipe[Any]], flags: Values) -> Sources:
+    """The flags, the file of --config, the run that is repeated or branched from, and the preset that they choose."""
+    kind, file, inherited = recipe.settings_class, dict[str, Any](), dict[str, Any]()
+    _refuse_both(kind, flags)
+    if path := flags.get("config"):
+        path = path.expanduser()
+        path = path / "run.json" if (path / "run.json").is_file() else path
+        if is_record(values := read_config(path)):
+            record = read_run_file(path, recipe.name)
+            inherited = _settings_of(record, kind, ("all",))
+            if record.get("trunk"):
+                inherited["branch_from"] = Path(record["trunk"]["checkpoint"])
+        else:
+            try:
+                _refuse_both(kind, file := read_values(kind, values, recipe.aliases))
+                if "config" in file:
+                    raise UserError("a config file cannot name another")
+            except UserError as error:
+                raise UserError(f"--config {path}: {error}") from error
+    given = {**file, **flags}
+    folder = given["output_dir"].expanduser() if given.get("output_dir") else None
+    if given.get("branch_from") and not inherited and not (folder and read_record(folder)):
+        inherited = _settings_of(find_trunk(given["branch_from"], recipe.name).record, kind, ("all",))
+
+    names_a_model = given.keys() & {*recipe.model_flags}
+    preset = given.get("preset", inherited.get("preset", "paper" if names_a_model else "demo"))
+    if preset not in recipe.presets:
+        raise UserError(f"--preset must be {' or '.join(recipe.presets)}, not {preset!r}")
+    suffix = "-branch" if given.get("branch_from") or inherited.get("branch_from") else ""
+    defaults = {**recipe.presets[preset], "preset": preset, "output_dir": Path(f"runs/{recipe.name}-{preset}{suffix}")}
+    if "output_dir" in given:
+        flags = {**flags, "output_dir": folder or defaults["output_dir"]}
+    return Sources(preset=defaults, inherited=inherited, file=file, flags=flags)
 
 
-def _heritage(recipe: type[Recipe[Any]], record: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in record["settings"].items() if name not in recipe.settings_class.own}
-
-
-def _joined(earlier: Sequence[str], later: Sequence[str]) -> tuple[str, ...]:
-    return (*(change for change in earlier if change not in later), *later)
-
-
-def _fit_offload(s: S, given: Collection[str]) -> S:
-    """An offload that was not asked for goes with its engine."""
-    return replace(s, offload=s.offload and (s.shards_optimizer or "offload" in given))
-
-
-def _typed(s: TrainSettings, recorded: Mapping[str, Any]) -> dict[str, Any]:
-    hints, values = typing.get_type_hints(type(s)), {}
-    for name in recorded.keys() & vars(s).keys() - (_OF_ONE_COMMAND - {*s.shadowed()}):
-        if recorded[name] != json.loads(json.dumps(getattr(s, name), default=str)):
-            with contextlib.suppress(ValueError, TypeError):  # a type that JSON lacks; the run will name the flag
-                values[name] = convert(name, recorded[name], hints[name])
+def _settings_of(record: Record, kind: type, kept_by: tuple[str, ...]) -> dict[str, Any]:
+    """An earlier run's settings, with their types."""
+    values, types = {}, value_types(kind)
+    for name, declared in declarations(kind).items():
+        if name not in record["settings"] or declared.kept_by not in kept_by:
+            continue
+        if hasattr(kind, name) and record["settings"][name] == as_json(getattr(kind, name)):
+            values[name] = getattr(kind, name)  # the default, whose type JSON may lack
+        else:
+            with contextlib.suppress(UserError):  # it is then taken for changed, and the run names the flag
+                values[name] = types[name].convert(name, record["settings"][name])
+    if values.get("max_tokens"):
+        values.pop("max_steps", None)  # which was worked out from it
     return values
 
 
-def _batch_shape(
-    recipe: type[Recipe[Any]], settings: TrainSettings, given: Collection[str], ranks: int, resumed: bool
-) -> tuple[int, int, int]:
-    rows, micro, accumulation = (getattr(settings, field) for field in _BATCH)
-    rows_flag, micro_flag, accumulation_flag = (_spell(field, recipe.aliases) for field in _BATCH)
-    fixed = {field for field in _BATCH if field in given and getattr(settings, field) is not None}
-    if "global_batch_size" not in fixed and (rows is None or (fixed and recipe.batch_follows_ranks)):
-        product = (micro or rows or 1) * (accumulation or 1) * ranks
-        rows, fixed = (rows, set()) if resumed and product != rows else (product, fixed)
-    readers = f"{ranks} ranks" if settings.standard.context_parallel == 1 else f"{ranks} groups of ranks"
-    if rows % ranks:
-        raise UserError(f"{rows_flag} {rows} does not divide among {readers}; change one of the two")
-    share = rows // ranks
-    if fixed >= {"micro_batch_size", "accumulation_steps"} and micro * accumulation != share:
-        parts = f"{micro_flag} {micro} × {accumulation_flag} {accumulation} × {readers}"
-        raise UserError(f"{rows_flag} {rows} is not {parts}; leave one of them out")
-    for field, name in (("micro_batch_size", micro_flag), ("accumulation_steps", accumulation_flag)):
-        if field in fixed and share % getattr(settings, field):
-            raise UserError(
-                f"{name} {getattr(settings, field)} does not divide the {share} rows that each rank has "
-                f"of {rows_flag} {rows}; change one of the two"
-            )
-    if "accumulation_steps" in fixed:
-        micro = share // accumulation
-    else:
-        most = min(share, micro or max(1, share // (accumulation or 1)))
-        micro = next(size for size in range(most, 0, -1) if share % size == 0)
-    return rows, micro, share // micro
+def _refuse_both(kind: type, values: Values) -> None:
+    for name, declared in declarations(kind).items():
+        if declared.excludes and values.get(name) is not None and values.get(declared.excludes) is not None:
+            raise UserError(f"{flag(name)} and {flag(declared.excludes)} set the same thing; give one of the two")
 
 
-def _spell(field: str, aliases: Mapping[str, str]) -> str:
-    """A flag with the original's name for it, since the user may have typed either."""
-    others = [flag(alias.lstrip("-")) for alias, target in aliases.items() if target.replace("-", "_") == field]
-    return flag(field) + (f" ({others[0]})" if others else "")
+def _refuse_idle_flags(s: TrainSettings, sources: Sources) -> None:
+    """A flag that has no effect is a mistake. But a flag may switch off what a config file has set up."""
+    for name, need in unmet_needs(s).items():
+        is_left_by_file = sources.file.get(name) not in (None, ()) and need.name not in sources.flags
+        if name in sources.flags or is_left_by_file:
+            raise UserError(f"{flag(name)} has no effect without {need}; give that too, or leave it out")
+
+
+def _without_idle_offload(s: S, given: frozenset[str]) -> S:
+    """A preset's or an earlier run's --offload goes away with the engine that it was meant for."""
+    return replace(s, offload=s.offload and (s.shards_optimizer or "offload" in given))
+
+
+def _choose_ranks(recipe: type[Recipe[S]], s: S, ranks: Ranks) -> Ranks:
+    """A launcher's ranks. Without one, those that the script or --context-parallel asks for."""
+    if not ranks.launched:
+        nodes, per_node = recipe.processes(s) or (1, 1)
+        per_node = s.context_parallel if nodes * per_node == 1 else per_node
+        ranks = Ranks(world_size=nodes * per_node, local_size=per_node) if nodes * per_node > 1 else ranks
+    if ranks.world_size % s.context_parallel:
+        raise UserError(
+            f"--context-parallel {s.context_parallel} does not divide the {ranks.world_size} ranks; "
+            "change one of the two"
+        )
+    return ranks

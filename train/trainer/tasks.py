@@ -1,8 +1,6 @@
 """Training on a synthetic task: generated rows, and validation on their answers."""
 
-import json
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import torch
@@ -10,53 +8,45 @@ import torch
 from ...eval.scoring.accuracy import grade
 from ...eval.tasks.synthetic import Task, draw
 from ...models.base import IGNORE, LanguageModel
-from .parts import Batch, Rows, Validation
-from .recipe import Recipe
-from .settings import TrainSettings
+from ...utils.ranks import Ranks
+from ..config.settings import TrainSettings
+from .parts import Batch, Rows, Validation, seeded_rng
 
 TRAINING, VALIDATION = 2**30, 2**30 + 1  # streams of random numbers
 VALIDATION_ROWS = 256
 
 
-class TaskRows(Rows[TrainSettings]):
+class TaskRows(Rows):
     """Every row is new."""
 
     thread_safe = True
 
-    def __init__(self, recipe: Recipe[Any], task: Task) -> None:
-        super().__init__(recipe)
-        self.task = task
-
-    def prepare(self) -> None:
-        draw(self.task, self.recipe.row_length, self.recipe.rng(VALIDATION, 0))  # to refuse a length at once
+    def __init__(self, task: Task, length: int, seed: int) -> None:
+        self._task, self._length, self._seed = task, length, seed
+        draw(task, length, seeded_rng(seed, VALIDATION, 0))  # so that a length that the task refuses is refused now
 
     def batch(self, step: int, rows: range) -> Batch:
-        longest = self.recipe.row_length
-        ids, targets = np.zeros((len(rows), longest), np.int64), np.full((len(rows), longest), IGNORE)
-        for index, rng in enumerate(self.recipe.rng(TRAINING, step, row) for row in rows):
-            row = draw(self.task, self.task.training_length(longest, rng), rng)
+        ids, targets = np.zeros((len(rows), self._length), np.int64), np.full((len(rows), self._length), IGNORE)
+        for index, rng in enumerate(seeded_rng(self._seed, TRAINING, step, row) for row in rows):
+            row = draw(self._task, self._task.training_length(self._length, rng), rng)
             ids[index, : len(row.ids)], targets[index, row.places] = row.ids, row.answers
         return Batch(torch.from_numpy(ids), torch.from_numpy(targets))
 
-    def fingerprints(self) -> dict[str, str]:
-        return {"task": json.dumps([type(self.task).__name__, vars(self.task)], default=str)}
 
-
-class TaskAccuracy(Validation[TrainSettings]):
+class TaskAccuracy(Validation):
     """On the same rows each time, all of the full length."""
 
-    def __init__(self, recipe: Recipe[Any], task: Task) -> None:
-        super().__init__(recipe)
-        self.task = task
+    def __init__(self, task: Task, settings: TrainSettings, ranks: Ranks) -> None:
+        self._task, self._settings, self._ranks = task, settings, ranks
 
     def evaluate(self, step: int, model: LanguageModel) -> Mapping[str, float]:
-        s, length = self.settings, self.recipe.row_length
+        s, length = self._settings, self._settings.row_length
         count = max(1, s.eval_tokens // length) if s.eval_tokens else VALIDATION_ROWS
         sums = torch.zeros(2, dtype=torch.float64)
-        for share in self.ranks.deal(count, s.rows_per_eval):
-            rows = [draw(self.task, length, self.recipe.rng(VALIDATION, index or 0)) for index in share]
+        for share in self._ranks.deal(count, s.rows_per_eval):
+            rows = [draw(self._task, length, seeded_rng(s.seed, VALIDATION, index or 0)) for index in share]
             for index, graded in zip(share, grade(model, rows, s.segment_length, skip=False), strict=True):
                 if index is not None:
                     sums += torch.stack([part.double().mean() for part in graded])
-        accuracy, loss = (self.ranks.sum(sums) / count).tolist()
+        accuracy, loss = (self._ranks.sum(sums) / count).tolist()
         return {"eval_loss": loss, "eval_accuracy": accuracy}

@@ -19,7 +19,7 @@ from ...utils.extras import require
 from ...utils.metrics import each_line, last_line, read_series
 from ...utils.plots import Line, line_plot
 from ...utils.text import printable
-from .settings import TrainSettings
+from ..config.settings import TrainSettings
 
 
 class Tracker:
@@ -28,7 +28,7 @@ class Tracker:
     def __init__(self, settings: TrainSettings) -> None:
         self._settings = settings
         self._file = settings.folder / "metrics.jsonl"
-        self.picture = settings.folder / f"loss.{settings.standard.plot_format}"
+        self.picture = settings.folder / f"loss.{settings.plot_format}"
         self._bar: tqdm[Any] | None = None
         self._wandb: Any = None
         self._unwritten, self._writing = b"", threading.Lock()  # a checkpoint's thread writes too
@@ -42,7 +42,7 @@ class Tracker:
         """It may replace only a list of losses that a run wrote. `taken` are this run's other files and its data."""
         if not (file := self._loss_file):
             return
-        head, first = b"", _loss_line(next(each_line(self._settings.folder), {})).encode()
+        head, first = b"", next(filter(None, map(_loss_line, each_line(self._settings.folder))), "").encode()
         if file.is_file():
             with file.open("rb") as earlier:
                 head = earlier.read(1 << 16)
@@ -63,7 +63,7 @@ class Tracker:
         """Forget the steps after `step`, which are about to be repeated."""
         reserve(self._file)
         with self._file.open("ab") as log:
-            log.truncate(last_line(self._settings.folder, step)[1])
+            log.truncate(last_line(self._settings.folder, step)[1] if step else 0)
         if self._loss_file:
             with self._loss_file.open("w") as file:
                 file.writelines(map(_loss_line, each_line(self._settings.folder)))
@@ -108,7 +108,7 @@ class Tracker:
                 self._wandb.log({"step": step, name: require("wandb").Html(html)})
 
     def sync(self) -> None:
-        """Put every line so far on the disk, as a checkpoint is about to vouch for them."""
+        """Put every line so far on the disk, so that none is lost that the next checkpoint covers."""
         if self._bar is not None:
             self._write()
             with self._file.open("ab") as file:

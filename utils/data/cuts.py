@@ -6,6 +6,11 @@ from .corpus import Corpus
 from .mixture import sources_of
 
 
+def resets_documents(data: Corpus, asked: bool | None) -> bool:
+    """Whether each document starts from the zero state. Unless the user has said, examples with loss masks do."""
+    return data.has_masks if asked is None else asked
+
+
 def describe_cuts(data: Corpus, size: int, stride: int | None) -> str:
     """For `data` with loss masks, in rows of `size` tokens that start every `stride`, or that are packed if None."""
     bounds = [own.document_bounds() for own in sources_of(data).values() or [data] if own.has_masks]

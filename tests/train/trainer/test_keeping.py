@@ -79,10 +79,11 @@ def test_the_loss_file_is_none_of_a_new_runs_files_nor_what_took_its_place(flags
 
 def test_an_older_run_that_trained_on_its_validation_data_resumes(flags, folder, corpus, tmp_path):
     flags += ["--data", shutil.copy(corpus, tmp_path / "twice.jsonl"), "--valid-data", tmp_path / "twice.jsonl"]
-    run(*flags, "--keep-repeats")
+    with mock.patch.dict(Probe.presets["demo"], split_rule="end-with-repeats"):
+        run(*flags)
     record = json.loads((folder / "run.json").read_text())
-    del record["settings"]["keep_repeats"]
-    (folder / "run.json").write_text(json.dumps(record))
+    del record["settings"]["split_rule"]
+    (folder / "run.json").write_text(json.dumps(record | {"format": 1}))
     (folder / LEDGER).unlink()
     run(*flags, "--max-steps", 6)
     assert len(updates(folder)) == 6

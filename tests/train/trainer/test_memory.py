@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from launch import make_recipe
+from launch import make_recipe, with_data
 from torch.profiler import profile
 
 from longzoo.train.amber import Amber
@@ -16,14 +16,19 @@ from longzoo.train.trainer.loop import Loop
 from longzoo.train.trainer.memory import estimate_memory
 
 
+def estimate(recipe):
+    return estimate_memory(recipe.plan, recipe.settings, recipe.ranks)
+
+
 def measured_peak(recipe):
     """Of a second micro-batch, by torch's own record of its allocator."""
-    engine, s = Loop(recipe, None).engine, recipe.settings
+    gradient, s = Loop(with_data(recipe), None).gradient, recipe.settings
     ids = torch.randint(256, (s.rows_per_pass, s.seq_length))
     batch = Batch(ids, ids, extra={"t": ids[:, 0] + 1, "seeds": ids[:, 0]})
-    recipe.backpropagate(engine, batch, None, 1.0)
+    gradient.begin([batch, batch])
+    gradient.add(batch, None)
     with profile(profile_memory=True) as record:
-        recipe.backpropagate(engine, batch, None, 1.0)
+        gradient.add(batch, None)
     events = sorted(record.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return int(torch.tensor([event.nbytes() for event in events if event.name() == "[memory]"]).cumsum(0).max())
 
@@ -40,9 +45,11 @@ def measured_peak(recipe):
         (DiffusionRecipe, "--n-layers 4"),
     ],
 )
-def test_counted_activations_are_near_the_measured_peak(script, flags):
-    recipe = make_recipe(script, f"--preset demo --seq-length 256 --global-batch-size 8 {flags}".split())
-    assert estimate_memory(recipe)["activations"] == pytest.approx(measured_peak(recipe), rel=0.1)
+def test_counted_activations_are_near_the_measured_peak(script, flags, corpus):
+    recipe = make_recipe(
+        script, f"--preset demo --seq-length 256 --global-batch-size 8 --data {corpus} {flags}".split()
+    )
+    assert estimate(recipe)["activations"] == pytest.approx(measured_peak(recipe), rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -57,11 +64,11 @@ def test_counted_activations_are_near_the_measured_peak(script, flags):
 )
 def test_a_papers_preset_fits_one_80_gb_card_with_room_to_spare(script, flags):
     recipe = make_recipe(script, f"--preset paper --device cuda --dry-run {flags}".split())
-    memory = estimate_memory(recipe)
+    memory = estimate(recipe)
     assert "activations" in memory and sum(size for name, size in memory.items() if "host" not in name) < 0.85 * 80e9
     assert script is not MambaInfinite or recipe.row_length == 65_536
 
 
 def test_a_model_that_needs_values_gets_a_guess(monkeypatch):
     monkeypatch.setattr("longzoo.models.layers.mlp.MLP.forward", lambda self, x: x * len(x.nonzero()))
-    assert estimate_memory(make_recipe(LanguageModelling, []))["activations (guessed from the widths)"] > 0
+    assert estimate(make_recipe(LanguageModelling, []))["activations (guessed from the widths)"] > 0

@@ -49,11 +49,11 @@ def test_batch_shape(command, ranks, shape, tmp_path):
         ("--global-batch-size 5", "--global-batch-size 5 does not divide among 2 ranks"),
         ("--global-batch-size 8 --batch-size 3", r"\(--batch-size\) 3 does not divide the 4 rows"),
         ("--global-batch-size 8 --batch-size 2 --accumulation-steps 4", "leave one of them out"),
-        ("--max-steps 0", "--max-steps must be above 0"),
+        ("--max-steps 0", "--max-steps must be at least 1"),
         ("--learning-rate nan", "--learning-rate must be at least 0"),
         ("--delta_ratio 0", "--delta-ratio must be above 0"),
         ("--offload", "--offload needs --strategy"),
-        ("--preset huge", "huge.*--preset.*demo.*paper"),
+        ("--preset huge", "--preset.*huge.*demo.*paper"),
     ],
 )
 def test_bad_settings_name_the_flag(command, message, tmp_path):
@@ -165,7 +165,7 @@ def test_a_missing_extra_is_named(corpus, tmp_path, capsys, monkeypatch, package
 
 def test_batches_are_made_ahead_once_each_and_never_past_a_milestone(corpus, tmp_path, monkeypatch):
     made, batch = [], Lanes.batch
-    monkeypatch.setattr(Lanes, "workers", lambda self: 2)
+    monkeypatch.setattr(Lanes, "workers", lambda self, device: 2)
     monkeypatch.setattr(Lanes, "milestone", lambda self, step: step == 3)
     monkeypatch.setattr(Lanes, "batch", lambda self, step, rows: made.append(step) or batch(self, step, rows))
 

@@ -139,7 +139,9 @@ def test_a_document_longer_than_a_pack_loses_no_target(tmp_path):
     recipe = with_data(
         make_recipe(LanguageModelling, ["--model", saved("llama", tmp_path / "m"), "--epochs", 1, *flags])
     )
-    targets = torch.cat([recipe.batch(step + 1, range(1)).targets for step in range(recipe.available_steps())])
+    targets = torch.cat(
+        [recipe.batch(step + 1, range(1)).targets for step in range(recipe.parts.rows.available_steps())]
+    )
     assert ((targets == ord("c")).sum(), (targets == 256).sum(), (targets == ord("p")).sum()) == (66, 5, 0)
 
 

@@ -4,8 +4,8 @@ import time
 
 import torch
 
-from ....models.bptt import backward_windows
 from ....models.loading import load_model
+from ....utils.bptt import backward_windows
 from .. import Figures, Setup, benchmark, call_in_process
 
 

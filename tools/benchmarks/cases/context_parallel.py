@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ....models.layers.split import Split
 from ....models.loading import load_model
 from ....utils.ranks import Ranks
 from .. import Figures, Setup, benchmark, call_in_process
@@ -24,13 +25,14 @@ def on_rank(rank: int, meeting: str, mixer: str, width: int, length: int, turns:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
-    peers, ids = Ranks(rank, 2).peers(2, CPU), torch.randint(256, (1, length + 1))
+    group, ids = Ranks(rank, 2).context_group(2, CPU), torch.randint(256, (1, length + 1))
     mixers = {"mamba2": {"d_state": 64, "head_dim": min(64, width)}}
     model = load_model("hybrid-tiny", layers=[mixer], d_model=width, mlp_width=0, mixers=mixers).train()
 
     def step(split: bool, length: int = length) -> torch.Tensor:
-        model.peers = peers if split else None
-        loss = model(ids[:, :length], targets=ids[:, 1 : length + 1]).loss_sum
+        model.split = Split(group, length) if split else None
+        start, stop = (model.split.start, model.split.stop) if model.split else (0, length)
+        loss = model(ids[:, start:stop], targets=ids[:, start + 1 : stop + 1]).loss_sum
         gradient = torch.cat([x.flatten() for x in torch.autograd.grad(loss, list(model.parameters()))])
         if split:
             dist.all_reduce(gradient)
@@ -46,9 +48,9 @@ def on_rank(rank: int, meeting: str, mixer: str, width: int, length: int, turns:
         return max(Ranks(rank, 2).gather(seconds_per_call(lambda: step(False, length // 2), CPU)))
 
     def exchanged(length: int) -> int:
-        before = peers.received
+        before = group.received
         step(True, length)
-        return peers.received - before
+        return group.received - before
 
     traffic = {"bytes exchanged": exchanged(length), "at a tenth of the length": exchanged(max(16, length // 10))}
     whole, halves = both(lambda call, _: call())

@@ -32,6 +32,7 @@ class Chunks(ABC):
     census: list[Census]  # tells whether a chunk has changed
     description: str
     typical: Corpus | None  # data of the same kind that is open already
+    has_examples = False  # whether its rows are cut from a stream of examples with loss masks
     _recorded: Sequence[Census] = ()
 
     @abstractmethod
@@ -113,7 +114,7 @@ class CorpusChunks(Chunks):
 
     def __init__(self, settings: ChunkSettings, tokenizer: Tokenizer, vocab_size: int, rows_per_step: int) -> None:
         self._corpus, self.held_out = corpus_and_held_out(settings, tokenizer, vocab_size)
-        self._size, self.typical = settings.seq_length + 1, self._corpus
+        self._size, self.typical, self.has_examples = settings.seq_length + 1, self._corpus, self._corpus.has_masks
         total = self._total = len(self._corpus) // self._size
         count, each = settings.n_chunks, settings.train_examples_per_chunk
         if total < (count or 1) * (each or 1):

@@ -1,10 +1,9 @@
 """The flags of train/d3pm.py."""
 
 import dataclasses
-import math
-from typing import ClassVar
 
 from ....models.d3pm.process import Chain, Objective, ReverseForm, Schedule
+from ....utils.flags import setting
 from ...trainer import ModelSettings
 
 
@@ -25,20 +24,13 @@ class Settings(ModelSettings):
     """joint is the paper's, and is right only for a model trained on the bound."""
     loss: Objective | None = None
     """hybrid is bound + c·CE; original is CE + c·(one step's KL). Default: ce if uniform, hybrid if absorbing."""
-    hybrid_loss_coeff: float | None = None
+    hybrid_loss_coeff: float | None = setting(None, at_least=0)
     """c. Default: 0.01 for hybrid, 0.001 for original."""
-    num_train_epochs: int | None = None
+    num_train_epochs: int | None = setting(None, at_least=1)
     """Passes over the data, each in an order of its own."""
-    sample_every: int = 600
+    sample_every: int = setting(600, at_least=0, may_change=True)
     """Updates between samples, which are also drawn at the end; 0 draws none."""
-    num_samples: int = 16
-    sample_steps: int | None = None
+    num_samples: int = setting(16, at_least=1, at_most=2**16, may_change=True)
+    """How many are drawn each time."""
+    sample_steps: int | None = setting(None, at_least=1, may_change=True)
     """Network calls per sample. Default: the timesteps."""
-
-    free: ClassVar[frozenset[str]] = ModelSettings.free | {"sample_every", "num_samples", "sample_steps"}
-
-    def check(self) -> None:
-        super().check()
-        self.require_positive("num_train_epochs", "num_samples", "sample_steps")
-        self.require_between(1, 2**16, "num_samples")
-        self.require_between(0, math.inf, "hybrid_loss_coeff", "sample_every")

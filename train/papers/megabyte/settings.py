@@ -2,10 +2,13 @@
 
 import dataclasses
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import Literal
 
 from ....utils.errors import UserError
+from ....utils.flags import Needs, setting
 from ...trainer import ModelSettings
+
+_ADAFACTOR = Needs("optimizer", "adafactor")
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -14,44 +17,40 @@ class Settings(ModelSettings):
 
     variant: Literal["alibi", "paper"] | None = None
     """ALiBi, or the paper's learned positions. Default: the model's own."""
-    load_dataset_from_disk: str | None = None
+    load_dataset_from_disk: str | None = setting(None, may_change=True)
     """A saved Hugging Face dataset, which wins over --data."""
-    epochs: int | None = None
+    epochs: int | None = setting(None, at_least=1, may_change=True)
     """Passes over the data. Default: as many as --max-steps takes, or else one."""
     shuffle: bool = True
     """Read each epoch's blocks in a new random order."""
-    length_extrapolation_eval: bool = False
+    document_resets: bool | None = None
+    """Start each document from the zero state, in validation too. Default: if the data has loss masks."""
+    length_extrapolation_eval: bool = setting(False, may_change=True)
     """Also validate at 2 and 8 times --seq-length."""
-    save: Path | None = None
+    save: Path | None = setting(None, may_change=True, kept_by="resume")
     """A folder for the final model. It is the run folder too, unless --output-dir is given."""
-    gpu: bool = False
+    gpu: bool = setting(False, may_change=True)
     """Has no effect, as in the original. See --device."""
 
     optimizer: Literal["adamw", "muon", "adafactor", "sgd"] = "adafactor"
     """All but Adafactor follow --learning-rate and its schedule."""
-    relative_step: bool = True
+    relative_step: bool = setting(True, needs=_ADAFACTOR)
     """Adafactor: take min(0.01, 1/√step) as the rate. Giving --learning-rate turns this off."""
-    warmup_init: bool = False
+    warmup_init: bool = setting(False, needs=_ADAFACTOR)
     """Adafactor: take min(step/10⁶, 1/√step) instead."""
-    scale_parameter: bool = True
+    scale_parameter: bool = setting(True, needs=_ADAFACTOR)
     """Adafactor: multiply the rate by each tensor's RMS."""
-    clip_threshold: float = 1.0
+    clip_threshold: float = setting(1.0, above=0, needs=_ADAFACTOR)
     """Adafactor: limit on the RMS of each tensor's update."""
-    momentum: float | None = None
+    momentum: float | None = setting(None, at_least=0, at_most=0.9999, needs=_ADAFACTOR, on_branch="new optimizer")
     """Adafactor: the decay of a moving average of updates (its beta1). Default: none is kept."""
-    dynamic_weight_decay: bool = True
+    dynamic_weight_decay: bool = setting(True, needs=_ADAFACTOR)
     """Adafactor: add the square of the step size to --weight-decay."""
-
-    free: ClassVar[frozenset[str]] = ModelSettings.free.union(
-        ("load_dataset_from_disk", "epochs", "length_extrapolation_eval", "save", "gpu")
-    )
-    own = ModelSettings.own | {"save"}
-    picks_optimizer = ("optimizer", "momentum")
 
     def check(self) -> None:
         super().check()
-        self.require_positive("epochs", "clip_threshold")
-        self.require_between(0, 0.9999, "momentum")
+        if self.data_weights and not self.shuffle:
+            raise UserError("--data-weights needs --shuffle, or the sources would be read one after another")
         if self.warmup_init and not self.relative_step:
             raise UserError("--warmup-init needs --relative-step; with --learning-rate, use --warmup-steps")
 

@@ -59,7 +59,7 @@ def find_type(s: RambaSettings) -> Source:
     elif s.model or checkpoint:
         source = find_start(dataclasses.replace(s, model=s.model or checkpoint))
     else:
-        return _default(family or "ramba", s.preset)
+        return _default(family or "ramba", s)
     if family not in (None, source.model_class.family):
         raise UserError(f"{source.name} is a {source.model_class.family} model, but --model-type is {kind}")
     return source
@@ -94,9 +94,9 @@ def _with_weights(source: Source, checkpoint: str) -> Source:
     return source._replace(name=checkpoint, folder=folder)
 
 
-def _default(family: str, preset: str) -> Source:
+def _default(family: str, s: RambaSettings) -> Source:
     """RAMba at the preset's size, or a baseline that matches it."""
-    demo = preset != "paper"
+    demo = s.preset != "paper"
     ramba = find_source("ramba-tiny" if demo else "ramba-370m")
     if family in ("llama", "swa_hsa") and not demo:
         raise UserError(f"the paper ships no config for {family.replace('llama', 'llama2-yarn')}; give --config-path")
@@ -108,6 +108,7 @@ def _default(family: str, preset: str) -> Source:
         return Source(family, MambaNSA, MambaNSAConfig(**shared, num_hidden_layers=2, nsa_layers=(2,)))
     presets = {"ramba": ramba.name, "llama": "llama-tiny", "mamba_nsa": "mamba-nsa-370m", "swa_hsa": "swa-hsa-tiny"}
     source = find_source(presets[family])
-    if preset == "robust" and family in ("ramba", "swa_hsa"):  # a stick gives any later chunk its share first
+    # Stick-breaking weights give every later chunk its share first, which in a long text leaves the needle none.
+    if s.softmax_retrieval and family in ("ramba", "swa_hsa"):
         return source._replace(config=dataclasses.replace(source.config, enable_softmax=True))
     return source

@@ -1,6 +1,5 @@
 """Rows with needles, memory reset with state passing, and validation on the answers."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,61 +7,60 @@ import torch
 from torch import nn
 
 from ....kernels.cross_entropy import cross_entropy
-from ....models.base import LanguageModel
-from ....models.formats.checkpoint import list_checkpoints
+from ....models.base import IGNORE, LanguageModel
 from ....models.ramba.base import PiecewiseModel
 from ....models.state import map_tensors
-from ....utils.data import Corpus
-from ....utils.errors import UserError
-from ...trainer import Batch, Carry, Loss, NextToken, Recipe, Rows, Validation
+from ....utils.ranks import Ranks
+from ...trainer import Batch, Carry, Loss, Objective, Rows, Validation
 from .rows import Collator
 from .settings import RambaSettings
 
 
-class NeedleRows(Rows[RambaSettings]):
-    def prepare(self) -> None:
-        s, recipe = self.settings, self.recipe
-        if s.continue_training and not list_checkpoints(s.folder):
-            raise UserError(f"--continue-training: {s.folder} holds no checkpoint; drop the flag to start a run")
-        self.collator = Collator(s, recipe.tokenizer, recipe.train_data, recipe.valid_data)
+class NeedleRows(Rows):
+    def __init__(self, collator: Collator, settings: RambaSettings) -> None:
+        self.collator, self._settings = collator, settings
 
-    def workers(self) -> int:
-        return self.settings.num_workers
-
-    def typical_data(self) -> Corpus | None:
-        return None if self.collator.needles and self.recipe.tokenizer.adds_bos else super().typical_data()
-
-    def planned_steps(self) -> int | None:
-        s = self.settings
-        return s.max_steps or (s.total_steps and math.ceil(s.total_steps / s.rows_per_step))
+    def workers(self, device: torch.device) -> int:
+        return self._settings.num_workers
 
     def batch(self, step: int, rows: range) -> Batch:
-        s = self.settings
-        primes = s.task == "passkey" and step <= s.primer_steps < self.recipe.total_steps
+        s = self._settings
+        primes = s.task == "passkey" and step <= s.primer_steps < self.total_steps
         return (self.collator.primer if primes else self.collator.batch)(step, rows)
 
 
-class PassedPieces(Carry[RambaSettings]):
+class PassedPieces(Carry):
+    """Under memory reset, each piece of a row starts from the SSM state in which it ended the update before."""
+
+    def __init__(self, model: LanguageModel, settings: RambaSettings, device: torch.device) -> None:
+        self._model, self._settings, self._device = model, settings, device
+
     def new_carry(self, rows: int) -> Any:
-        model = self.recipe.plan.model
-        if isinstance(model, PiecewiseModel) and model.config.segment_size > 0 and self.settings.pass_init_state:
-            return model.zero_pieces(rows, self.settings.seq_length, self.recipe.device)
+        model = self._model
+        if isinstance(model, PiecewiseModel) and model.config.segment_size > 0 and self._settings.pass_init_state:
+            return model.zero_pieces(rows, self._settings.seq_length, self._device)
         return None
 
     def carry_in(self, step: int, rows: range, carry: Any) -> Any:
-        every = self.settings.reset_state_samples
+        every = self._settings.reset_state_samples
         if every > 0 and (step - 1) % every == 0:
             return self.new_carry(len(rows))
-        if self.settings.zero_first_piece:  # (rows, pieces, ...)
+        if self._settings.zero_first_piece:  # (rows, pieces, ...)
             return map_tensors(lambda ssm: torch.cat((torch.zeros_like(ssm[:, :1]), ssm[:, 1:]), 1), carry)
         return carry
 
 
-class MemoryReset(NextToken[RambaSettings]):
+class MemoryReset(Objective):
+    """Next-token loss, with the Mamba layers reading each row in pieces. `planned` is the model on the meta device."""
+
+    def __init__(self, planned: LanguageModel) -> None:
+        self._planned = planned
+
     def loss(self, model: nn.Module, batch: Batch, carry: Any) -> Loss:
-        plan, ids, targets, extra = self.recipe.plan.model, batch.input_ids, batch.targets, batch.extra
-        options: dict[str, Any] = {"noise_seeds": extra["seeds"]} if isinstance(plan, PiecewiseModel) else {}
-        if options and "segment_size" in extra and plan.config.segment_size > 0:  # primer rows have pieces of their own
+        ids, targets, extra = batch.input_ids, batch.targets, batch.extra
+        options: dict[str, Any] = {"noise_seeds": extra["seeds"]} if isinstance(self._planned, PiecewiseModel) else {}
+        if options and "segment_size" in extra and self._planned.config.segment_size > 0:
+            # The primer's rows have pieces of their own size, so they leave the carried states as they are.
             output = model(ids, targets=targets, segment_size=int(extra["segment_size"][0]), **options)
             return Loss(output.loss_sum, output.count, carry)
         if "weights" not in extra:
@@ -70,16 +68,17 @@ class MemoryReset(NextToken[RambaSettings]):
             return Loss(output.loss_sum, output.count, output.state)
         output = model(ids, carry, **options)
         nats = cross_entropy(output.logits.flatten(0, 1), targets.flatten(), reduction="none")
-        return Loss((nats * extra["weights"].flatten()).sum(), self.count(batch), output.state)
+        return Loss((nats * extra["weights"].flatten()).sum(), (targets != IGNORE).sum(), output.state)
 
 
-class Answers(Validation[RambaSettings]):
-    def __init__(self, recipe: Recipe[Any], rows: NeedleRows) -> None:
-        super().__init__(recipe)
-        self._rows = rows
+class Answers(Validation):
+    """Recall on held-out rows, and the loss on plain `text` if the model is trained on that."""
+
+    def __init__(self, collator: Collator, text: Validation, ranks: Ranks) -> None:
+        self._collator, self._text, self._ranks = collator, text, ranks
 
     def evaluate(self, step: int, model: LanguageModel) -> Mapping[str, float]:
-        answers = self._rows.collator.validate(model, self.ranks)
-        if answers and self.settings.text_fraction == 0:  # it never learned text, so its loss there says nothing
+        answers = self._collator.validate(model, self._ranks)
+        if answers and self._collator.settings.text_fraction == 0:
             return {**answers, "eval_loss": answers["eval_answer_loss"]}
-        return {**answers, **super().evaluate(step, model)}
+        return {**answers, **self._text.evaluate(step, model)}

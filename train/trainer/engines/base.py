@@ -15,7 +15,7 @@ from ....models.base import LanguageModel, named_weights
 from ....models.loading import ModelPlan
 from ....models.lora import merge_adapters
 from ....utils.ranks import Ranks
-from ..settings import TrainSettings
+from ...config.settings import TrainSettings
 
 Weights = Callable[[str], Tensor]  # a parameter's name -> its whole value
 MakeOptimizer = Callable[[Iterable[tuple[str, nn.Parameter]]], torch.optim.Optimizer]
@@ -64,11 +64,11 @@ class Engine:
         if self._remaining:
             self._exchange_gradients(self._remaining == 1)
 
-    def step(self, learning_rate: float) -> float:
-        """Clip and update, and return the gradient's norm. If that is not finite, nothing is updated."""
+    def step(self, learning_rate: float, rescale: float = 1.0) -> float:
+        """Multiply the gradient by `rescale`, clip it and update. Returns its norm, which must be finite to update."""
         for group in self.optimizer.param_groups:
             group["lr"] = learning_rate
-        return self._step()
+        return self._step(rescale)
 
     def state(self) -> dict[str, Tensor]:
         """This rank's part of a checkpoint, under names that do not depend on the engine."""
@@ -103,7 +103,7 @@ class Engine:
             # Searching for unused parameters also stops DDP from re-ordering its buckets after the first update,
             # which would make the first sums after a resume round differently.
             self.model = DistributedDataParallel(
-                _WithSpare(self.module, self.device),
+                _WithUnusedParameter(self.module, self.device),
                 find_unused_parameters=True,
                 gradient_as_bucket_view=True,
                 init_sync=False,
@@ -119,8 +119,12 @@ class Engine:
     def _backward(self, loss: Tensor) -> None:
         loss.backward()
 
-    def _step(self) -> float:
-        total = self._whole(nn.utils.get_total_norm([x.grad for x in self._parameters if x.grad is not None]))
+    def _step(self, rescale: float) -> float:
+        gradients = [x.grad for x in self._parameters if x.grad is not None]
+        if rescale != 1:
+            for gradient in gradients:
+                gradient.mul_(rescale)
+        total = self._whole(nn.utils.get_total_norm(gradients))
         norm = float(total)
         if math.isfinite(norm):
             if 0 < self.settings.grad_clip < norm + 1e-6:
@@ -156,19 +160,19 @@ class Engine:
         saved.read_into(self.state())
 
 
-class _WithSpare(nn.Module):
-    """A model and a parameter that it never uses. Without one, DDP advises users to turn off its search for such."""
+class _WithUnusedParameter(nn.Module):
+    """We need DDP's search for unused parameters. If that finds none, DDP warns the user to turn it off."""
 
     def __init__(self, module: nn.Module, device: torch.device) -> None:
         super().__init__()
-        self.module, self.spare = module, nn.Parameter(torch.zeros(1, device=device))
+        self.module, self.unused = module, nn.Parameter(torch.zeros(1, device=device))
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
 
 
 def prepare(module: LanguageModel, settings: TrainSettings, device: str, compile: bool) -> LanguageModel:
-    """Wrap `forward` methods instead of modules, so that parameters keep their names."""
+    """Apply compilation, activation checkpointing and autocast. Methods are wrapped, so parameters keep their names."""
     parts: list[Any] = [module, *module.blocks()]
     for block in parts[1:]:
         if compile:

@@ -20,7 +20,7 @@ from .base import Engine, MakeOptimizer, Saved, Weights, narrow_weights
 
 
 class FsdpEngine(Engine):
-    """Each backward pass reduces its gradients: putting that off would need unsharded ones on every rank."""
+    """Gradients are reduced after each backward pass. Putting that off would need whole ones on every rank."""
 
     def state(self) -> dict[str, Tensor]:
         self._reshard()
@@ -31,10 +31,10 @@ class FsdpEngine(Engine):
         super().export(folder)
 
     def _build(self, plan: ModelPlan, weights: Weights, make_optimizer: MakeOptimizer, saved: Saved | None) -> None:
-        # The danger is an in-place change to a block's output, which no model here makes.
+        # FSDP warns that an in-place change to a block's output would drop its hook. No model here makes one.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
-        for name in (name for name, parameter in plan.model.named_parameters() if parameter.dim() == 0):
-            raise UserError(f"--strategy fsdp cannot shard the scalar {name}; give it the shape (1,), or use ddp")
+        if scalars := [name for name, parameter in plan.model.named_parameters() if parameter.dim() == 0]:
+            raise UserError(f"--strategy fsdp cannot shard the scalar {scalars[0]}; give it the shape (1,), or use ddp")
         blanks = dict(named_weights(plan.model))
         module = self._prepare(plan.build(lambda name: torch.empty_like(blanks[name])))
         self._shard(module)
@@ -50,7 +50,9 @@ class FsdpEngine(Engine):
             own.copy_(whole)
 
     def _shard(self, module: LanguageModel) -> None:
-        """A unit has one type, so a block gathers its matrices in bfloat16 and leaves its other weights to the root."""
+        """FSDP gathers all weights of one unit in one dtype. Under bf16-mixed each block is therefore a unit for its
+        matrices alone, in bfloat16, and its other weights belong to the root unit, which stays in float32.
+        """
         offload = CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if self.settings.offload else OffloadPolicy()
         shard: Any = partial(fully_shard, mesh=self._mesh(), offload_policy=offload)
         # The inputs are left alone: they hold the float32 residual and states.
@@ -62,14 +64,15 @@ class FsdpEngine(Engine):
                 shard(block, mp_policy=halved, ignored_params=set(others))
             else:
                 shard(block)
-        module.exact_weights = exact  # the root takes them for tied weights, and so gathers them in their blocks too
+        # Listed on the root as well, they look like tied weights, so FSDP also fills them in inside their blocks.
+        module.exact_weights = exact
         shard(module)
         del module.exact_weights
 
     def _mesh(self) -> DeviceMesh:
-        _clear_sharding_prop_cache()  # or an earlier run's equal mesh would stand in, with its dead groups
-        ranks, shards = self.ranks.world_size, self.settings.standard.shards(self.ranks)
-        if self.settings.standard.hsdp and len(sizes := sorted({*self.ranks.gather(shards)})) > 1:
+        _clear_sharding_prop_cache()  # or DTensor would reuse an earlier run's equal mesh, whose groups are closed
+        ranks, shards = self.ranks.world_size, self.settings.shards(self.ranks)
+        if self.settings.hsdp and len(sizes := sorted({*self.ranks.gather(shards)})) > 1:
             raise UserError(
                 f"--hsdp needs as many ranks on each machine, but some have {sizes[0]} and some {sizes[-1]}"
             )

@@ -71,21 +71,17 @@ class ZeroEngine(Engine):
             raise UserError(f"--strategy deepspeed works with AdamW only, not {name}; use --strategy ddp")
         if stage == 3:  # gather a block's weights together, since blocks use their children's without calling them
             deepspeed.utils.set_z3_leaf_modules(self.module, list({type(block) for block in self.module.blocks()}))
-            for table in (
-                m for m in self.module.modules() if isinstance(m, nn.Embedding) and not m.weight.requires_grad
-            ):
-                # ZeRO-3 frees a block's weights once its input has a gradient, or at once if that needs none.
-                table.register_forward_hook(lambda _, __, output: output.requires_grad_(torch.is_grad_enabled()))
+            for table in self.module.modules():
+                if isinstance(table, nn.Embedding) and not table.weight.requires_grad:
+                    # ZeRO-3 frees a block's weights once its input has a gradient, or at once if that needs none.
+                    table.register_forward_hook(lambda _, __, output: output.requires_grad_(torch.is_grad_enabled()))
         self._zero = deepspeed.initialize(model=self.module, optimizer=self.optimizer, config=config)[0]
         self.model = self._zero
-        for head in (
-            child
-            for name, child in self.module.named_children()
-            if name.endswith("head") and "forward" not in vars(child)
-        ):
-            # ZeRO-3's hooks would turn the fused loss off, and it gathers the head's weights without them too.
-            head._forward_hooks.clear()
-            head._forward_pre_hooks.clear()
+        for name, child in self.module.named_children():
+            if name.endswith("head") and "forward" not in vars(child):
+                # ZeRO-3's hooks would turn the fused loss off, and it gathers the head's weights without them too.
+                child._forward_hooks.clear()
+                child._forward_pre_hooks.clear()
         keys = saved.shapes("optimizer/") if saved else {}
         if stage:
             steps = [saved.read(key) for key in keys if saved and key.endswith("/step")]
@@ -119,10 +115,13 @@ class ZeroEngine(Engine):
         if self._remaining > 1:
             self._zero.step()  # before the boundary this only counts the micro-step
 
-    def _step(self) -> float:
+    def _step(self, rescale: float) -> float:
         if not self.settings.zero_stage:  # gradients are whole, and DeepSpeed reports no norm
-            return super()._step()
+            return super()._step(rescale)
+        # ZeRO divides its partitions of the gradient by the loss scale. It is set for the step, not for backward.
+        self._zero.optimizer.override_loss_scale(1 / rescale)
         self._zero.step()  # skips the update by itself if the norm is not finite
+        self._zero.optimizer.override_loss_scale(1.0)
         return math.nan if self._zero.optimizer.overflow else float(self._zero.get_global_grad_norm())
 
     def _whole(self, tensor: Tensor) -> Tensor:

@@ -52,11 +52,8 @@ class CarryStore:
                 [_as_floats(x[0]).numel() for x in leaves], 1
             )
             for leaf, piece in zip(leaves, pieces, strict=True):
-                leaf.copy_(
-                    (piece.flatten().clone().view(leaf.dtype) if leaf.dtype.itemsize >= 4 else piece).reshape(
-                        leaf.shape
-                    )
-                )
+                values = piece.flatten().clone().view(leaf.dtype) if leaf.dtype.itemsize >= 4 else piece
+                leaf.copy_(values.reshape(leaf.shape))
 
 
 def _as_floats(tensor: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""The settings of a training run: each flag declared once, and one function that merges their sources."""

@@ -1,0 +1,120 @@
+"""The gradient of one update, for any loss.
+
+An update's rows are divided three times, and only this file knows it:
+
+    rows       into micro-batches, whose gradients add up;
+    length     into windows, with exact backpropagation through the state between them;
+    a window   into one segment for each rank of a context-parallel group.
+
+The loss is called on one segment at a time. Its sums are added over all of them and all ranks, and divided by the total
+of its counts, so no division changes the result.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...models.base import IGNORE
+from ...models.layers.split import ContextGroup, Split
+from ...utils.bptt import backward_through_time
+from ...utils.errors import UserError
+from ...utils.ranks import Ranks
+from .engines import Engine
+from .parts import Batch, Loss
+
+LossFunction = Callable[[nn.Module, Batch, Any], Loss]
+CarryFunction = Callable[[nn.Module, Batch, Any], Any]  # gives only the `carry` of that loss
+
+NO_CARRY = (
+    "the loss returned no state to carry on; give `carry` to the model, and return Loss(sum, count, output.state)"
+)
+
+
+class Gradient:
+    """Call `begin` with an update's micro-batches, then `add` for each of them, then `apply`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        loss: LossFunction,
+        carry_after: CarryFunction,
+        windows: int,
+        ranks: Ranks,
+        group: ContextGroup | None,
+    ) -> None:
+        self._engine, self._loss, self._carry_after = engine, loss, carry_after
+        self._windows, self._ranks, self._group = windows, ranks, group
+
+    def begin(self, batches: Sequence[Batch]) -> int:
+        """Returns the update's tokens over all ranks."""
+        sizes = [[float((batch.targets != IGNORE).sum()), batch.input_ids.numel()] for batch in batches]
+        copies = self._group.size if self._group else 1  # the ranks of a group all hold the same rows
+        targets, tokens = (self._ranks.sum(torch.tensor(sizes, dtype=torch.float64).sum(0)) / copies).tolist()
+        # Backward needs a scale before the loss has counted anything. The targets are nearly always what it will count.
+        self._expected_count = targets or 1.0
+        self._sums: dict[str, Tensor] = {}  # name -> (sum, count)
+        self._engine.begin(sum(len(self._cut(batch)) for batch in batches))
+        return int(tokens)
+
+    def add(self, batch: Batch, carry: Any) -> Any:
+        """Add one micro-batch's gradient, and return what its rows carry on."""
+        engine, windows = self._engine, self._cut(batch.to(self._engine.device))
+
+        def advance(index: int, state: Any) -> Any:
+            state = self._carry_after(engine.model, self._segment(windows[index]), state)
+            if state is None:
+                raise UserError(f"--bptt-windows {self._windows}: {NO_CARRY}")
+            return state
+
+        def score(index: int, state: Any) -> tuple[Tensor, Any]:
+            loss = self._loss(engine.model, self._segment(windows[index]), state)
+            if not isinstance(loss, Loss) or not isinstance(loss.sum, Tensor) or loss.sum.dim():
+                raise UserError("a loss must return Loss(sum, count, carry), where sum is a tensor of one number")
+            counts = not (engine.module.split and engine.module.split.spare)  # a spare rank repeats another's segment
+            self._record(loss, counts)
+            scale = self._ranks.world_size / self._expected_count  # engines average over ranks
+            return loss.sum * (scale if counts else 0.0), loss.carry
+
+        if len(windows) > 1:
+            return backward_through_time(len(windows), carry, advance, score, engine.backward, engine.device)
+        objective, carry = score(0, carry)
+        engine.backward(objective)
+        return carry
+
+    def apply(self, learning_rate: float) -> tuple[float, dict[str, float], float]:
+        """Update the weights. Returns the gradient's norm, the means of the loss and its metrics, and its count."""
+        names = ["loss", *sorted(self._sums.keys() - {"loss"})]  # the same order on every rank
+        totals = dict(zip(names, self._ranks.sum(torch.stack([self._sums[n] for n in names])).tolist(), strict=True))
+        count = totals["loss"][1]
+        norm = self._engine.step(learning_rate, rescale=self._expected_count / count if count else 1.0)
+        return norm, {name: totals[name][0] / (totals[name][1] or math.nan) for name in self._sums}, count
+
+    def _cut(self, batch: Batch) -> list[Batch]:
+        length = batch.input_ids.shape[1]
+        if (count := min(self._windows, length)) <= 1:
+            return [batch]
+        return [batch.tokens(length * index // count, length * (index + 1) // count) for index in range(count)]
+
+    def _segment(self, window: Batch) -> Batch:
+        """This rank's part of a window. The model is told where in the window that lies."""
+        if self._group is None:
+            return window
+        split = self._engine.module.split = Split(self._group, window.input_ids.shape[1])
+        return window.tokens(split.start, split.stop)
+
+    def _record(self, loss: Loss, counts: bool) -> None:
+        def as_double(value: Tensor | float) -> Tensor:
+            if isinstance(value, Tensor):
+                return value.detach().to(loss.sum.device, torch.float64)
+            return loss.sum.new_full((), value, dtype=torch.float64)
+
+        pairs = {"loss": (loss.sum, loss.count)}
+        for name, value in loss.metrics.items():
+            is_pair = isinstance(value, tuple) or (isinstance(value, Tensor) and value.dim() > 0)
+            pairs[name] = (value[0], value[1]) if is_pair else (value, 1)
+        for name, pair in pairs.items():
+            added = torch.stack([as_double(x) for x in pair])
+            self._sums[name] = self._sums.get(name, 0.0) + (added if counts else torch.zeros_like(added))
