@@ -24,7 +24,7 @@ from .config import require_positive
 from .errors import ModelError
 from .formats.mamba import MambaFormat
 from .layers import Block, CausalConv1d, Context, LayerNorm, Linear, Mixer, RMSNorm, Stack
-from .layers.fusions import fused_by, fused_mamba, with_bias_apart
+from .layers.fusions import fused_by, fused_mamba, linear_deferring_bias
 from .layers.mixer import matrix_flops
 from .layers.scans import run_scan
 
@@ -115,7 +115,7 @@ class MambaMixer(Mixer):
         u, z = self.in_proj(x).chunk(2, dim=-1)
         u, conv = self.conv1d(u, conv, context)
         r, B, C = self.x_proj(u).split([c.rank, c.d_state, c.d_state], dim=-1)
-        delta, bias = with_bias_apart(self.dt_proj, r)
+        delta, bias = linear_deferring_bias(self.dt_proj, r)
         A = -widened(self.A_log).exp()
         y, h = run_scan(u, delta, A, B, C, self.D, z, h, context, bias=bias, ratio=c.delta_ratio)
         return self.out_proj(y), SSMState(conv, h)

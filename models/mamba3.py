@@ -19,7 +19,7 @@ the sum of the two weights, and lets the token itself read only its own part.
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
@@ -34,7 +34,7 @@ from .errors import ModelError
 from .formats.mamba3 import Mamba3Format
 from .layers import MLP, Block, Context, Linear, Mixer, RMSNorm, Stack
 from .layers.mixer import matrix_flops
-from .layers.scans import before_and_last, run_general_ssd, run_rotation
+from .layers.scans import previous_and_last, run_general_ssd, run_rotation
 from .mamba import init_step_bias
 
 EPS = 1e-5
@@ -66,15 +66,19 @@ class Mamba3Config:
     is_mimo: bool = False
     bos_token_id: int | None = None
     eos_token_id: int | tuple[int, ...] | None = None
+    dropout: float = field(default=0.0, compare=False)  # training refuses any but 0
 
     def __post_init__(self) -> None:
         if self.is_mimo:
             raise ModelError("Mamba-3's MIMO form (is_mimo) is not supported; use a SISO model")
         sizes = ("d_model", "n_layer", "vocab_size", "pad_vocab_size_multiple", "d_state", "headdim", "ngroups")
         require_positive(self, *sizes, "expand", "d_inner", "dt_min", "dt_max")
-        require_positive(self, "d_intermediate", "dt_init_floor", "A_floor", or_zero=True)
+        require_positive(self, "d_intermediate", "dt_init_floor", "A_floor", "dropout", or_zero=True)
         if self.d_inner % (self.headdim * self.ngroups):
-            raise ModelError(f"{self.ngroups} groups of heads of {self.headdim} do not fill {self.d_inner} channels")
+            raise ModelError(
+                f"{self.ngroups} groups of heads of {self.headdim} do not fill {self.d_inner} channels, "
+                "which is expand × d_model; change one of those, headdim or ngroups"
+            )
         if not 0 <= self.rope_fraction <= 1 or self.dt_min > self.dt_max:
             raise ModelError("rope_fraction must be from 0 to 1, and dt_min at most dt_max")
 
@@ -130,8 +134,8 @@ class Mamba3Mixer(Mixer):
 
         own = trapezoid * step
         total, first = _write_weights(own, step - own, context)
-        k_before, last_k = before_and_last(k, state.last_k, context)
-        v_before, last_v = before_and_last(v, state.last_v, context)
+        k_before, last_k = previous_and_last(k, state.last_k, context)
+        v_before, last_v = previous_and_last(v, state.last_v, context)
         pending = first[..., None] * v_before, k_before
         o, h = run_general_ssd(v, log_decay, total, own, k, q, self.D, state.ssm, pending, context)
         o = o.flatten(2) if self.norm is None else self.norm(o.flatten(2))

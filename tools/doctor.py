@@ -60,14 +60,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     print(f"\n{'op':<42}{'backend':<11}{'type':<10}largest error over largest value")
     results, unchecked = [], []
     for op in ops:
-        backends = [backend for backend in ("cpu", "triton") if not obstacles[backend, op]] + ["reference"] * (
-            op in off
-        )
+        backends = [backend for backend in ("cpu", "triton") if not obstacles[backend, op]]
+        if op in off:
+            backends.append("reference")
         cases = large_cases(op, settings.smoke) if settings.large else selfcheck.cases(op)
         for case, backend in itertools.product(cases, backends):
             outcomes = [_run(case, backend, device, dtype, settings.large) for dtype in settings.dtypes]
             results += [passed for passed in outcomes if passed is not None]
-            unchecked += [case.name] * (set(outcomes) == {None})
+            if set(outcomes) == {None}:
+                unchecked.append(case.name)
 
     failed = results.count(False)
     print(f"\n{failed} of {len(results)} checks FAILED" if failed else f"\nAll {len(results)} checks passed.")

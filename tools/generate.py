@@ -97,7 +97,7 @@ class Prompt:
 
 
 def read_prompts(settings: Settings, model: LanguageModel, tokenizer: Tokenizer) -> list[Prompt]:
-    texts = settings.prompt or [""] * (not settings.prompt_file)
+    texts = settings.prompt if settings.prompt or settings.prompt_file else [""]
     prompts = [Prompt(text, encode_prompt(_readable(text, tokenizer), tokenizer, model)) for text in texts]
     head = tokenizer.prompt_start if model.causal else []
     prompts += [Prompt("", _encode_file(path, tokenizer, head)) for path in settings.prompt_file]

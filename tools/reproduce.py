@@ -72,7 +72,7 @@ def check_paper_commands(experiment: Experiment) -> None:
 
 def run_experiment(experiment: Experiment, settings: Settings) -> None:
     smoke = settings.scale == "smoke"
-    folder = settings.output_dir or Path("runs", f"reproduce-{settings.paper}{'-smoke' * smoke}")
+    folder = settings.output_dir or Path("runs", f"reproduce-{settings.paper}{'-smoke' if smoke else ''}")
     lab = Lab(folder, settings.data, settings.valid_data, settings.precision, smoke, settings.plot_format)
     lab.reads_text, setting = experiment.reads_text, f"Scale: {settings.scale}."
     if unknown := [name for name in settings.only if name not in experiment.parts]:

@@ -49,15 +49,15 @@ def generate(
         return generation.generate(model, prompts, max_new_tokens, **options)
     if not all(texts):
         raise UserError("prompts must be all text or all token ids")
-    own, continues = text_tokenizer(model, tokenizer), options.get("state") is not None
-    rows = [encode_prompt(prompt, own, model, continues, tools) for prompt in prompts]
-    ends, stops = own.end_ids, stop_strings(model)
+    fitted, continues = text_tokenizer(model, tokenizer), options.get("state") is not None
+    rows = [encode_prompt(prompt, fitted, model, continues, tools) for prompt in prompts]
+    ends, stops = fitted.end_ids, stop_strings(model)
     if not any(isinstance(prompt, str) for prompt in prompts):
-        with contextlib.suppress(ValueError):  # a template may write prompts only, and show no answer's end
-            end_ids, end_texts = Chat(own.chat_templates, own).turn_ends()
+        with contextlib.suppress(ValueError):  # some templates render only prompts, and never show how a turn ends
+            end_ids, end_texts = Chat(fitted.chat_templates, fitted).turn_ends()
             ends, stops = ends + end_ids, stops + end_texts
-    replies = [Reply(own, () if "eos_id" in options else stops) for _ in rows]
-    options = {"eos_id": ends, "banned_ids": banned_ids(own, model) - {*ends}} | options
+    replies = [Reply(fitted, () if "eos_id" in options else stops) for _ in rows]
+    options = {"eos_id": ends, "banned_ids": banned_ids(fitted, model) - {*ends}} | options
     if options["eos_id"] is None:
         generation.require_room(model, len(rows), max_new_tokens)
     for _ in extend(replies, generation.stream(model, rows, max_new_tokens, **options)):
@@ -76,27 +76,27 @@ class Reply:
         self.has_ended = False
         self._tokenizer, self._stops = tokenizer, [stop for stop in stops if stop]
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")  # holds back half a character
-        self._settled: list[str] = []
-        self._held = ""  # may turn out to be the beginning of a stop
+        self._final: list[str] = []
+        self._pending = ""  # text that is held back, since it may be the beginning of a stop string
 
     @property
     def text(self) -> str:
-        return "".join(self._settled)
+        return "".join(self._final)
 
     def add(self, token: int | None) -> str:
-        """Take the next id, or None at the end, and return the text that this settles."""
+        """Take the next id, or None at the end, and return the new text that can no longer be part of a stop string."""
         if self.has_ended:
             return ""
         new = [] if token is None else [token]
         self.ids += new
-        text = self._held + self._decoder.decode(self._tokenizer.to_bytes(new), final=token is None)
-        places = [text.index(stop) for stop in self._stops if stop in text]
-        self.has_ended = token is None or bool(places)
+        text = self._pending + self._decoder.decode(self._tokenizer.to_bytes(new), final=token is None)
+        starts = [text.index(stop) for stop in self._stops if stop in text]
+        self.has_ended = token is None or bool(starts)
         if not self.has_ended:
-            places = [at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)]
-        cut = min(places, default=len(text))
-        self._settled.append(text[:cut])
-        self._held = text[cut:]
+            starts = [at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)]
+        cut = min(starts, default=len(text))
+        self._final.append(text[:cut])
+        self._pending = text[cut:]
         return text[:cut]
 
 
@@ -121,8 +121,10 @@ def encode_prompt(
     ids = tokenizer.encode(prompt)
     if continues or not model.causal:
         return ids
-    needs_one = not model.predicts_first and tokenizer.start_id is not None
-    return tokenizer.prompt_start + ids or [tokenizer.start_id or 0] * needs_one
+    ids = tokenizer.prompt_start + ids
+    if not ids and not model.predicts_first and tokenizer.start_id is not None:
+        return [tokenizer.start_id]  # the model needs one token to predict from
+    return ids
 
 
 def _is_text(prompt: Any) -> bool:

@@ -1,4 +1,4 @@
-"""A shuffled order of any size that takes no memory and can be entered anywhere."""
+"""A shuffled order of any size that takes no memory and allows random access."""
 
 import hashlib
 from collections.abc import Iterable
@@ -12,13 +12,13 @@ def shuffled(positions: Iterable[int], count: int, seed: int) -> list[int]:
 
 
 def _permute(index: int, count: int, key: str) -> int:
-    """A Feistel network permutes the next power of four; following its cycle leads back below `count`."""
+    """A Feistel network permutes the numbers below a power of four. It repeats until the result is below `count`."""
     bits = max(2, -(-(count - 1).bit_length() // 2))
-    low = (1 << bits) - 1
+    mask = (1 << bits) - 1
     while True:
-        left, right = index >> bits, index & low
-        for turn in range(_ROUNDS):
-            digest = hashlib.blake2b(f"{key} {turn} {right}".encode(), digest_size=8).digest()
-            left, right = right, left ^ int.from_bytes(digest) & low
+        left, right = index >> bits, index & mask
+        for round_number in range(_ROUNDS):
+            digest = hashlib.blake2b(f"{key} {round_number} {right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ int.from_bytes(digest) & mask
         if (index := left << bits | right) < count:
             return index

@@ -1,4 +1,4 @@
-"""Tables for spreadsheets and for people. Users' text stays text in both."""
+"""Tables for spreadsheets and for people. Text in a cell is never run as a formula or as markup."""
 
 import csv
 import io
@@ -11,7 +11,7 @@ from .text import csv_cell, printable
 
 
 def write_csv(file: Path, header: Sequence[object], rows: Iterable[Iterable[object]]) -> None:
-    """With tabs if the name ends in .tsv. None and NaN are empty cells."""
+    """The delimiter is a tab if the name ends in .tsv. None and NaN are empty cells."""
     text = io.StringIO()
     writer = csv.writer(text, delimiter="\t" if file.suffix.lower() == ".tsv" else ",", lineterminator="\n")
     writer.writerows(map(_csv_cell, row) for row in (header, *rows))
@@ -19,7 +19,7 @@ def write_csv(file: Path, header: Sequence[object], rows: Iterable[Iterable[obje
 
 
 def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Padded, so that it reads well in a terminal too."""
+    """The columns are padded, so that the table reads well in a terminal too."""
     cells = [[_markdown_cell(value) for value in row] for row in (header, *rows)]
     widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
     cells.insert(1, ["-" * width for width in widths])
@@ -27,7 +27,7 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> s
 
 
 def number(value: float) -> str:
-    """Three significant digits, or all before the point."""
+    """`value` to three significant digits, or to the nearest whole number if that has more."""
     if not value or not math.isfinite(value):
         return f"{value:g}"
     return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 
 import psutil  # type: ignore[import-untyped]
 import torch
-from loky import cpu_count  # which knows of affinity and of a container's quota
+from loky import cpu_count  # unlike os.cpu_count, it respects affinity and a container's quota
 
 from ..kernels.runtime.native import torch_pool
 
-INTERVAL = 0.25  # seconds between looks at the machine
-SLACK = 0.3  # of a core, that other programs may take from our threads unnoticed
+INTERVAL = 0.25  # seconds between measurements of the load
+SLACK = 0.3  # the share of a core that other programs may take from our threads before we react
 
 
 @contextlib.contextmanager
@@ -25,34 +25,38 @@ def sharing_cores() -> Iterator[None]:
     """
     if "OMP_NUM_THREADS" not in os.environ and cpu_count() < torch.get_num_threads():
         torch.set_num_threads(cpu_count())
-    stop, wanted = threading.Event(), torch.get_num_threads()
+    stop, threads = threading.Event(), torch.get_num_threads()
     if psutil.LINUX and torch_pool() and not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys():
-        threading.Thread(target=_watch, args=(stop, wanted), daemon=True).start()
+        threading.Thread(target=_watch_load, args=(stop, threads), daemon=True).start()
     try:
         yield
     finally:
         stop.set()
 
 
-def _watch(stop: threading.Event, wanted: int) -> None:
+def _watch_load(stop: threading.Event, threads: int) -> None:
+    """Runs in the background. The machine is crowded when other programs use cores that our `threads` need."""
     cores = os.sched_getaffinity(0)
 
-    def others() -> float:
+    def others_cpu_time() -> float:
         """The seconds that other programs have had on our cores."""
         times = [core for number, core in enumerate(psutil.cpu_times(percpu=True)) if number in cores]
         return float(sum(core.user + core.nice + core.system for core in times) - time.process_time())
 
     def wait_until(crowded: bool) -> None:
         while True:
-            before, start = others(), time.monotonic()
+            before, start = others_cpu_time(), time.monotonic()
             if stop.wait(INTERVAL):
                 return
-            if crowded == ((others() - before) / (time.monotonic() - start) > len(cores) - wanted + SLACK):
+            busy_cores = (others_cpu_time() - before) / (time.monotonic() - start)
+            if crowded == (busy_cores > len(cores) - threads + SLACK):
                 return
 
-    def stand_by() -> None:
-        """OpenMP cannot be told to stop spinning, but it does while it has more threads than there are cores. This
-        team does nothing, and ends with the thread that made it.
+    def oversubscribe() -> None:
+        """Make OpenMP's idle threads sleep until the machine is quiet again.
+
+        OpenMP has no call for that, but it stops spinning while it has more threads than there are cores. So this
+        starts a team of idle threads, which ends with the thread that made it.
         """
         parallel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
         parallel(torch_pool().value or 0)(ctypes.CDLL(None).getpid, None, len(cores) + 1, 0)
@@ -62,5 +66,5 @@ def _watch(stop: threading.Event, wanted: int) -> None:
         wait_until(crowded=True)
         if stop.is_set():
             return
-        (team := threading.Thread(target=stand_by, daemon=True)).start()
+        (team := threading.Thread(target=oversubscribe, daemon=True)).start()
         team.join()

@@ -28,17 +28,18 @@ if TYPE_CHECKING:
 __all__ = ["ByteTokenizer", "Tokenizer", "check_fits", "choose_tokenizer", "load_tokenizer", "tokenizer_of"]
 
 START_KEY = "longzoo_start_token_id"  # in generation_config.json: what came before a document in training
-# state-spaces' checkpoints ship no tokenizer. By the size of their vocabulary: Mamba's and Mamba-2's, and Mamba-3's.
-_USUAL = {50277: "EleutherAI/gpt-neox-20b", 128256: "meta-llama/Llama-3.1-8B"}
+# state-spaces' checkpoints ship no tokenizer, so it is chosen by the size of the vocabulary. The first is that of Mamba
+# and Mamba-2, and the second that of Mamba-3.
+_DEFAULT_TOKENIZERS = {50277: "EleutherAI/gpt-neox-20b", 128256: "meta-llama/Llama-3.1-8B"}
 _BYTES_KEY = "longzoo_bytes"  # in tokenizer_config.json: lets us read a byte tokenizer without transformers
 _PIECE = 1 << 16  # characters tokenized at once; the library needs about 100 bytes of memory for each
-_LONGEST_WORD = 1 << 22
-_CONTEXT = 256
+_LONGEST_WORD = 1 << 22  # characters searched for a safe cut, before the text is cut regardless
+_CONTEXT = 256  # characters on each side of a cut that are tokenized to test it
 _WORD_END = re.compile(r"(?<=[^\W_])\W")
 _NO_TOKENIZER = 'the model comes without a tokenizer; name one with --tokenizer ("bytes", a folder or a hub id)'
-_PROBE = "The 12345 quick  foxes don't\n\n\tjump: x_y=f(z)! Ünï\u0301code 字 🙂 "
+_FINGERPRINT_TEXT = "The 12345 quick  foxes don't\n\n\tjump: x_y=f(z)! Ünï\u0301code 字 🙂 "
 # Scripts whose vowels are combining marks, where tokenizers with one vocabulary may still end words differently.
-_SCRIPTS = "नमस्ते दुनिया, สวัสดีชาวโลก مَرْحَبًا வணக்கம் 日本語のテキスト Привет I'LL 1234567 camelCase\r\n"
+_SPLITTING_TEXT = "नमस्ते दुनिया, สวัสดีชาวโลก مَرْحَبًا வணக்கம் 日本語のテキスト Привет I'LL 1234567 camelCase\r\n"
 
 
 class Tokenizer(ABC):
@@ -51,13 +52,13 @@ class Tokenizer(ABC):
     adds_bos: bool = False  # its model expects a start token in front of a prompt
     reads_text: bool = True
     unk_id: int | None = None
-    special_tokens: Mapping[str, int] = {}  # those that a text can spell
+    special_tokens: Mapping[str, int] = {}  # the ids of special tokens, by the text that produces them
     knows_offsets: bool = False  # whether `measure_piece` is exact
     chat_templates: Mapping[str, str] = {}  # by name
     named_tokens: Mapping[str, str] = {}  # what a template may use, such as eos_token
-    # What `for_model` learns
-    _trained_start: int | None = None
-    _other_ends: tuple[int, ...] = ()
+    # Set by `for_model`, from the model's config and generation config.
+    _trained_start_id: int | None = None
+    _extra_end_ids: tuple[int, ...] = ()
 
     @property
     def chat_template(self) -> str | None:
@@ -65,8 +66,8 @@ class Tokenizer(ABC):
 
     @property
     def start_id(self) -> int | None:
-        """What comes before a document: as in training, else the start token, else the end of the one before."""
-        return next((i for i in (self._trained_start, self.bos_id, self.eos_id) if i is not None), None)
+        """The id that precedes a document: the one used in training, else the start token, else the end token."""
+        return next((i for i in (self._trained_start_id, self.bos_id, self.eos_id) if i is not None), None)
 
     @property
     def prompt_start(self) -> list[int]:
@@ -75,7 +76,7 @@ class Tokenizer(ABC):
     @property
     def end_ids(self) -> list[int]:
         """Every id that ends generation."""
-        return [i for i in dict.fromkeys((self.eos_id, *self._other_ends)) if i is not None]
+        return [i for i in dict.fromkeys((self.eos_id, *self._extra_end_ids)) if i is not None]
 
     def for_model(self, model: "LanguageModel") -> Self:
         """This tokenizer, with the start and end tokens that the model's config and generation config name."""
@@ -85,13 +86,14 @@ class Tokenizer(ABC):
         for named in (getattr(model.config, "eos_token_id", None), model.generation_config.get("eos_token_id")):
             if isinstance(named, list | tuple):
                 ends += named
-            # A lone id may be a preset's, left from another tokenizer, and here a letter.
+            # A single id that equals a preset's default may come from another tokenizer, and be an ordinary token
+            # in this one. It counts only if the model's own tokenizer has it as a special token.
             elif named not in defaults or (model.tokenizer_files and named in markers):
                 ends.append(named)
         fitted = copy.copy(self)
         fitted.chat_templates = templates_in(model.tokenizer_files) or self.chat_templates
-        fitted._trained_start = model.generation_config.get(START_KEY)
-        fitted._other_ends = tuple(i for i in ends if isinstance(i, int) and 0 <= i < model.vocab_size)
+        fitted._trained_start_id = model.generation_config.get(START_KEY)
+        fitted._extra_end_ids = tuple(i for i in ends if isinstance(i, int) and 0 <= i < model.vocab_size)
         return fitted
 
     @property
@@ -122,24 +124,24 @@ class Tokenizer(ABC):
 
     @property
     @abstractmethod
-    def _spellings(self) -> list[bytes]:
+    def _bytes_by_id(self) -> list[bytes]:
         """The bytes that each id stands for."""
 
     @functools.cached_property
     def token_bytes(self) -> NDArray[np.int64]:
         """How many bytes of text each id stands for; 0 for special ids."""
-        return np.array([len(spelling) for spelling in self._spellings], dtype=np.int64)
+        return np.array([len(spelling) for spelling in self._bytes_by_id], dtype=np.int64)
 
     def to_bytes(self, ids: Iterable[int]) -> bytes:
-        spellings = self._spellings
-        return b"".join(spellings[i] for i in map(int, ids) if 0 <= i < self.vocab_size)
+        table = self._bytes_by_id
+        return b"".join(table[i] for i in map(int, ids) if 0 <= i < self.vocab_size)
 
     def spell(self, ids: Iterable[int]) -> str:
         """The text of `ids` with its special tokens written out."""
         names = {index: token for token, index in self.special_tokens.items()}
         names.setdefault(-1 if self.eos_id is None else self.eos_id, "<eos>")
-        spelt = (self.to_bytes([i]) or names.get(i, f"<{i}>").encode() for i in map(int, ids))
-        return b"".join(spelt).decode(errors="replace")
+        parts = (self.to_bytes([i]) or names.get(i, f"<{i}>").encode() for i in map(int, ids))
+        return b"".join(parts).decode(errors="replace")
 
     def measure_piece(self, context: str, piece: str) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """`encode_piece`, and how many of the piece's own bytes each id covers, as far as that can be told."""
@@ -174,6 +176,7 @@ class Tokenizer(ABC):
             yield context, text
 
     def _find_cut(self, text: str, start: int) -> int | None:
+        """The first end of a word after `start` at which the tokens before it do not depend on the text after it."""
         for match in itertools.islice(_WORD_END.finditer(text, start, start + _PIECE - _CONTEXT), 64):
             at = match.start()
             before = self.encode(text[at - _CONTEXT : at])
@@ -202,7 +205,7 @@ class ByteTokenizer(Tokenizer):
         return "bytes"
 
     @functools.cached_property
-    def _spellings(self) -> list[bytes]:
+    def _bytes_by_id(self) -> list[bytes]:
         return [bytes([i]) if i < 256 and i not in self._specials.values() else b"" for i in range(self.vocab_size)]
 
     def encode(self, text: str) -> list[int]:
@@ -282,20 +285,24 @@ class _HuggingFaceTokenizer(Tokenizer):
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        # Behaviour, not files: those change with every release of transformers.
-        vocabulary = [sorted(self._vocab.items()), self.encode(_PROBE)]
-        words = self._inner(_SCRIPTS, add_special_tokens=False, verbose=False).word_ids() if self.knows_offsets else []
-        splitting = [self.encode(_SCRIPTS), words]
+        # This hashes what the tokenizer does and not its files, which change with every release of transformers.
+        vocabulary = [sorted(self._vocab.items()), self.encode(_FINGERPRINT_TEXT)]
+        words = (
+            self._inner(_SPLITTING_TEXT, add_special_tokens=False, verbose=False).word_ids()
+            if self.knows_offsets
+            else []
+        )
+        splitting = [self.encode(_SPLITTING_TEXT), words]
         return "-".join(hashlib.sha256(json.dumps(part).encode()).hexdigest()[:32] for part in (vocabulary, splitting))
 
     @functools.cached_property
-    def _spellings(self) -> list[bytes]:
+    def _bytes_by_id(self) -> list[bytes]:
         backend = getattr(self._inner, "backend_tokenizer", None)
         decoder = json.dumps(json.loads(backend.to_str())["decoder"]) if backend else ""
         byte_of = {letter: byte for byte, letter in enumerate(_byte_alphabet())}
         added = set(self._inner.added_tokens_decoder)
 
-        def spell(token: str, index: int) -> bytes:
+        def bytes_of(token: str, index: int) -> bytes:
             if index in added:
                 return token.encode()
             if '"ByteLevel"' in decoder and all(letter in byte_of for letter in token):
@@ -308,11 +315,11 @@ class _HuggingFaceTokenizer(Tokenizer):
                 return token.encode("latin-1")
             return token.replace("▁", " ").replace("</w>", " ").encode()
 
-        spellings = [b""] * self.vocab_size
+        table = [b""] * self.vocab_size
         for token, index in self._vocab.items():
             if index not in self._special_ids:
-                spellings[index] = spell(token, index)
-        return spellings
+                table[index] = bytes_of(token, index)
+        return table
 
     def encode(self, text: str) -> list[int]:
         return list(self._inner.encode(text, add_special_tokens=False, verbose=False))
@@ -345,8 +352,8 @@ class _HuggingFaceTokenizer(Tokenizer):
 class IdsOnly(Tokenizer):
     """Stands in for the unknown tokenizer of data that arrives as ids."""
 
-    def __init__(self, vocab_size: int, complaint: str = _NO_TOKENIZER) -> None:
-        self._complaint = complaint
+    def __init__(self, vocab_size: int, error_message: str = _NO_TOKENIZER) -> None:
+        self._error_message = error_message
         self.name, self.vocab_size, self.reads_text = "none", vocab_size, False
         self.bos_id = self.eos_id = self.pad_id = None
 
@@ -355,11 +362,11 @@ class IdsOnly(Tokenizer):
         return "none"
 
     @functools.cached_property
-    def _spellings(self) -> list[bytes]:
+    def _bytes_by_id(self) -> list[bytes]:
         return [b""] * self.vocab_size
 
     def encode(self, text: str) -> list[int]:
-        raise UserError(self._complaint)
+        raise UserError(self._error_message)
 
     def decode(self, ids: Iterable[int], keep: Collection[int] = ()) -> str:
         return " ".join(str(int(i)) for i in ids)
@@ -392,8 +399,8 @@ def load_tokenizer(source: str | os.PathLike[str]) -> Tokenizer:
 
 def tokenizer_of(model: "LanguageModel") -> Tokenizer:
     """The tokenizer that was saved with `model`, or that its family always uses."""
-    tokenizer = own_tokenizer(model) or _usual_tokenizer(model)
-    tokenizer.encode("")  # the stand-in for none says why
+    tokenizer = own_tokenizer(model) or _default_tokenizer(model)
+    tokenizer.encode("")  # if there is no tokenizer, IdsOnly raises an error that says so
     return tokenizer.for_model(model)
 
 
@@ -406,19 +413,19 @@ def own_tokenizer(model: "LanguageModel") -> Tokenizer | None:
 def choose_tokenizer(name: str | None, model: "LanguageModel") -> Tokenizer:
     """The tokenizer called `name`, else the model's own, else one that serves token ids and refuses text."""
     own = own_tokenizer(model)
-    tokenizer = (own or _usual_tokenizer(model)) if name is None else load_tokenizer(name)
+    tokenizer = (own or _default_tokenizer(model)) if name is None else load_tokenizer(name)
     if own and own.is_bytes and tokenizer.is_bytes:  # only the model's own knows its special ids
         tokenizer = own
     check_fits(tokenizer, model)
     return tokenizer.for_model(model)
 
 
-def _usual_tokenizer(model: "LanguageModel") -> Tokenizer:
-    if not hasattr(model, "to_state_spaces") or not (name := _USUAL.get(model.config.vocab_size)):
+def _default_tokenizer(model: "LanguageModel") -> Tokenizer:
+    if not hasattr(model, "to_state_spaces") or not (name := _DEFAULT_TOKENIZERS.get(model.config.vocab_size)):
         return IdsOnly(model.vocab_size)
     try:
         return load_tokenizer(name)
-    except UserError:  # which token ids can do without
+    except UserError:  # data that is already token ids needs no tokenizer, so the error waits for text
         return IdsOnly(model.vocab_size, f"{_NO_TOKENIZER}. Its usual one, {name}, could not be fetched")
 
 
@@ -472,7 +479,7 @@ def _byte_tokenizer(config: bytes, where: str) -> ByteTokenizer | None:
         if ours is None:
             return None
         version, ids = ours["version"], [ours[key] for key in ("eos_id", "bos_id", "pad_id")]
-    except (ValueError, AttributeError, KeyError, TypeError) as error:
+    except (ValueError, AttributeError, KeyError, TypeError, RecursionError) as error:
         raise UserError(f"{where} is damaged: {error}") from error
     if version != 1:
         raise UserError(f"{where} has format version {version}; upgrade longzoo to read it")

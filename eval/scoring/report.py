@@ -28,7 +28,7 @@ class Curve:
 
     @property
     def label(self) -> str:
-        return self.name + " (upper bound)" * (self.by == "steps")
+        return f"{self.name} (upper bound)" if self.by == "steps" else self.name
 
 
 def format_table(curve: Curve) -> str:
@@ -36,7 +36,7 @@ def format_table(curve: Curve) -> str:
     if curve.by == "position":
         names = [f"{first + 1}-{last}" for first, last in zip([0, *curve.scores], curve.scores, strict=False)]
     named = list(zip(names, curve.scores.values(), strict=True)) + ([("all", curve.overall)] if curve.overall else [])
-    sign = "<= " * (curve.by == "steps")
+    sign = "<= " if curve.by == "steps" else ""
     lines = [[curve.by, "bits/byte", "nats/token", "perplexity", "tokens", "rows"]]
     for name, score in named:
         bits = sign + _with_error(score.bits_per_byte, score.bits_per_byte_error) if score.bytes else "-"
@@ -50,7 +50,7 @@ def format_table(curve: Curve) -> str:
 def report_files(file: Path, both_kinds: bool, kind: PlotFormat) -> list[Path]:
     """The JSON, then a table, its plot and the plot's numbers. Diffusion models beside causal ones get 3 more."""
     table = file.with_suffix(".csv") if file.suffix.lower() == ".json" else file
-    tables = [table, table.with_stem(f"{table.stem}-bounds")][: 1 + both_kinds]
+    tables = [table, table.with_stem(f"{table.stem}-bounds")] if both_kinds else [table]
     numbers = table.with_suffix(".json") if table == file else file
     charts = [(each, each.with_suffix(f".{kind}"), each.with_name(f"{each.stem}-plot.csv")) for each in tables]
     return [numbers, *itertools.chain(*charts)]

@@ -41,9 +41,9 @@ def patch_transformers() -> Patch:
     patch = Patch(was_patched=bool(_replaced))
     if not _replaced:
         replacements = _replacements()
-        for name in (name for owner, name in replacements if not hasattr(owner, name)):
+        if missing := [name for owner, name in replacements if not hasattr(owner, name)]:
             raise ImportError(
-                f"this release of transformers has no {name} to replace; pip install 'transformers>=5.17'"
+                f"this release of transformers has no {missing[0]} to replace; pip install 'transformers>=5.17'"
             )
         for (owner, name), ours in replacements.items():
             _replaced[owner, name] = getattr(owner, name)

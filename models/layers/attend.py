@@ -14,13 +14,13 @@ from ...kernels.runtime.backend import runs_on_triton
 from ...kernels.runtime.isolation import can_look, isolate
 from ...kernels.runtime.registration import needs_grad, untraced
 from .cache import PADDING, Timeline
-from .documents import batches_of
+from .documents import bucket_documents
 
-MAX_BLOCK, MIN_BLOCK = 256, 16  # queries that share one bias
-MIN_RUN = 32  # queries that share a window's keys
-BIAS_BUDGET = 1 << 24  # numbers in one bias, beyond which blocks shrink
-WIDEST_HEAD = 256  # that fits the GPU kernel's tiles
-FEW_KEYS = 32  # on so few, the CPU kernel's backward is many times slower in 16 bits than in float32
+MAX_BLOCK, MIN_BLOCK = 256, 16  # queries per block; each block gets an attention bias of its own
+MIN_RUN = 32  # the fewest queries per run in `_attend_windows`
+BIAS_BUDGET = 1 << 24  # the most elements in one bias; blocks shrink to stay within it
+MAX_HEAD_DIM = 256  # the largest that fits the GPU kernel's tiles
+FEW_KEYS = 32  # with so few keys, the CPU kernel's backward is many times slower in 16 bits than in float32
 
 
 def split_heads(x: Tensor, head_dim: int) -> Tensor:
@@ -69,24 +69,24 @@ def attend(
         window = None
     if timeline is None and window is None and slopes is None and (not causal or queries in (1, keys)):
         return _sdpa(q, k, v, None, scale, causal=causal and queries > 1)
-    if q.shape[3] == v.shape[3] <= WIDEST_HEAD and runs_on_triton("attention", q):
+    if q.shape[3] == v.shape[3] <= MAX_HEAD_DIM and runs_on_triton("attention", q):
         return _attend_spans(q, k, v, timeline, causal, window, slopes, scale)
     if causal and queries > MAX_BLOCK:
-        each = partial(attend, window=window, slopes=slopes, scale=scale)
+        attend_unpacked = partial(attend, window=window, slopes=slopes, scale=scale)
         if timeline is None and window is not None and (1 if slopes is None else q.shape[1]) * window**2 <= BIAS_BUDGET:
             return _attend_windows(q, k, v, window, slopes, scale)
         if timeline is not None and 2 * queries >= keys and untraced(q) and not q.is_meta:
             assert timeline.documents is not None
-            if batches := batches_of(timeline.documents):
+            if buckets := bucket_documents(timeline.documents):
                 if queries == keys:
-                    return batches.apply(each, q, k, v)
-                return batches.apply(each, pad(q, (0, 0, keys - queries, 0)), k, v)[:, :, -queries:]
+                    return buckets.apply(attend_unpacked, q, k, v)
+                return buckets.apply(attend_unpacked, pad(q, (0, 0, keys - queries, 0)), k, v)[:, :, -queries:]
 
     by_blocks = partial(_attend_blocks, timeline=timeline, causal=causal, window=window, slopes=slopes, scale=scale)
     if timeline is None or timeline.documents is None:
         return by_blocks(q, k, v)
     if can_look(q) and not needs_grad(q, k, v) and (y := by_blocks(q, k, v)).isfinite().all():
-        return y  # which spares decoding a second pass over its cache
+        return y  # no NaN has leaked, so decoding is spared the pass over its cache that `isolate` would make
 
     def run(k: Tensor, v: Tensor, q: Tensor, _: None) -> list[Tensor]:
         return [by_blocks(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)]
@@ -96,7 +96,7 @@ def attend(
 
 
 def _reset_and_mask(documents: Tensor) -> tuple[Tensor, Tensor]:
-    """A timeline's documents as the kernels take them."""
+    """A timeline's document numbers as the `reset` and `mask` flags that kernels take. All are (batch, keys)."""
     latest = documents.cummax(1).values
     return pad(latest[:, 1:] != latest[:, :-1], (1, 0)), documents != PADDING
 
@@ -105,7 +105,10 @@ def _attend_blocks(
     q: Tensor, k: Tensor, v: Tensor, timeline: Timeline | None, causal: bool, window: int | None,
     slopes: Tensor | None, scale: float | None,
 ) -> Tensor:  # fmt: skip
-    """Each block of queries meets all the keys within its reach, under a bias that hides some."""
+    """The general case: SDPA on one block of queries at a time, with a bias that masks keys and adds ALiBi.
+
+    A block reads only the keys that its window can reach. Backward recomputes each bias, so only one exists at a time.
+    """
     queries, keys = q.shape[2], k.shape[2]
     reach = keys if window is None else window
     if window is not None and timeline is not None and timeline.documents is not None:
@@ -135,10 +138,14 @@ def _attend_spans(
     q: Tensor, k: Tensor, v: Tensor, timeline: Timeline | None, causal: bool, window: int | None,
     slopes: Tensor | None, scale: float | None,
 ) -> Tensor:  # fmt: skip
-    """Documents and windows are both runs of keys, whose ends a binary search finds without the host's help."""
+    """The GPU path. Each query sees one span of keys, from `first` to `stop`, which are (batch, queries).
+
+    Document numbers and counts of real tokens (`ranks`) never fall along a row, so a binary search finds the bounds of
+    a query's document and of its window. That needs no synchronisation with the host.
+    """
     batch, queries, keys = len(q), q.shape[2], k.shape[2]
-    places = torch.arange(keys, device=q.device).repeat(batch, 1)
-    ranks, first, stop = places, torch.zeros_like(places[:, -queries:]), places[:, -queries:] + 1
+    index = torch.arange(keys, device=q.device).repeat(batch, 1)
+    ranks, first, stop = index, torch.zeros_like(index[:, -queries:]), index[:, -queries:] + 1
     stop = stop if causal else torch.full_like(stop, keys)
     documents, limits = None if timeline is None else timeline.documents, []
     if documents is not None:
@@ -160,7 +167,12 @@ def _attend_spans(
 
 
 def _attend_windows(q: Tensor, k: Tensor, v: Tensor, window: int, slopes: Tensor | None, scale: float | None) -> Tensor:
-    """Each run of queries becomes a row, with a copy of the keys that it sees, so one bias serves them all."""
+    """Sliding-window attention without documents or padding, in one call of SDPA.
+
+    The queries are cut into runs, and each run becomes a row of a larger batch, with a copy of the window + run keys
+    that it sees. All those rows have the same band-shaped bias. The first queries of a sequence, whose windows are not
+    yet full, get plain causal attention.
+    """
     batch, keys = len(q), k.shape[2]
     late = min(q.shape[2], keys - window)  # the queries whose window is full
     run = min(late, max(MIN_RUN, window // 2))
@@ -168,8 +180,8 @@ def _attend_windows(q: Tensor, k: Tensor, v: Tensor, window: int, slopes: Tensor
 
     def runs(x: Tensor, before: int) -> Tensor:
         x = pad(x[:, :, -late - before :].transpose(1, 2), (0, 0, 0, 0, 0, count * run - late))
-        places = run * torch.arange(count, device=x.device)[:, None] + torch.arange(before + run, device=x.device)
-        x = x.index_select(1, places.flatten()) if before else x
+        index = run * torch.arange(count, device=x.device)[:, None] + torch.arange(before + run, device=x.device)
+        x = x.index_select(1, index.flatten()) if before else x
         return x.reshape(batch * count, -1, *x.shape[2:]).transpose(1, 2)
 
     bias = _bias(slice(window, window + run), slice(0, window + run), None, True, window, slopes, q.device)
@@ -193,24 +205,24 @@ def _bias(
     """(batch or 1, heads or 1, rows, columns) in float32. Distances are taken in integers, so they are exact."""
     query_index = torch.arange(rows.start, rows.stop, device=device).view(1, 1, -1, 1)
     key_index = torch.arange(columns.start, columns.stop, device=device)
-    hidden = key_index > query_index if causal else torch.zeros(1, 1, 1, 1, dtype=torch.bool, device=device)
+    masked = key_index > query_index if causal else torch.zeros(1, 1, 1, 1, dtype=torch.bool, device=device)
     if timeline is not None and timeline.documents is not None:
-        hidden = hidden | (timeline.documents[:, None, rows, None] != timeline.documents[:, None, None, columns])
+        masked = masked | (timeline.documents[:, None, rows, None] != timeline.documents[:, None, None, columns])
         query_index, key_index = timeline.positions[:, None, rows, None], timeline.positions[:, None, None, columns]
     if window is None and slopes is None:
-        return torch.where(hidden, -torch.inf, 0.0).float()
+        return torch.where(masked, -torch.inf, 0.0).float()
     distance = (query_index - key_index).abs()
     if window is not None:
-        hidden = hidden | (distance > window)
+        masked = masked | (distance > window)
     if slopes is None:
-        return torch.where(hidden, -torch.inf, 0.0).float()
-    return (distance * -slopes.float().view(-1, 1, 1)).masked_fill_(hidden, -torch.inf)
+        return torch.where(masked, -torch.inf, 0.0).float()
+    return (distance * -slopes.float().view(-1, 1, 1)).masked_fill_(masked, -torch.inf)
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float | None, causal: bool = False) -> Tensor:
     """One call of SDPA, in the form that its fused kernels accept."""
     device = q.device.type
-    if is_autocasting(q.device):  # which would round the bias too
+    if is_autocasting(q.device):  # cast by hand, since autocast would round the bias too
         dtype = matmul_dtype(q)
         with torch.autocast(device, enabled=False):
             return _sdpa(q.to(dtype), k.to(dtype), v.to(dtype), bias, scale, causal)

@@ -29,8 +29,8 @@ class AttentionConfig:
     rope: Rope = Rope()  # noqa: RUF009 (frozen)
     window: int | None = None  # the tokens that a query sees, its own included
     causal: bool = True
-    scale: float | None = None  # of the scores, in place of 1/√head_dim
-    qk_norm: Literal["rms", "zero_centered", "layer"] | None = None  # an RMSNorm of each head, or LayerNorm of all
+    scale: float | None = None  # multiplies the scores, in place of 1/√head_dim
+    qk_norm: Literal["rms", "zero_centered", "layer"] | None = None  # RMSNorm per head, or LayerNorm over all heads
     norm_epsilon: float = 1e-6  # of the RMSNorms
     # Multiply the heads' outputs by sigmoid(g_proj x). With "q_proj", that matrix gives each head [query | gate].
     gate: bool | Literal["q_proj"] = False
@@ -43,12 +43,14 @@ class AttentionConfig:
         require_positive(self, "norm_epsilon", or_zero=True)
         if self.heads % self.kv_heads:
             raise ModelError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
+        if "".join(self.projections) != "qkv" or not all(self.projections):
+            raise ModelError(f'projections must divide "qkv" in order, like ["q", "kv"], not {list(self.projections)}')
         if self.positions != "rope":
             return
         if not 0 < self.rope.fraction <= 1:
-            raise ModelError(f"the share of a head that RoPE turns must be in (0, 1], not {self.rope.fraction}")
-        if (turned := self.rope.width(self.head_dim)) % 2 or not turned:
-            raise ModelError(f"rotary positions need an even width, not {turned} of a head's {self.head_dim} channels")
+            raise ModelError(f"rope.fraction must be above 0 and at most 1, not {self.rope.fraction}")
+        if (rotary_dim := self.rope.width(self.head_dim)) % 2 or not rotary_dim:
+            raise ModelError(f"rotary positions need an even width, not {rotary_dim} of a head_dim of {self.head_dim}")
 
 
 class Attention(Mixer):
@@ -59,16 +61,18 @@ class Attention(Mixer):
     def __init__(self, config: AttentionConfig) -> None:
         super().__init__()
         c = self.config = config
-        inner, shared = c.heads * c.head_dim, c.kv_heads * c.head_dim
-        widths = {"q": 2 * inner if c.gate == "q_proj" else inner, "k": shared, "v": shared}
+        q_width, kv_width = c.heads * c.head_dim, c.kv_heads * c.head_dim
+        widths = {"q": 2 * q_width if c.gate == "q_proj" else q_width, "k": kv_width, "v": kv_width}
         self._splits = {f"{parts}_proj": [widths[part] for part in parts] for parts in c.projections}
         for name, split in self._splits.items():
             self.add_module(name, Linear(c.d_model, sum(split), bias=c.bias))
-        self.g_proj = Linear(c.d_model, inner, bias=c.bias) if c.gate is True else None
-        self.o_proj = Linear(inner, c.d_model, bias=c.out_bias)
+        self.g_proj = Linear(c.d_model, q_width, bias=c.bias) if c.gate is True else None
+        self.o_proj = Linear(q_width, c.d_model, bias=c.out_bias)
         if c.qk_norm is not None:
             rms = RMSNorm if c.qk_norm == "rms" else ZeroCenteredRMSNorm
-            norms = (LayerNorm(n) if c.qk_norm == "layer" else rms(c.head_dim, c.norm_epsilon) for n in (inner, shared))
+            norms = (
+                LayerNorm(n) if c.qk_norm == "layer" else rms(c.head_dim, c.norm_epsilon) for n in (q_width, kv_width)
+            )
             self.q_norm, self.k_norm = norms
 
     def forward(self, x: Tensor, state: Any, context: Context) -> tuple[Tensor, KVCache | WindowCache]:
@@ -82,41 +86,52 @@ class Attention(Mixer):
         return self.o_proj(y if gate is None else y * gate.sigmoid().flatten(2)), state
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, state: Any, context: Context) -> tuple[Tensor, Any]:
-        """The queries belong to the last of the new keys."""
+        """Attends over the cache and the new keys, and returns (batch, queries, heads × head_dim) and the next cache.
+
+        If there are fewer queries than new keys, the queries are those of the last tokens.
+        """
         c = self.config
-        timeline, turn, slopes = context.once(c, lambda: self._place(k.transpose(1, 2), state, context))
-        if c.window is None:
-            k = turn.apply(k) if turn else k
+        timeline, rotary, slopes = context.once(c, lambda: self._positions(k.transpose(1, 2), state, context))
+        if c.window is None:  # this cache holds rotated keys, so only the new ones are rotated
+            k = rotary.apply(k) if rotary else k
             if not context.fresh:
                 k, v = append(state.keys, k, 2), append(state.values, v, 2)
             state = KVCache(k, v, timeline)
-        else:
+        else:  # this one holds unrotated keys, so that positions can restart in every call and never grow large
             if not context.fresh:
                 k, v = torch.cat((state.keys.to(k.dtype), k), 2), torch.cat((state.values.to(v.dtype), v), 2)
             state = keep_recent(k, v, timeline, c.window - 1, padded=context.mask is not None)
-            k = turn.apply(k) if turn else k
-        q, reach = turn.apply(q) if turn else q, c.window and c.window - 1
-        y = merge_heads(attend(q, k, v, timeline, causal=c.causal, window=reach, slopes=slopes, scale=c.scale))
+            k = rotary.apply(k) if rotary else k
+        q = rotary.apply(q) if rotary else q
+        max_distance = None if c.window is None else c.window - 1
+        y = merge_heads(attend(q, k, v, timeline, causal=c.causal, window=max_distance, slopes=slopes, scale=c.scale))
         return y, state
 
     def _attend_split(
         self, q: Tensor, k: Tensor, v: Tensor, state: Any, context: Context, split: Split
     ) -> tuple[Tensor, WindowCache | None]:
-        """A window needs a halo. Full attention needs all the keys so far, and keeps no cache."""
-        pairs = _by_token(k, v)
+        """`_attend` on this rank's segment of the rows, under context parallelism.
+
+        Full attention gathers the keys and values of all earlier segments, and returns no cache. A sliding window needs
+        only the window − 1 tokens before the segment, its halo, which it reads as if they were a cache.
+        """
+        kv = _stack_kv(k, v)
         if (window := self.config.window) is None:
-            k, v = _by_head(split.whole(pairs)[:, : split.stop])
-            so_far = replace(context, reset=None if split.reset is None else split.reset[:, : split.stop])
-            return self._attend(q, k, v, state, so_far)[0], None
-        halos = split.halo(pairs, _by_token(state.keys, state.values), state.filled)
-        entering, final = (
-            WindowCache(*_by_head(halo), split.open_tokens(place, state.filled).clamp(max=window - 1))
+            k, v = _unstack_kv(split.whole(kv)[:, : split.stop])
+            prefix_context = replace(context, reset=None if split.reset is None else split.reset[:, : split.stop])
+            return self._attend(q, k, v, state, prefix_context)[0], None
+        halos = split.halo(kv, _stack_kv(state.keys, state.values), state.filled)
+        incoming, final = (
+            WindowCache(*_unstack_kv(halo), split.open_tokens(place, state.filled).clamp(max=window - 1))
             for halo, place in zip(halos, (split.start, split.cuts[-1]), strict=True)
         )
-        return self._attend(q, k, v, entering, context)[0], final
+        return self._attend(q, k, v, incoming, context)[0], final
 
     def _attend_recorded(self, q: Tensor, k: Tensor, v: Tensor, cache: RecordedCache) -> Tensor:
-        """A cache grows, so decoding can't derive its ops from one call. `_decode` writes them."""
+        """Stands in for `_attend` while the layer is traced for decoding.
+
+        The cache grows with each token, so one traced call cannot be replayed. `_decode` adds the ops by hand instead.
+        """
         if q.shape[2] != 1:
             raise Untraceable("it attends for several tokens at once")
         recorder, cache.uses = cache.recorder, cache.uses + 1
@@ -126,23 +141,28 @@ class Attention(Mixer):
             return recorder.wrap(recorder.variable(y.view(len(q), 1, -1)))  # type: ignore[no-any-return]
 
     def _decode(self, p: Program, extras: Any, index: int, y: Tensor, q: Tensor, k: Tensor, v: Tensor) -> None:
-        """`_attend` as ops of a program, on (batch, heads, head_dim). The cache gets room for all its tokens."""
+        """`_attend` for one token, as ops of the decoding program `p`. y, q, k and v are (batch, heads, head_dim).
+
+        The cache is extended now by `p.length` blank tokens, and each run of the program fills in one of them.
+        """
         caches, context = extras
         c, state = self.config, caches[index]
-        room = state.keys.new_zeros(()).expand(p.rows, c.kv_heads, p.length, c.head_dim)
-        keys, values = (append(past, room, 2) if past.shape[2] else room.clone() for past in state[:2])
-        timeline, turn, slopes = context.once(c, lambda: self._place(room.transpose(1, 2), state, context))
+        blank = state.keys.new_zeros(()).expand(p.rows, c.kv_heads, p.length, c.head_dim)
+        keys, values = (append(past, blank, 2) if past.shape[2] else blank.clone() for past in state[:2])
+        timeline, rotary, slopes = context.once(c, lambda: self._positions(blank.transpose(1, 2), state, context))
         if isinstance(state, KVCache):
             caches[index] = KVCache(keys, values, timeline)
-        else:  # a window's state keeps its keys as they were before the rotation
+        else:  # a window's cache holds unrotated keys, so attention reads a rotated copy
             filled = (state.filled + p.length).clamp(max=state.keys.shape[2])
             caches[index] = WindowCache(keys[:, :, p.length :], values[:, :, p.length :], filled)
-            if turn:
+            if rotary:
                 p.put(keys, k)
-                keys = turn.apply(keys).contiguous()
-        if turn:
-            cos, sin = (p.take(table[:, 0, -p.length :])[:, None] for table in context.once((c, "pairs"), turn.by_pair))
-            q, k = p.rotate(q, cos, sin, turn.adjacent), p.rotate(k, cos, sin, turn.adjacent)
+                keys = rotary.apply(keys).contiguous()
+        if rotary:
+            cos, sin = (
+                p.take(table[:, 0, -p.length :])[:, None] for table in context.once((c, "cos_sin"), rotary.cos_sin)
+            )
+            q, k = p.rotate(q, cos, sin, rotary.adjacent), p.rotate(k, cos, sin, rotary.adjacent)
         p.put(keys, k)
         p.put(values, v)
         visible = None if timeline.documents is None else timeline.documents == timeline.open_document
@@ -166,8 +186,11 @@ class Attention(Mixer):
             q, k = self.q_norm(q), self.k_norm(k)
         return q, k, v, gate
 
-    def _place(self, x: Tensor, state: Any, context: Context) -> tuple[Timeline, Rotation | None, Tensor | None]:
-        """Where the keys stand, the rotation of those that are not rotated yet, and ALiBi's slopes."""
+    def _positions(self, x: Tensor, state: Any, context: Context) -> tuple[Timeline, Rotation | None, Tensor | None]:
+        """The positions of all keys, RoPE's tables for those that are not yet rotated, and ALiBi's slopes.
+
+        Only the shape and device of `x`, (batch, new tokens, ...), are used.
+        """
         c = self.config
         timeline = extend_timeline(None if context.fresh else state.timeline, x, reset=context.reset, mask=context.mask)
         if c.positions != "rope":
@@ -189,8 +212,8 @@ class Attention(Mixer):
 
     def flops_per_token(self, length: int) -> float:
         c = self.config
-        most = min(c.window or length, length)
-        keys = most - most**2 / (2 * length) if c.causal else most  # that a query sees, on average
+        window = min(c.window or length, length)
+        keys = window - window**2 / (2 * length) if c.causal else window  # the mean number that a query sees
         return matrix_flops(self) + 12 * c.heads * c.head_dim * keys
 
     def shared_bytes(self, length: int, itemsize: int) -> int:
@@ -198,11 +221,11 @@ class Attention(Mixer):
         return 2 * c.kv_heads * c.head_dim * (length * itemsize if c.window is None else 4 * min(length, c.window - 1))
 
 
-def _by_token(keys: Tensor, values: Tensor) -> Tensor:
-    """-> (batch, length, 2, heads, head_dim)."""
+def _stack_kv(keys: Tensor, values: Tensor) -> Tensor:
+    """Two of (batch, heads, length, head_dim) -> (batch, length, 2, heads, head_dim), for ranks to send at once."""
     return torch.stack((keys.transpose(1, 2), values.transpose(1, 2)), 2)
 
 
-def _by_head(pairs: Tensor) -> tuple[Tensor, Tensor]:
-    keys, values = pairs.permute(2, 0, 3, 1, 4)
+def _unstack_kv(kv: Tensor) -> tuple[Tensor, Tensor]:
+    keys, values = kv.permute(2, 0, 3, 1, 4)
     return keys, values

@@ -1,4 +1,4 @@
-"""What attention remembers between calls. All of it is plain tensors, batch first, that no later call changes."""
+"""Attention's KV caches. They are plain tensors, batch first, that no later call changes."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -10,11 +10,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ...kernels.step import Recorder
 
-PADDING = -1  # the document that padding belongs to
+PADDING = -1  # the document number of a padding token
 
-# A result of `append` -> the longer buffer that it is the start of. The first append to that result takes the entry
-# and may fill the spare room, which no existing tensor can see. Any other append to it finds none and copies.
-_ROOM = WeakIdKeyDictionary()
+# Each result of `append` is a view of the start of a longer buffer, and this maps the view to that buffer. The first
+# append to a view removes its entry and writes into the spare capacity, which no existing tensor can see. A second
+# append to the same view, as when generation branches, finds no entry and copies.
+_BUFFERS = WeakIdKeyDictionary()
 
 
 def append(past: Tensor, new: Tensor, dim: int) -> Tensor:
@@ -28,7 +29,7 @@ def append(past: Tensor, new: Tensor, dim: int) -> Tensor:
         raise ValueError(f"cannot append {tuple(new.shape)} to {tuple(past.shape)} along dimension {dim}")
     used, added = past.shape[dim], new.shape[dim]
     dtype = torch.promote_types(past.dtype, new.dtype)
-    buffer: Tensor | None = _ROOM.pop(past, None)
+    buffer: Tensor | None = _BUFFERS.pop(past, None)
     if (
         buffer is None
         or buffer.shape[dim] < used + added
@@ -42,17 +43,17 @@ def append(past: Tensor, new: Tensor, dim: int) -> Tensor:
     # Through .data, because autograd would otherwise think that the shorter views it has saved were overwritten.
     buffer.data.narrow(dim, used, added).copy_(new)
     joined = buffer.narrow(dim, 0, used + added)
-    _ROOM[joined] = buffer
+    _BUFFERS[joined] = buffer
     return joined
 
 
 class Timeline(NamedTuple):
-    """Where each cached token stands."""
+    """The position and the document of each cached token."""
 
     positions: Tensor  # (batch, tokens): the real tokens before this one in its document
     documents: Tensor | None  # (batch, tokens): a number or PADDING; None while each row is one unpadded document
-    next_position: Tensor  # (batch, 1)
-    open_document: Tensor  # (batch, 1)
+    next_position: Tensor  # (batch, 1): the position that the next token gets, unless it starts a document
+    open_document: Tensor  # (batch, 1): the number of the document that the next token continues
 
 
 def empty_timeline(batch: int, device: torch.device) -> Timeline:
@@ -87,7 +88,7 @@ def extend_timeline(
 
 
 class KVCache(NamedTuple):
-    """Every token so far."""
+    """The keys and values of every token so far."""
 
     keys: Tensor  # (batch, kv_heads, tokens, head_dim), already rotated
     values: Tensor
@@ -95,7 +96,7 @@ class KVCache(NamedTuple):
 
 
 class WindowCache(NamedTuple):
-    """The open document's latest tokens, at the right. It holds no position, so a stream may be of any length."""
+    """The current document's latest tokens, aligned right. It holds no position, so a stream may be of any length."""
 
     keys: Tensor  # (batch, kv_heads, window − 1, head_dim), not rotated
     values: Tensor
@@ -103,7 +104,7 @@ class WindowCache(NamedTuple):
 
     @property
     def timeline(self) -> Timeline:
-        """The empty slots pass for an earlier document."""
+        """The empty slots are numbered as document 0 and the filled ones as 1, so attention masks the former."""
         slots, one = self.keys.shape[2], torch.ones_like(self.filled)
         positions = torch.arange(slots, device=one.device).expand(len(one), -1)
         return Timeline(positions, (positions >= slots - self.filled).long(), one * slots, one)
@@ -111,7 +112,7 @@ class WindowCache(NamedTuple):
 
 @dataclass
 class RecordedCache:
-    """Stands for the `index`th cache of a layer while that is recorded for decoding. Only attention can use it."""
+    """A placeholder for a layer's `index`th cache while the layer is traced for decoding. Only attention can use it."""
 
     recorder: Recorder
     index: int

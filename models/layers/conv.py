@@ -11,7 +11,7 @@ from .recompute import recomputable
 class CausalConv1d(nn.Conv1d):
     """A depthwise convolution of (batch, length, channels), and then SiLU, or nothing if `activation` is None.
 
-    Its state is the latest inputs, (batch, channels, width − 1). It sees to resets, padding and split rows.
+    Its state is the latest inputs, (batch, channels, width − 1). It handles resets, padding and split rows.
     """
 
     def __init__(self, channels: int, width: int, bias: bool = True, activation: str | None = "silu") -> None:
@@ -25,7 +25,7 @@ class CausalConv1d(nn.Conv1d):
     def forward(self, x: Tensor, state: Tensor | None, context: Context) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         taps, reset, mask = self.weight.squeeze(1), context.reset, context.mask
         final = None
-        if context.split:
+        if context.split:  # start from the previous segment's last tokens, and return the state at the row's end
             past = x.new_zeros(len(x), taps.shape[1] - 1, len(taps)) if state is None else state.mT
             state, final = (tokens.mT for tokens in context.split.halo(x, past))
         y, state = causal_conv1d(

@@ -1,4 +1,4 @@
-"""Packed rows taken apart, so that attention costs what the documents cost and needs no mask."""
+"""Unpacks packed rows into batches of documents, so that attention needs no mask and skips pairs across documents."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,18 +9,21 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .cache import PADDING
 
-_KNOWN = WeakIdKeyDictionary()  # the layers of one call share a timeline
+_CACHE = WeakIdKeyDictionary()  # by a timeline's `documents`, which all the layers of one call share
 
 
-class Batches(NamedTuple):
-    """Documents of about one length make a batch. Each is filled up with its last token, again and again."""
+class Buckets(NamedTuple):
+    """Documents of similar length form a bucket, which is run as one batch.
 
-    shapes: list[tuple[int, int]]  # (documents, length) of each batch
-    source: Tensor  # for each slot of the batches, its token among the flattened rows
-    slot: Tensor  # for each of those tokens, its slot. Padding has the one after the last
+    Shorter ones are padded on the right with copies of their last token, which causal attention never looks at.
+    """
+
+    shapes: list[tuple[int, int]]  # (documents, length) of each bucket
+    source: Tensor  # (slots,): for each slot of the buckets, the index of its token in the flattened rows
+    slot: Tensor  # (batch × length,): each token's slot. Padding points to an extra slot of zeros
 
     def apply(self, layer: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """`layer` on each batch. Inputs and results are (batch, heads, length, head_dim)."""
+        """`layer` on each bucket. Inputs and results are (batch, heads, length, head_dim)."""
         sizes, outputs = [count * length for count, length in self.shapes], []
         gathered = (x.transpose(1, 2).flatten(0, 1).index_select(0, self.source).split(sizes) for x in inputs)
         for shape, *parts in zip(self.shapes, *gathered, strict=True):
@@ -30,28 +33,29 @@ class Batches(NamedTuple):
         return tokens.view(len(inputs[0]), -1, *tokens.shape[1:]).transpose(1, 2)
 
 
-def batches_of(documents: Tensor) -> Batches | None:
-    """`documents` is a timeline's. None if it is all padding."""
-    if documents not in _KNOWN:
-        with torch.inference_mode(False):  # a later call with gradients may find it
-            _KNOWN[documents] = _sort(documents.cpu(), documents.device)
-    return _KNOWN[documents]  # type: ignore[no-any-return]
+def bucket_documents(documents: Tensor) -> Buckets | None:
+    """The buckets for a timeline's `documents`, (batch, length), or None if it holds only padding."""
+    if documents not in _CACHE:
+        with torch.inference_mode(False):  # a later call that needs gradients may reuse the result
+            _CACHE[documents] = _make_buckets(documents.cpu(), documents.device)
+    return _CACHE[documents]  # type: ignore[no-any-return]
 
 
-def _sort(documents: Tensor, device: torch.device) -> Batches | None:
+def _make_buckets(documents: Tensor, device: torch.device) -> Buckets | None:
     real = (documents.flatten() != PADDING).nonzero()[:, 0]
     if not len(real):
         return None
-    names = documents.flatten()[real] * len(documents) + real // documents.shape[1]
-    lengths = names.unique_consecutive(return_counts=True)[1]
-    starts, kinds = lengths.cumsum(0) - lengths, (3 * lengths.clamp(min=16).log2()).ceil()  # within 2^⅓ of each other
+    document_ids = documents.flatten()[real] * len(documents) + real // documents.shape[1]
+    lengths = document_ids.unique_consecutive(return_counts=True)[1]
+    starts = lengths.cumsum(0) - lengths
+    buckets = (3 * lengths.clamp(min=16).log2()).ceil()  # lengths in one bucket differ by a factor of 2^⅓ at most
     shapes, sources, used = [], [], []
-    for kind in kinds.unique():
-        start, length = starts[kinds == kind, None], lengths[kinds == kind, None]
-        places = torch.arange(int(length.max()), device=real.device)
-        shapes.append((len(start), len(places)))
-        sources.append(real[start + places.minimum(length - 1)].flatten())
-        used.append((places < length).flatten())
+    for bucket in buckets.unique():
+        start, length = starts[buckets == bucket, None], lengths[buckets == bucket, None]
+        offsets = torch.arange(int(length.max()), device=real.device)
+        shapes.append((len(start), len(offsets)))
+        sources.append(real[start + offsets.minimum(length - 1)].flatten())
+        used.append((offsets < length).flatten())
     source, is_used = torch.cat(sources), torch.cat(used)
     slot = real.new_full((documents.numel(),), len(source)).index_put_((source[is_used],), is_used.nonzero()[:, 0])
-    return Batches(shapes, source.to(device), slot.to(device))
+    return Buckets(shapes, source.to(device), slot.to(device))

@@ -14,7 +14,7 @@ from ...kernels.runtime.isolation import only
 from ...kernels.ssd.op import general_ssd
 from .mixer import Context
 from .recurrence import recurrence
-from .segments import add_entering, split_delta_rule
+from .segments import add_incoming, split_delta_rule
 from .split import Split
 
 
@@ -22,7 +22,7 @@ def linear_attention(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, S: Tensor, erase: Tensor | None = None,
     context: Context | None = None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The outputs o and the last state. It sees to the resets, the padding and the split rows of `context`.
+    """The outputs o and the last state. It handles the resets, the padding and the split rows of `context`.
 
     q, k, erase: (batch, length, heads, K). Nothing is scaled or normalised here.
     v, o: (batch, length, heads, V). o has v's type, and is zero on padding.
@@ -62,7 +62,10 @@ def _on_rows(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, S: Tensor, erase: Tensor | None, reset: Tensor | None,
     mask: Tensor | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """The chunked kernels have one decay per head, and erase either nothing or by the key that they write."""
+    """Chooses the kernel. The chunked ones need one decay per head, and `erase` to be None or k itself.
+
+    Every other case runs the generated kernel of `linear_step`.
+    """
     chunked = log_decay.dim() == 3 and (erase is None or erase is k) and q.shape[1] > 1
     if not chunked:
         return linear_step.run(S, (v, q, k, log_decay, erase), {}, reset=reset, mask=mask)
@@ -77,11 +80,15 @@ def _on_segment(
     split: Split, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, S: Tensor, erase: Tensor | None,
     reset: Tensor | None,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """A segment is affine in the state that enters it, so each rank runs from zero and then adds that state's part."""
+    """One rank's segment of the rows, under context parallelism.
+
+    Its outputs and last state are affine in the incoming state. So all ranks run at once from zero, exchange their last
+    states, and then add what the incoming state contributes.
+    """
     if erase is not None:
         return split_delta_rule(split, lambda v, start: _on_rows(q, k, v, log_decay, start, erase, reset, None), v, S)
-    o, added = _on_rows(q, k, v, log_decay, torch.zeros_like(S), None, reset, None)
-    first = split.outer_documents()[0]  # the tokens that the entering state reaches
-    kept = widened(only(first, log_decay)).cumsum(1).exp().view(*q.shape[:3], -1)  # of it, by each token
-    entering, final = split.chain(S, kept[:, -1, :, :, None], added)
-    return add_entering(split, o, only(first, q) * kept, entering), final
+    o, from_zero = _on_rows(q, k, v, log_decay, torch.zeros_like(S), None, reset, None)
+    first = split.outer_documents()[0]  # (batch, length): the tokens before the first reset
+    decay = widened(only(first, log_decay)).cumsum(1).exp().view(*q.shape[:3], -1)  # from the segment's start
+    incoming, final = split.chain(S, decay[:, -1, :, :, None], from_zero)
+    return add_incoming(split, o, only(first, q) * decay, incoming), final

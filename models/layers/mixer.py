@@ -23,7 +23,7 @@ class Context:
 
     reset: Tensor | None = None  # (batch, length) bool: a document starts here, from the zero state. Never on padding
     mask: Tensor | None = None  # (batch, length) bool: false on padding, which must leave the state as it is
-    fresh: bool = False  # every layer has its zero state, and may skip reading it
+    fresh: bool = False  # every layer starts from its zero state, so it may skip reading that
     split: Split | None = field(default=None, kw_only=True)  # set if these tokens are one rank's segment of the rows
     ids: Tensor | None = field(default=None, kw_only=True)  # (batch, length), unless the model was given embeddings
     _shared: dict[Hashable, Any] = field(default_factory=dict)
@@ -43,7 +43,7 @@ class Mixer(nn.Module):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        if "forward" in vars(cls) and "context_parallel" not in vars(cls):  # a parent cannot vouch for it
+        if "forward" in vars(cls) and "context_parallel" not in vars(cls):  # a new forward must opt in again
             cls.context_parallel = False
 
     def zero_state(self, batch: int, device: torch.device) -> Any:
@@ -65,19 +65,23 @@ class Mixer(nn.Module):
         return all(tensor.numel() for tensor in tensors(self.blank_state))
 
     def log_decay(self, x: Tensor, state: Any, context: Context) -> Tensor | None:
-        """For `trace`, (batch, length, units): the log of the share that each head or channel keeps at each token."""
+        """For `trace`: the log of the share of its state that each head or channel keeps, (batch, length, units)."""
         return None
 
     def flops_per_token(self, length: int) -> float:
-        """Forward and backward, for rows of `length` tokens. By default those of the matrices alone."""
+        """Forward and backward FLOPs, for rows of `length` tokens. By default only the weight matrices count."""
         return matrix_flops(self)
 
     def shared_bytes(self, length: int, itemsize: int) -> int:
-        """What a segment of `length` tokens of one split row gives each peer, as the mean of forward and backward."""
+        """The bytes that a rank sends to each other rank for a segment of `length` tokens of one row.
+
+        It is the mean of forward and backward.
+        """
         return state_bytes(self.blank_state)
 
 
 def matrix_flops(module: nn.Module) -> float:
+    """FLOPs per token: 2 for each weight of a matrix in forward, and 4 in backward."""
     return 6.0 * sum(weight.numel() for weight in module.parameters() if weight.dim() > 1)
 
 

@@ -11,7 +11,7 @@ from .linear import Linear, is_plain
 
 
 class _GateAndProject(torch.autograd.Function):
-    """Projects SiLU(gate) ⊙ up. Backward recomputes that product, which halves what is kept for it."""
+    """Projects SiLU(gate) ⊙ up. Backward recomputes that product, which halves the activations that are saved."""
 
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
@@ -22,18 +22,18 @@ class _GateAndProject(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         gate, up, weight = ctx.saved_tensors
-        opened, grad_weight = silu(gate), None
+        activated, grad_weight = silu(gate), None
         if ctx.needs_input_grad[2]:
-            grad_weight = linear(grad.reshape(-1, grad.shape[-1]).T, (opened * up).reshape(-1, up.shape[-1]).T)
+            grad_weight = linear(grad.reshape(-1, grad.shape[-1]).T, (activated * up).reshape(-1, up.shape[-1]).T)
         grad_product = linear(grad, weight.T.to(grad.dtype))
-        grad_up = opened.mul_(grad_product)
+        grad_up = activated.mul_(grad_product)
         return torch.ops.aten.silu_backward(grad_product.mul_(up), gate), grad_up, grad_weight
 
 
 class MLP(nn.Module):
     """SwiGLU (Shazeer 2020), down(SiLU(gate x) ⊙ up x); or, if not `gated`, down(GELU(up x)).
 
-    If `joined`, one matrix gives both, in that order.
+    If `joined`, one matrix gives both gate and up, in the order that its value names.
     """
 
     def __init__(
@@ -56,7 +56,8 @@ class MLP(nn.Module):
     def forward(self, x: Tensor) -> Any:
         down = self.down_proj
         if self.joined:
-            gate, up = self.joined_proj(x).chunk(2, -1)[:: 1 if self.joined == "gate_up" else -1]
+            first, second = self.joined_proj(x).chunk(2, -1)
+            gate, up = (first, second) if self.joined == "gate_up" else (second, first)
         elif self.gate_proj is not None:
             gate, up = self.gate_proj(x), self.up_proj(x)
         else:

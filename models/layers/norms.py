@@ -46,7 +46,7 @@ class LayerNorm(nn.LayerNorm):
 
 
 class GatedRMSNorm(nn.Module):
-    """The norm of x·silu(gate), over each of `groups` runs of channels."""
+    """The RMSNorm of x·silu(gate). The channels form `groups` equal groups, which are normalised separately."""
 
     def __init__(self, width: int, eps: float, groups: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Activations that a GPU computes again in backward, because that costs less than keeping them.
+"""Selective recomputation: on a GPU, cheap activations are computed again in backward instead of being saved.
 
 A shared layer marks a cheap function as `recomputable`. A mixer lists the layers that this is worth doing for, as in
 `recompute = ("conv1d", "norm")`, and `Block` calls the mixer through `run_recomputing`.
@@ -22,29 +22,30 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Recomputer:
-    """Remembers how the results of `layers` were made, and gives autograd that recipe to save in their place."""
+    """Keeps a closure that recomputes each result of `layers`, which autograd saves in place of the tensor."""
 
     def __init__(self, layers: Sequence[nn.Module] = ()) -> None:
         self.layers = layers
-        self.recipes: dict[torch.UntypedStorage, tuple[int, Callable[[], Tensor]]] = {}
+        # By a result's storage, so that its views are found too: its version counter, and its closure.
+        self.closures: dict[torch.UntypedStorage, tuple[int, Callable[[], Tensor]]] = {}
 
     def __call__(self, function: Callable[..., Any], layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
         result = function(layer, *args, **kwargs)
         if layer in self.layers:
             x = _first(result)
             autocast = torch.autocast(x.device.type, matmul_dtype(x), is_autocasting(x.device))
-            again = torch.no_grad()(autocast(lambda: _first(function(layer, *args, **kwargs))))
+            recompute = torch.no_grad()(autocast(lambda: _first(function(layer, *args, **kwargs))))
             # The cached copy is freed with the last node of the graph that needs it.
-            self.recipes[x.untyped_storage()] = x._version, functools.cache(again)
+            self.closures[x.untyped_storage()] = x._version, functools.cache(recompute)
         return result
 
     def pack(self, x: Tensor) -> Callable[[], Tensor]:
-        """A function that gives `x` back. A result that was changed in place has left its recipe, so it is kept."""
-        version, again = self.recipes.get(x.untyped_storage(), (None, None))
-        if again is None or version != x._version:
+        """Autograd's pack hook: a function that gives `x` back. A result that was changed in place is saved."""
+        version, recompute = self.closures.get(x.untyped_storage(), (None, None))
+        if recompute is None or version != x._version:
             return x.detach().detach
         view = x.shape, x.stride(), x.storage_offset()
-        return lambda: again().as_strided(*view)
+        return lambda: recompute().as_strided(*view)
 
 
 _ACTIVE = ContextVar("recomputer", default=Recomputer())  # noqa: B039 (without layers it never changes)
@@ -70,7 +71,10 @@ def run_recomputing(mixer: nn.Module, x: Tensor, state: Any, context: Context) -
 
 
 def _worth_recomputing(mixer: nn.Module, x: Tensor, context: Context) -> list[nn.Module]:
-    """None if one is hooked, nor under activation checkpointing or a compiler, which choose for themselves."""
+    """The layers that the mixer names, or none if any of them is hooked.
+
+    There are also none under activation checkpointing or torch.compile, which decide for themselves what to save.
+    """
     if not torch.is_grad_enabled() or torch.compiler.is_compiling() or context.split:
         return []
     names = getattr(type(mixer), "recompute", ())
@@ -90,7 +94,7 @@ def _recomputing(recomputer: Recomputer) -> Iterator[None]:
             yield
     finally:
         _ACTIVE.reset(token)
-        recomputer.recipes.clear()
+        recomputer.closures.clear()
 
 
 def _first(result: Any) -> Tensor:

@@ -27,6 +27,7 @@ class recurrence(Recurrence):
             return self.run(state, tokens, weights)
         if (split := context.split) is None:
             return self.run(state, tokens, weights, reset=context.reset, mask=context.mask)
-        # A segment of a general step can't start before the last one has ended, so every rank runs the whole rows.
+        # A general step is not affine in its state, so a segment cannot start before the previous one has ended.
+        # Every rank therefore gathers and runs the whole rows, and keeps its own segment of the output.
         output, state = self.run(state, map_tensors(split.whole, tokens), weights, reset=split.reset)
         return map_tensors(split.own, output), state

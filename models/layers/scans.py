@@ -50,8 +50,8 @@ def run_general_ssd(
     (v, k), reset, mask = pending, context.reset, context.mask
 
     def run(start: Tensor) -> tuple[Tensor, Tensor]:
-        entering = None if context.fresh else torch.addcmul(start, v[..., None], k[:, :, None])
-        return general_ssd(x, log_decay, step, own_step, B, C, D, initial_state=entering, reset=reset, mask=mask)
+        incoming = None if context.fresh else torch.addcmul(start, v[..., None], k[:, :, None])
+        return general_ssd(x, log_decay, step, own_step, B, C, D, initial_state=incoming, reset=reset, mask=mask)
 
     if context.split:
         return split_ssd(context.split, run, state, x, step, log_decay, B, C, v[..., None] * k[:, :, None])
@@ -61,6 +61,8 @@ def run_general_ssd(
 def run_delta_rule(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor, state: Tensor | None, context: Context
 ) -> tuple[Tensor, Tensor]:
+    """`gated_delta_rule`."""
+
     def run(v: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor]:
         return gated_delta_rule(q, k, v, log_decay, beta, initial_state=start, reset=context.reset, mask=context.mask)
 
@@ -70,6 +72,7 @@ def run_delta_rule(
 def run_rotation(
     B: Tensor, C: Tensor, B_bias: Tensor, C_bias: Tensor, rate: Tensor, step: Tensor, phase: Tensor, context: Context
 ) -> tuple[Tensor, Tensor, Tensor]:
+    """Mamba-3's `rotate`: the rotated keys and queries, and the phase after the row's last token."""
     final = None
     if context.split:
         phase, final = split_phase(context.split, phase, rate, step)
@@ -77,16 +80,17 @@ def run_rotation(
     return k, q, phase if final is None else final
 
 
-def before_and_last(values: Tensor, before: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+def previous_and_last(values: Tensor, before: Tensor, context: Context) -> tuple[Tensor, Tensor]:
     """The real token before `values`, (batch, length, heads, width), and the last real token of the row.
 
-    `before` is the last one of the previous call. The last is a copy, so that a state does not pin `values`.
+    `before`, (batch, heads, width), is the previous call's last token. The last token is returned as a copy, so that
+    a state which holds it does not keep all of `values` alive.
     """
     if context.split:
         previous, last = context.split.halo(values, before[:, None])
         return previous[:, 0], last[:, 0]
     if (mask := context.mask) is None:
         return before, values[:, -1].to(torch.promote_types(values.dtype, before.dtype), copy=True)
-    place = torch.arange(mask.shape[1], device=mask.device).where(mask, 0).amax(1)
-    last = values[torch.arange(len(mask), device=mask.device), place]
+    last_index = torch.arange(mask.shape[1], device=mask.device).where(mask, 0).amax(1)
+    last = values[torch.arange(len(mask), device=mask.device), last_index]
     return before, last.where(mask.any(1)[:, None, None], before)

@@ -33,7 +33,7 @@ OPTIONS = [
 
 @pytest.fixture(autouse=True)
 def short_stretches(monkeypatch):
-    monkeypatch.setitem(steps.STRETCH, "cpu", 7)
+    monkeypatch.setitem(steps.FIRST_CAPACITY, "cpu", 7)
     with torch.no_grad():
         yield
 

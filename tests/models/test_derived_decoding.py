@@ -12,7 +12,7 @@ from torch import nn
 from longzoo import load_model
 from longzoo.models.decoding import Decoder
 from longzoo.models.layers import Attention, CausalConv1d, Mixer, derive, linear_attention, recurrence
-from longzoo.models.layers.steps import STRETCH
+from longzoo.models.layers.steps import FIRST_CAPACITY
 from longzoo.models.registry import MIXERS
 
 WIDTH = 32
@@ -22,7 +22,7 @@ SCALE = 1.0
 @pytest.fixture(autouse=True)
 def short_stretches(monkeypatch):
     torch.manual_seed(0)
-    monkeypatch.setitem(STRETCH, "cpu", 2)
+    monkeypatch.setitem(FIRST_CAPACITY, "cpu", 2)
     with torch.no_grad():
         yield
 

@@ -147,14 +147,16 @@ def decoding_case(
         sum(w.nbytes for w in model.parameters()) - vocabulary_sized + _head_size(model) * setup.dtype.itemsize
     )
     ours = Entrant("longzoo", lambda: _our_decoding(model, prompt, tokens))
-    narrow = [
-        Entrant(
-            "longzoo, bfloat16 weights",
-            lambda: _our_decoding(copy.deepcopy(model).bfloat16(), prompt, tokens),
-            same_result=False,
-            is_ours=True,
+    narrow = []
+    if setup.dtype == torch.float32:
+        narrow.append(
+            Entrant(
+                "longzoo, bfloat16 weights",
+                lambda: _our_decoding(copy.deepcopy(model).bfloat16(), prompt, tokens),
+                same_result=False,
+                is_ours=True,
+            )
         )
-    ] * (setup.dtype == torch.float32)
 
     def reading() -> Callable[[], list[Tensor]]:
         """A shared machine's bandwidth changes by the minute, so it takes its turns too."""

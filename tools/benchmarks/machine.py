@@ -23,7 +23,7 @@ def describe_hardware(device: torch.device) -> str:
     name = names[0] if names else platform.processor() or platform.machine()
     threads = torch.get_num_threads()
     vectors = torch.backends.cpu.get_cpu_capability()
-    return f"{name} ({vectors}), {threads} thread{'s' * (threads > 1)}, torch {torch.__version__}"
+    return f"{name} ({vectors}), {threads} thread{'s' if threads > 1 else ''}, torch {torch.__version__}"
 
 
 @dataclass

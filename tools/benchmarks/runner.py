@@ -80,7 +80,7 @@ def run_suite(suite: Suite, argv: Sequence[str] | None) -> None:
     benchmarks = _find(suite, settings)
     if settings.list:
         for name, found in benchmarks.items():
-            print(f"{name:28}{found.title}{' (slow)' * found.slow}")
+            print(f"{name:28}{found.title}{' (slow)' if found.slow else ''}")
         return
     _check_settings(settings)
     chosen = _choose(benchmarks, settings.cases)
