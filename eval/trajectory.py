@@ -20,7 +20,7 @@ from longzoo.eval.harness import run_tasks
 from longzoo.files import adopt, claim, finite, reserve, write_json
 from longzoo.models.base import LanguageModel
 from longzoo.models.errors import ModelError
-from longzoo.models.formats.folder import read_json
+from longzoo.models.formats.json_file import read_json
 from longzoo.models.limits import MAX_BATCH, MAX_LENGTH
 from longzoo.models.loading import load_model, plan_model
 from longzoo.utils.cli import flag, parse, require_between, script

@@ -55,6 +55,8 @@ def generate(
     return continuations
 
 
+# The caller may enter or leave inference mode between tokens, and a buffer made inside it cannot be updated outside.
+@torch.inference_mode(False)
 @torch.no_grad()
 def stream(
     model: LanguageModel,

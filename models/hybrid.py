@@ -5,6 +5,7 @@ import itertools
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
@@ -12,11 +13,12 @@ from torch import Tensor, nn
 
 from .base import named_weights
 from .causal import CausalModel, blank_embeddings
-from .config import build_config, convert, count_heads, require_positive
+from .config import build_config, build_options, count_heads, require_positive
 from .errors import ModelError
 from .layers import MLP, Attention, AttentionConfig, Block, Linear, Mixer, RMSNorm, Stack, register_mixer
 from .layers.norms import ZeroCenteredRMSNorm
 from .layers.rope import Rope
+from .limits import MAX_WINDOW
 from .mamba import MambaConfig, MambaMixer, init_mamba_weight
 from .mamba2 import Mamba2Config, Mamba2Mixer, init_mamba2_weight
 from .mamba3 import Mamba3Config, Mamba3Mixer, init_mamba3_weight
@@ -65,13 +67,13 @@ class Hybrid(CausalModel):
     def __init__(self, config: Any) -> None:
         c = self.layout = self.lay_out(config)
         known = MIXERS.all()
-        for name in sorted({*c.layers, *c.mixers} - known.keys()):
+        if unknown := {*c.layers, *c.mixers} - known.keys():
             raise ModelError(
-                f"there is no mixer {name!r} among {', '.join(known)}; "
+                f"there is no mixer {min(unknown)!r} among {', '.join(known)}; "
                 "import the file that registers it, with --import FILE on a command line"
             )
         self._names = list(itertools.islice(itertools.cycle(c.layers), c.n_layer))
-        self._undealt: dict[str, Tensor] = {}
+        self._initial_weights: dict[str, Tensor] = {}  # of the block that is being initialised
         blocks = [_block(c, name) for name in self._names]
         stack = Stack(blocks, _norm(c), blank_embeddings(c.vocab_size, c.d_model), True)
         super().__init__(config, stack, tied=c.tie_embeddings)
@@ -83,14 +85,18 @@ class Hybrid(CausalModel):
         return config  # type: ignore[no-any-return]
 
     def init_weight(self, name: str, weight: Tensor) -> None:
-        """A block's weights are what its constructors leave, so one is built aside and dealt out."""
+        """A mixer initialises itself in its constructor, but this model may have been built on the meta device.
+
+        So the first request for a block's weight builds a new block on the CPU, and its weights are copied in turn.
+        """
         match name.split("."):
             case ["backbone", "layers", index, *_]:
-                if name not in self._undealt:
+                if name not in self._initial_weights:
                     with torch.device("cpu"):
                         block = _block(self.layout, self._names[int(index)])
-                    self._undealt |= {f"backbone.layers.{index}.{key}": x.detach() for key, x in named_weights(block)}
-                weight.copy_(self._undealt.pop(name))
+                    prefix = f"backbone.layers.{index}."
+                    self._initial_weights |= {prefix + key: x.detach() for key, x in named_weights(block)}
+                weight.copy_(self._initial_weights.pop(name))
             case ["backbone", "norm_f", _]:
                 weight.fill_(0 if self.layout.zero_centered_norms else 1)
             case _:
@@ -109,14 +115,19 @@ def _block(c: HybridConfig, name: str) -> Block:
         inspect.signature(build).bind(c.d_model, **options)
     except TypeError as error:
         raise ModelError(f"the mixer {name!r} cannot be built from d_model and {options}: {error}") from None
-    mixer = build(c.d_model, **options)
+    try:
+        mixer = build(c.d_model, **build_options(build, options))
+    except ModelError as error:
+        raise ModelError(f"the mixer {name!r}: {error}") from error
     if not isinstance(mixer, Mixer):
         raise ModelError(f"the mixer {name!r} must be a subclass of longzoo.models.layers.Mixer")
     for module in mixer.modules():
         if type(module) is nn.Linear:  # ours is a subclass that differs only in choosing the fastest matmul
             module.__class__ = Linear
-        for key in (key for key, value in vars(module).items() if isinstance(value, Tensor)):
-            raise ModelError(f"the mixer {name!r} keeps the tensor {key} as an attribute; use register_buffer for it")
+        if loose := [key for key, value in vars(module).items() if isinstance(value, Tensor)]:
+            raise ModelError(
+                f"the mixer {name!r} keeps the tensor {loose[0]} as an attribute; use register_buffer for it"
+            )
     mlp = MLP(c.d_model, c.mlp_width, c.mlp_bias, joined="gate_up" if c.joined_mlp else None) if c.mlp_width else None
     return Block(_norm(c), mixer, mlp and _norm(c), mlp, c.residual_multiplier)
 
@@ -137,7 +148,8 @@ def mamba2(
     **options: Any,
 ) -> Mixer:  # fmt: skip
     """`options` are fields of `Mamba2Config`, such as delta_ratio."""
-    heads = count_heads(int(convert("expand", expand, float) * d_model), head_dim, "head_dim")
+    _require_sizes(d_state=d_state, d_conv=d_conv, expand=expand, head_dim=head_dim, groups=groups)
+    heads = count_heads(int(expand * d_model), head_dim, "head_dim, or expand")
     sizes = dict(hidden_size=d_model, state_size=d_state, conv_kernel=d_conv, expand=expand, num_heads=heads)
     sizes |= dict(head_dim=head_dim, n_groups=groups)
     return _initialised(Mamba2Mixer(build_config(Mamba2Config, options | sizes)), init_mamba2_weight)
@@ -148,6 +160,7 @@ def mamba3(
     d_model: int, d_state: int = 32, expand: float = 2, head_dim: int = 32, groups: int = 1, **options: Any
 ) -> Mixer:
     """`options` are fields of `Mamba3Config`, such as rope_fraction."""
+    _require_sizes(head_dim=head_dim, groups=groups)
     sizes = dict(d_model=d_model, n_layer=1, d_state=d_state, expand=expand, headdim=head_dim, ngroups=groups)
     return _initialised(Mamba3Mixer(build_config(Mamba3Config, sizes | options)), init_mamba3_weight)
 
@@ -156,19 +169,25 @@ def mamba3(
 def attention(d_model: int, head_dim: int = 32, rope_theta: float = 10_000.0, **options: Any) -> Mixer:
     """`options` are fields of `AttentionConfig`."""
     heads = options.get("heads") or count_heads(d_model, head_dim, "head_dim")
-    rope = Rope(convert("rope_theta", rope_theta, float), precise=True)
+    rope = Rope(rope_theta, precise=True)
     sizes = dict(d_model=d_model, heads=heads, kv_heads=heads, head_dim=head_dim, rope=rope)
-    if not options.get("causal", True):
+    config = build_config(AttentionConfig, sizes | options)
+    if not config.causal:
         raise ModelError("a hybrid's attention must be causal")
-    return Attention(build_config(AttentionConfig, sizes | options))
+    return Attention(config)
 
 
 @register_mixer("window")
 def window(d_model: int, size: int = 128, **options: Any) -> Mixer:
     """Attention over the last `size` tokens, the present one included."""
-    if convert("size", size, int) < 1:
-        raise ModelError(f"a window's size must be positive, not {size}")
-    return attention(d_model, **options | {"window": size})
+    if not 1 <= size <= MAX_WINDOW:
+        raise ModelError(f"size must be positive and at most {MAX_WINDOW:,}, not {size:,}")
+    return attention(d_model, **build_options(attention, options | {"window": size}))
+
+
+def _require_sizes(**sizes: float) -> None:
+    """Checks options under the names that the user gave, before a family's config gets them under its own."""
+    require_positive(SimpleNamespace(**sizes), *sizes)
 
 
 @torch.no_grad()

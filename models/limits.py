@@ -4,6 +4,7 @@ import contextlib
 import resource
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil  # type: ignore[import-untyped,unused-ignore]
 import torch
@@ -15,8 +16,24 @@ MAX_BATCH = 2**16  # rows
 MAX_WIDTH = 2**18  # channels of any layer
 MAX_DEPTH = 2**10  # layers
 MAX_VOCABULARY = 2**24
+MAX_WINDOW = 2**22  # tokens in a sliding window or a chunk, for which a state has room from the start
+MAX_NUMBER = 10**18  # any other number in a config, which must fit a 64-bit integer
+MAX_NESTING = 32  # levels of lists and mappings in a config
+MAX_JSON_BYTES = 2**25  # of a config's file
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+
+def is_nested_too_deep(value: Any) -> bool:
+    """Whether lists and dicts nest more than `MAX_NESTING` levels deep, as one that contains itself does."""
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        # By identity, so that a list which is referred to many times is opened once per level.
+        containers = {id(item): item for item in level if isinstance(item, list | tuple | dict)}.values()
+        if not containers:
+            return False
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
+    return True
 
 
 def available_memory() -> int:

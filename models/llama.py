@@ -5,7 +5,7 @@ It is the model of Amber, and the Transformer that the other models are compared
 
 import dataclasses
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 from torch import Tensor
@@ -40,10 +40,12 @@ class LlamaConfig:
     pad_token_id: int | None = None  # its embedding starts at zero, and looking it up gives it no gradient
     bos_token_id: int | None = 1
     eos_token_id: int | tuple[int, ...] | None = 2
+    attention_dropout: float | None = field(default=0.0, compare=False)  # training refuses any but 0
 
     def __post_init__(self) -> None:
         sizes = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
         require_positive(self, *sizes, "num_key_value_heads", "head_dim", "max_position_embeddings", "rms_norm_eps")
+        require_positive(self, "attention_dropout", or_zero=True)
         require_multiple(self, "hidden_size", "num_attention_heads")
         require_multiple(self, "num_attention_heads", "num_key_value_heads")
         if not (self.rope_theta > 1 and self.initializer_range >= 0):

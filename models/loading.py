@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from .base import LanguageModel, named_weights
 from .config import override_config
 from .errors import ModelError
-from .formats.folder import GENERATION_CONFIG, WEIGHT_FILES, ModelFolder, read_generation_config, read_json
+from .formats.folder import GENERATION_CONFIG, WEIGHT_FILES, ModelFolder, read_generation_config
 from .formats.foreign import import_config
 from .formats.hub import download
+from .formats.json_file import read_json
 from .formats.peft_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Change
 from .formats.tokenizer_files import TOKENIZER_CONFIG, TOKENIZER_FILES, read_tokenizer_files, with_class_named
 from .limits import require_memory

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from ..kernels.norm import rms_norm
 from ..kernels.runtime import widened
-from .config import convert
 from .errors import ModelError
 from .limits import MAX_WIDTH
 
@@ -23,19 +22,17 @@ class ConvState(NamedTuple):
         return ("memory",)
 
 
-def size_option(key: str, value: Any, least: int = 1) -> int:
-    """The option `key` as a whole number, or an error that names it."""
-    size: int = convert(key, value, int)
+def size_option(key: str, size: int, least: int = 1) -> int:
+    """The option `key` if it is in range, or an error that names it. The hybrid has already checked its type."""
     if not least <= size <= MAX_WIDTH:
-        raise ModelError(f"{key} must be from {least} to {MAX_WIDTH:,}, not {value}")
+        raise ModelError(f"{key} must be from {least} to {MAX_WIDTH:,}, not {size}")
     return size
 
 
-def beta_option(value: Any) -> float:
+def beta_option(max_beta: float) -> float:
     """The option `max_beta`. A delta step has the eigenvalue 1 − β, which must not fall below −1."""
-    max_beta: float = convert("max_beta", value, float)
     if not 0 < max_beta <= 2:
-        raise ModelError(f"max_beta must be positive and at most 2, or the state explodes; not {value}")
+        raise ModelError(f"max_beta must be positive and at most 2, or the state explodes; not {max_beta}")
     return max_beta
 
 

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.conv import causal_conv1d
-from .config import convert
 from .errors import ModelError
 from .layers import Context, Linear, Mixer, register_mixer
 from .layers.mixer import matrix_flops
@@ -32,7 +31,7 @@ class HashedNgrams(Mixer):
 
     def __init__(self, d_model: int, orders: Sequence[int] = (2, 3, 4, 5), rows: int = 16384) -> None:
         super().__init__()
-        self.orders, self.rows = convert("orders", orders, tuple[int, ...]), convert("rows", rows, int)
+        self.orders, self.rows = tuple(orders), rows
         if not (self.orders and 1 < min(self.orders) <= max(self.orders) <= LONGEST and 0 < self.rows < PRIME):
             raise ModelError(f"orders must be from 2 to {LONGEST} and rows positive, not {orders} and {rows}")
         if d_model % len(self.orders):

@@ -9,7 +9,6 @@ The convolution is causal and depthwise, with no activation, so the layer sees t
 import torch
 from torch import Tensor
 
-from .config import convert
 from .layers import CausalConv1d, Context, Linear, Mixer, register_mixer
 from .mixer_parts import init_normal, size_option
 
@@ -22,7 +21,6 @@ class ShortConv(Mixer):
 
     def __init__(self, d_model: int, d_conv: int = 3, bias: bool = False) -> None:
         super().__init__()
-        bias = convert("bias", bias, bool)
         self.in_proj, self.out_proj = Linear(d_model, 3 * d_model, bias=bias), Linear(d_model, d_model, bias=bias)
         self.conv = CausalConv1d(d_model, size_option("d_conv", d_conv, least=2), bias=bias, activation=None)
         init_normal(self, std=0.02)

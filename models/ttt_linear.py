@@ -20,7 +20,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .config import convert, count_heads
+from .config import count_heads
 from .errors import ModelError
 from .layers import CausalConv1d, Context, LayerNorm, Linear, Mixer, recurrence, register_mixer
 from .mixer_parts import ConvState, init_normal, size_option
@@ -59,7 +59,7 @@ class TTTLinear(Mixer):
     def __init__(self, d_model: int, head_dim: int = 32, d_conv: int = 4, learning_rate: float = 1.0) -> None:
         super().__init__()
         self.heads, self.K = count_heads(d_model, head_dim, "head_dim"), size_option("head_dim", head_dim, least=2)
-        self.learning_rate: float = convert("learning_rate", learning_rate, float)
+        self.learning_rate = learning_rate
         if not 0 < self.learning_rate < math.inf:
             raise ModelError(f"learning_rate must be positive and finite, not {learning_rate}")
         self.qk_proj, self.v_proj = (Linear(d_model, d_model, bias=False) for _ in range(2))

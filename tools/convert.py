@@ -15,6 +15,8 @@ from longzoo.files import publishing, spelled, write_file, write_json
 from longzoo.models.base import LanguageModel, named_weights
 from longzoo.models.formats.checkpoint import list_checkpoints, step_of
 from longzoo.models.formats.folder import GENERATION_CONFIG
+from longzoo.models.formats.mamba import StateSpacesFormat
+from longzoo.models.formats.stock import TransformersFormat
 from longzoo.models.loading import ModelPlan, load_model
 from longzoo.utils.cli import parse, script
 from longzoo.utils.errors import UserError
@@ -60,19 +62,18 @@ def settle_tokenizer(model: LanguageModel, name: str | None) -> None:
         model.tokenizer_files = tokenizer.files()
 
 
-def for_transformers(model: Any) -> LanguageModel:
-    if model.export_config().get("model_type") not in ("mamba", "mamba2", "llama") and not hasattr(
-        model, "architecture"
-    ):
+def for_transformers(model: LanguageModel) -> LanguageModel:
+    """`model`, or an equal one with its delta_ratio folded into the weights."""
+    if not isinstance(model, TransformersFormat) or "architectures" not in model.export_config():
         raise UserError(f"transformers has no model like this {model.family}; use --format longzoo")
-    plain: LanguageModel = model
-    if getattr(model.config, "delta_ratio", 1.0) != 1.0:
-        if not hasattr(model, "folded_weights"):
-            raise UserError(f"transformers would ignore this {model.family}'s delta_ratio; use --format longzoo")
-        plan = ModelPlan.fresh(type(model), dataclasses.replace(model.config, delta_ratio=1.0))
-        plain = plan.build(model.folded_weights().__getitem__)
-        plain.inherit(model)
-    return plain
+    if (key := model.unsupported_key()) is None:
+        return model
+    if key != "delta_ratio" or not isinstance(model, StateSpacesFormat):
+        raise UserError(f"transformers would ignore this {model.family}'s {key}; use --format longzoo")
+    plan = ModelPlan.fresh(type(model), dataclasses.replace(model.config, delta_ratio=1.0))
+    folded = plan.build(model.folded_weights().__getitem__)
+    folded.inherit(model)
+    return folded
 
 
 def write_state_spaces(model: Any, folder: Path, dtype: torch.dtype) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 
 from ..models.base import LanguageModel
-from ..models.formats.folder import read_json
+from ..models.formats.json_file import read_json
 from ..models.formats.tokenizer_files import with_templates
 from ..models.loading import ModelPlan, plan_loading
 from .cli import flag
@@ -21,7 +21,7 @@ SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 def training_settings(folder: Path) -> dict[str, Any]:
-    """Those of a run folder. Any other has none."""
+    """The settings that a run folder records. They are empty for any other folder."""
     return dict(read_json(file).get("settings", {})) if (file := folder / "run.json").is_file() else {}
 
 
@@ -55,7 +55,7 @@ def open_model(
 def fitting_tokenizer(name: str | None, model: LanguageModel) -> Tokenizer:
     """`choose_tokenizer`, which also refuses one that is much too small to be the model's."""
     tokenizer = choose_tokenizer(name, model)
-    if own_tokenizer(model) is None and tokenizer.vocab_size < 0.9 * model.vocab_size - 256:  # not mere padding
+    if own_tokenizer(model) is None and tokenizer.vocab_size < 0.9 * model.vocab_size - 256:  # more than padding
         raise UserError(
             f"the tokenizer {tokenizer.name} has {tokenizer.vocab_size} ids, far fewer than the model's "
             f"{model.vocab_size}, so it is not that model's; name the right one with --tokenizer"
@@ -66,7 +66,7 @@ def fitting_tokenizer(name: str | None, model: LanguageModel) -> Tokenizer:
 def text_tokenizer(
     model: LanguageModel, tokenizer: Tokenizer | str | None = None, needs_text: bool = True
 ) -> Tokenizer:
-    """The one that is given or named, else the model's own. One that brings none reads bytes, if it has as many ids."""
+    """The given tokenizer, else the model's own. A model that has none reads bytes if it has 256 or 257 ids."""
     if isinstance(tokenizer, Tokenizer):
         return tokenizer.for_model(model)
     reads_bytes = not own_tokenizer(model) and getattr(model.config, "vocab_size", model.vocab_size) in (256, 257)
@@ -92,7 +92,8 @@ def choose_device(name: str | None) -> torch.device:
 def name_special_tokens(model: LanguageModel, tokenizer: Tokenizer, learnt_from: Corpus | None = None) -> None:
     """Have the files that `model` saves name the tokenizer's special tokens, and every end token that it had.
 
-    A model that starts from random weights gives its data, and records what comes before a document there.
+    For a model that starts from random weights, `learnt_from` is its training data. The token that precedes a document
+    in that data is recorded, so that prompts can start with the same one.
     """
     if model.byte_ids is not None:  # its config decides the tokenizer's ids
         return
@@ -101,7 +102,7 @@ def name_special_tokens(model: LanguageModel, tokenizer: Tokenizer, learnt_from:
     ids: dict[str, Any] = {"eos_token_id": ends if len(ends) > 1 else next(iter(ends), None)}
     if tokenizer.reads_text:
         if pad in (tokenizer.bos_id, *ends) and pad != getattr(model.config, "pad_token_id", None):
-            pad = None  # a Llama's padding token does not learn
+            pad = None  # a Llama's padding embedding gets no gradient, and these tokens need one
         model.special_ids = ids = ids | {"bos_token_id": tokenizer.bos_id, "pad_token_id": pad}
     if learnt_from is not None and tokenizer.bos_id not in (None, tokenizer.eos_id) and tokenizer.eos_id is not None:
         seen = learnt_from.read(0, min(len(learnt_from), 2**20))[0]
@@ -129,7 +130,7 @@ def keep_chat_template(model: LanguageModel, tokenizer: Tokenizer, name: str | N
         model.generation_config = model.generation_config | {"eos_token_id": [*tokenizer.end_ids, *ids]}
     if texts:
         stops = list(dict.fromkeys([*stop_strings(model), *texts]))
-        ends = {"eos_token_id": tokenizer.end_ids} if tokenizer.end_ids else {}  # transformers then reads no other file
+        ends = {"eos_token_id": tokenizer.end_ids} if tokenizer.end_ids else {}  # transformers reads them only here
         model.generation_config = ends | model.generation_config | {"stop_strings": stops}
 
 
@@ -146,7 +147,7 @@ def sampling_options(model: LanguageModel, given: Mapping[str, Any]) -> dict[str
     for name, value in own.items():
         if type(value) not in ((int,) if name == "top_k" else (int, float)):
             raise UserError(f"{name} is {value!r} in the model's generation_config.json; make it a number")
-    if own.get("top_k", 1) < 1:  # which turns it off in other programs
+    if own.get("top_k", 1) < 1:  # in other programs that means no top-k
         del own["top_k"]
     if config.get("do_sample") is False and not any(given.get(name) for name in ("top_k", "top_p", "min_p")):
         own["temperature"] = 0.0

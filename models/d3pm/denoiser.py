@@ -39,7 +39,9 @@ class D3PMConfig:
     seq_length: int = 256  # of training; only a default for sampling and evaluation
 
     def __post_init__(self) -> None:
-        require_positive(self, "dim", "n_layers", "n_heads", "multiple_of", "norm_eps", "seq_length", "ffn_dim")
+        require_positive(self, "N", "dim", "n_layers", "n_heads", "multiple_of", "norm_eps", "seq_length")
+        require_positive(self, "ffn_dim_multiplier")
+        require_positive(self, "ffn_dim")  # which is computed from the keys above
         if self.dim % (2 * self.n_heads):
             raise ModelError(f"dim {self.dim} does not split into {self.n_heads} heads of even width")
         self.process()

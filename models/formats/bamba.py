@@ -1,4 +1,4 @@
-"""Bamba: Mamba-2 with a few layers of attention, whose heads turn half their channels."""
+"""Bamba: Mamba-2 with a few layers of attention, whose heads rotate half their channels."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -59,5 +59,5 @@ class Bamba(PublishedHybrid):
 
     @classmethod
     def import_config(cls, raw: Mapping[str, Any], shapes: Shapes) -> Any:
-        """transformers reads the share of turning channels from `rope_parameters` alone."""
+        """transformers reads the share of rotated channels from `rope_parameters` alone."""
         return super().import_config({k: value for k, value in raw.items() if k != "partial_rotary_factor"}, shapes)

@@ -1,6 +1,5 @@
 """Reading and writing model folders: config.json, the weights and the tokenizer's files."""
 
-import json
 import os
 import pickle
 import zipfile
@@ -17,6 +16,7 @@ from torch import Tensor
 from ...files import discard, publishing, spelled, write_file, write_json
 from ..errors import ModelError, require_known_format
 from .checkpoint import LAYOUT, Checkpoint, DamagedCheckpoint, list_checkpoints
+from .json_file import read_json
 from .peft_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Change, read_changes
 from .tokenizer_files import read_tokenizer_files
 
@@ -139,20 +139,6 @@ def _weight_files(path: Path) -> list[Path]:
 
 def read_generation_config(folder: Path) -> dict[str, Any]:
     return read_json(file) if (file := folder / GENERATION_CONFIG).is_file() else {}
-
-
-def read_json(file: Path) -> dict[str, Any]:
-    """A JSON object in UTF-8 or UTF-16, with or without a BOM."""
-    try:
-        # transformers 5 writes infinity as {"__float__": "Infinity"}.
-        value = json.loads(
-            file.read_bytes(), object_hook=lambda item: float(item["__float__"]) if "__float__" in item else item
-        )
-    except ValueError as error:
-        raise ModelError(f"{file} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise ModelError(f"{file} must hold a JSON object, not a {type(value).__name__}")
-    return value
 
 
 def write_description(path: Path, description: Description) -> None:

@@ -23,7 +23,7 @@ class GraniteConfig(WithMamba2):
     logits_scaling: float = 1.0  # divides
 
     def as_hybrid(self) -> HybridConfig:
-        require_positive(self, "shared_intermediate_size", "logits_scaling")
+        require_positive(self, "shared_intermediate_size", "logits_scaling", "attention_multiplier")
         kinds = self.layer_types or ["mamba"] * self.num_hidden_layers
         layers = ["attention" if kind in ("attention", "full_attention") else "mamba2" for kind in kinds]
         positions = "rope" if self.position_embedding_type == "rope" else "none"
@@ -61,6 +61,11 @@ class Granite(PublishedHybrid):
     @classmethod
     def import_config(cls, raw: Mapping[str, Any], shapes: Shapes) -> Any:
         return super().import_config({"num_local_experts": 8, **raw}, shapes)  # transformers' default
+
+    def unsupported_key(self) -> str | None:
+        """transformers' Granite rotates every channel of a head."""
+        is_partial = self.config.position_embedding_type == "rope" and self.config.partial_rotary_factor != 1
+        return "partial_rotary_factor" if is_partial else None
 
     def export_config(self) -> dict[str, Any]:
         return super().export_config() | {"num_local_experts": 0, "num_experts_per_tok": 0}

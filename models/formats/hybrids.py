@@ -3,18 +3,18 @@
 import dataclasses
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal
 
 from ..base import rename
-from ..config import build_config, require_multiple, require_positive
+from ..config import build_config, require_multiple, require_positive, require_silu
 from ..errors import ModelError
 from ..hybrid import Hybrid, HybridConfig
 from ..layers.rope import RopeScaling
 from .folder import Shapes
 from .llama import DecoderFormat, import_rope
 
-_READ = frozenset({"hidden_act", "attention_dropout", "rope_parameters"})
+_READ = frozenset({"hidden_act", "rope_parameters"})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,10 +35,15 @@ class PublishedConfig:
     pad_token_id: int | None = None
     bos_token_id: int | None = 1
     eos_token_id: int | tuple[int, ...] | None = 2
+    attention_dropout: float | None = field(default=0.0, compare=False)  # training refuses any but 0
 
     def __post_init__(self) -> None:
         sizes = ("vocab_size", "hidden_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
-        require_positive(self, *sizes, "head_dim", "rope_theta")
+        require_positive(self, *sizes, "head_dim", "rope_theta", "max_position_embeddings")
+        require_positive(self, "rms_norm_eps", "attention_dropout", or_zero=True)
+        require_multiple(self, "num_attention_heads", "num_key_value_heads")
+        if not 0 < self.partial_rotary_factor <= 1:
+            raise ModelError(f"partial_rotary_factor must be above 0 and at most 1, not {self.partial_rotary_factor}")
 
     def as_hybrid(self) -> HybridConfig:
         raise NotImplementedError
@@ -78,7 +83,8 @@ class WithMamba2(PublishedConfig):
     time_step_limit: tuple[float, float] | None = (0.0, math.inf)
 
     def _mamba2(self) -> dict[str, Any]:
-        require_positive(self, "mamba_n_heads", "mamba_n_groups")
+        require_positive(self, "mamba_n_heads", "mamba_n_groups", "mamba_d_state", "mamba_d_conv", "mamba_expand")
+        require_positive(self, "mamba_chunk_size")
         require_multiple(self, "mamba_n_heads", "mamba_n_groups")
         inner = self.mamba_expand * self.hidden_size
         if inner % self.mamba_n_heads or self.mamba_d_head not in ("auto", inner // self.mamba_n_heads):
@@ -111,9 +117,10 @@ class PublishedHybrid(DecoderFormat, Hybrid):
 
     @classmethod
     def import_config(cls, raw: Mapping[str, Any], shapes: Shapes) -> Any:
-        for key in (key for key in ("num_experts", "num_local_experts") if raw.get(key)):
-            raise ModelError(f"mixtures of experts are not supported, and {key} is {raw[key]}; use a dense model")
-        cls.check_keys(raw)
+        for key in ("num_experts", "num_local_experts"):
+            if raw.get(key):
+                raise ModelError(f"mixtures of experts are not supported, and {key} is {raw[key]}; use a dense model")
+        require_silu(raw)
         ignored = _READ | cls.ignored_keys | {"initializer_range", "num_experts", "num_local_experts"}
         return build_config(cls.config_class, {**raw, **import_rope(raw)}, ignored)
 

@@ -2,16 +2,14 @@
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Mapping
-from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
-from ..base import LanguageModel
-from ..config import build_config, require_silu
+from ..config import build_config, convert, require_no_dropout, require_silu
 from ..errors import ModelError
 from ..layers.rope import Rope, RopeScaling
 from .folder import Shapes
+from .stock import TransformersFormat
 
 BLOCK_NAMES = {
     r"(\d)\.norm\.": r"\1.input_layernorm.",
@@ -21,14 +19,13 @@ BLOCK_NAMES = {
 }
 
 
-class DecoderFormat(LanguageModel):
+class DecoderFormat(TransformersFormat):
     """What transformers' models with attention share."""
 
-    @staticmethod
-    def check_keys(raw: Mapping[str, Any]) -> None:
-        require_silu(raw)
-        if raw.get("attention_dropout"):
-            warnings.warn("attention_dropout is ignored: longzoo trains without dropout", stacklevel=3)
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            require_no_dropout(self.config, "attention_dropout")
+        return super().train(mode)
 
     def import_name(self, key: str) -> str | None:
         return None if key.endswith("rotary_emb.inv_freq") else key.removeprefix("model.")
@@ -39,9 +36,6 @@ class DecoderFormat(LanguageModel):
 
 class LlamaFormat(DecoderFormat):
     renames: ClassVar = {r"^backbone\.": "", "^embeddings": "embed_tokens", **BLOCK_NAMES}
-    embed_tokens, layers, norm = (
-        property(attrgetter(f"backbone.{name}")) for name in ("embeddings", "layers", "norm_f")
-    )
 
     @classmethod
     def recognises(cls, raw: Mapping[str, Any], shapes: Shapes) -> bool:
@@ -49,9 +43,9 @@ class LlamaFormat(DecoderFormat):
 
     @classmethod
     def import_config(cls, raw: Mapping[str, Any], shapes: Shapes) -> Any:
-        cls.check_keys(raw)
+        require_silu(raw)
         if (rope := import_rope(raw)).pop("partial_rotary_factor", 1) != 1:
-            raise ModelError("partial_rotary_factor is not supported; a Llama turns every channel")
+            raise ModelError("partial_rotary_factor is not supported; a Llama rotates every channel")
         return build_config(cls.config_class, {**raw, **rope}, _IGNORED_KEYS)
 
     def export_config(self) -> dict[str, Any]:
@@ -69,7 +63,7 @@ class LlamaFormat(DecoderFormat):
 
 # Keys of published Llamas that are read above, or that transformers does not read either.
 _IGNORED_KEYS = frozenset(
-    {"hidden_act", "attention_dropout", "rope_parameters", "pretraining_tp", "max_sequence_length", "is_llama_config"}
+    {"hidden_act", "rope_parameters", "pretraining_tp", "max_sequence_length", "is_llama_config"}
     | {"rope_interleaved", "sliding_window", "unsloth_fixed", "unsloth_version"}
 )
 
@@ -86,7 +80,9 @@ def import_rope(raw: Mapping[str, Any]) -> dict[str, Any]:
     if scaling.setdefault("rope_type", scaling.pop("type", "default")) == "default":
         return rope | {"rope_scaling": None}
     RopeScaling(str(scaling["rope_type"]), 1.0)  # an unknown type is refused by name, before its keys are
-    gains = scaling.pop("mscale", 0), scaling.pop("mscale_all_dim", 0)
+    gains = [convert(key, scaling.pop(key, 0), float) for key in ("mscale", "mscale_all_dim")]
+    if not all(0 <= gain < math.inf for gain in gains):
+        raise ModelError(f"mscale and mscale_all_dim must be finite and not negative, not {gains}")
     result = build_config(RopeScaling, scaling)
     if all(gains) and result.attention_factor is None:
         above, below = (1 + 0.1 * gain * math.log(result.factor) for gain in gains)

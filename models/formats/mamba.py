@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ..base import LanguageModel
 from ..config import build_config, require_silu
 from ..errors import ModelError
 from .folder import Shapes
+from .stock import TransformersFormat
 
 STATE_SPACES_KEYS = (
     *("d_model", "n_layer", "vocab_size", "pad_vocab_size_multiple"),
@@ -45,7 +45,7 @@ _TRANSFORMERS_IGNORED = frozenset(
 )
 
 
-class StateSpacesFormat(LanguageModel):
+class StateSpacesFormat(TransformersFormat):
     """What the files of Mamba and Mamba-2 share."""
 
     def import_name(self, key: str) -> str | None:
@@ -96,6 +96,11 @@ class MambaFormat(StateSpacesFormat):
             **pad_vocabulary(config),
             "time_step_rank": config.rank,
         }
+
+    def unsupported_key(self) -> str | None:
+        if not self.config.rms_norm:
+            return "rms_norm"
+        return "delta_ratio" if self.config.delta_ratio != 1 else None
 
     def folded_weights(self) -> dict[str, Tensor]:
         """exp(ρΔ·A)·h + ρΔ·B·x is the step with ρ·A and ρ·B."""

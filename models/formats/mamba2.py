@@ -101,6 +101,9 @@ class Mamba2Format(StateSpacesFormat):
         values["rescaled_at_init"] = values.pop("rescale_prenorm_residual")
         return {"model_type": "mamba2", "architectures": ["Mamba2ForCausalLM"], **values}
 
+    def unsupported_key(self) -> str | None:
+        return "delta_ratio" if self.config.delta_ratio != 1 else None
+
     def folded_weights(self) -> dict[str, Tensor]:
         """Parameters for programs that do not know `delta_ratio`. Unlike Mamba's, these cannot absorb one."""
         if self.config.delta_ratio != 1:

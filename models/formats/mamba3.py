@@ -2,11 +2,11 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
-from ..config import build_config
+from ..config import build_config, require_no_dropout
 from ..errors import ModelError
 from .folder import Shapes
 from .mamba import StateSpacesFormat
@@ -20,11 +20,11 @@ _MODEL_KEYS = (
     "residual_in_fp32",
     "tie_embeddings",
 )
-_OURS = ("A_activation", "bos_token_id", "eos_token_id")
+_OURS = ("A_activation", "bos_token_id", "eos_token_id", "dropout")
 # Choices of kernel, and keys that only count beside one that is refused.
 _IGNORED = frozenset(
     {"ssm_cfg", "layer", "chunk_size", "mimo_rank", "fused_add_norm", "rms_norm", "attn_layer_idx", "attn_cfg"}
-    | {"dropout", "fuse_pregate_headwise_norm"}
+    | {"fuse_pregate_headwise_norm"}
 )
 
 
@@ -40,6 +40,11 @@ class Mamba3Format(StateSpacesFormat):
         if raw.get("attn_layer_idx") or not raw.get("rms_norm", True):
             raise ModelError("Mamba-3 is supported with rms_norm and without attn_layer_idx only")
         return build_config(cls.config_class, {**raw, **raw.get("ssm_cfg", {})}, _IGNORED)
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            require_no_dropout(self.config, "dropout")
+        return super().train(mode)
 
     def export_config(self) -> dict[str, Any]:
         return {"model_type": "longzoo_mamba3", **dataclasses.asdict(self.config)}

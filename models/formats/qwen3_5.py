@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from ..causal import BYTES
-from ..config import require_positive
+from ..config import require_multiple, require_positive
 from ..errors import ModelError
 from ..hybrid import HybridConfig
 from .folder import Shapes
@@ -35,7 +35,13 @@ class Qwen35Config(PublishedConfig):
 
     def as_hybrid(self) -> HybridConfig:
         require_positive(self, "full_attention_interval", "intermediate_size")
-        usual = [[*_MIXERS][n % self.full_attention_interval == 0] for n in range(1, self.num_hidden_layers + 1)]
+        require_positive(self, "linear_conv_kernel_dim", "linear_key_head_dim", "linear_value_head_dim")
+        require_positive(self, "linear_num_key_heads", "linear_num_value_heads")
+        require_multiple(self, "linear_num_value_heads", "linear_num_key_heads")
+        usual = [
+            "linear_attention" if number % self.full_attention_interval else "full_attention"
+            for number in range(1, self.num_hidden_layers + 1)
+        ]
         delta = dict(
             key_dim=self.linear_key_head_dim, key_heads=self.linear_num_key_heads, d_conv=self.linear_conv_kernel_dim,
             value_dim=self.linear_value_head_dim, value_heads=self.linear_num_value_heads,
@@ -74,7 +80,7 @@ class Qwen35(PublishedHybrid):
 
     @classmethod
     def import_config(cls, raw: Mapping[str, Any], shapes: Shapes) -> Any:
-        if "moe" in raw.get("model_type", ""):
+        if "moe" in str(raw.get("model_type")):
             raise ModelError(
                 f"mixtures of experts are not supported, and this is a {raw['model_type']}; use a dense model"
             )

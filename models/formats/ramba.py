@@ -66,8 +66,8 @@ class RambaFormat(CommonFormat):
     @classmethod
     def import_config(cls, raw: Mapping[str, Any], shapes: Shapes) -> Any:
         config = super().import_config(raw, shapes)
-        for key in {"num_lower_layers", "num_upper_layers"} - raw.keys():  # such as a plain Mamba-2's file
-            raise ModelError(f"the config lacks the key {key!r}, so it does not describe a RAMba")
+        if missing := {"num_lower_layers", "num_upper_layers"} - raw.keys():  # such as a plain Mamba-2's file
+            raise ModelError(f"the config lacks the key {min(missing)!r}, so it does not describe a RAMba")
         return config
 
 

@@ -47,7 +47,7 @@ def _read_stamp(file: Path) -> Any:
     try:
         with safe_open(file, "pt") as handle:
             return json.loads((handle.metadata() or {})["longzoo_state"])
-    except (OSError, SafetensorError, KeyError, ValueError):
+    except (OSError, SafetensorError, KeyError, ValueError, RecursionError):
         return None
 
 

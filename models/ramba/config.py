@@ -52,7 +52,8 @@ class CommonConfig:
 
     def __post_init__(self) -> None:
         require_positive(self, "num_attention_heads", "num_kv_heads", "chunk_size", "chunk_topk", "mamba_chunk_size")
-        require_positive(self, "sliding_window")
+        require_positive(self, "vocab_size", "hidden_size", "sliding_window")
+        require_positive(self, "layer_norm_epsilon", or_zero=True)
         require_multiple(self, "hidden_size", "num_attention_heads")
         require_multiple(self, "num_attention_heads", "num_kv_heads")
         for name in ("segment_size", "inference_segment"):

@@ -36,7 +36,7 @@ def assert_as_released(folder, name):
 def test_a_demo_keeps_its_settings_and_losses(script, released):
     expected, actual = json.loads((V1 / "demos.json").read_text())[script], start_demo(script)
     assert {key: actual["settings"][key] for key in expected["settings"]} == expected["settings"]
-    assert actual["model"] == expected["model"]
+    assert actual["model"] == expected["model"] | ({"attention_dropout": 0} if script == "amber" else {})
     assert actual["updates"] == [pytest.approx(update, rel=1e-5) for update in expected["updates"]]
 
 

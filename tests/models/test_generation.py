@@ -116,6 +116,19 @@ def test_mistakes_are_named(kind, prompts, options, message):
 
 def test_a_diverged_model_is_reported():
     model = tiny("llama")
-    model.norm.weight.data.fill_(torch.nan)
+    model.backbone.norm_f.weight.data.fill_(torch.nan)
     with pytest.raises(ModelError, match="not finite"):
         generate(model, [[1]])
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "megabyte", "ramba"])
+def test_a_stream_may_enter_and_leave_inference_mode(kind):
+    expected = list(stream(tiny(kind), [[1, 2]], 8, seed=0))
+    with torch.inference_mode():
+        made_inside = tiny(kind)
+    for model in (tiny(kind), made_inside):
+        tokens, found = stream(model, [[1, 2]], 8, seed=0), []
+        for inside in (True, True, True, False, False, True, False, False):
+            with torch.inference_mode(inside):
+                found.append(next(tokens))
+        assert found == expected

@@ -17,7 +17,7 @@ from longzoo.models.loading import plan_model
         ("mamba-tiny", {"expand": 1e30}, "expand must be at most 262,144"),
         ("llama-tiny", {"hidden_size": 2**40}, "hidden_size must be at most"),
         ("llama-tiny", {"vocab_size": 10**12}, "vocab_size must be at most"),
-        ("hybrid-tiny", {"mixers": {"mamba2": {"d_state": 2**30}}}, "state_size must be at most"),
+        ("hybrid-tiny", {"mixers": {"mamba2": {"d_state": 2**30}}}, "d_state must be at most"),
         ("ramba-tiny", {"num_lower_layers": 10**6}, "layers must be at most"),
         ("megabyte-tiny", {"P": 2**18, "D_G": 2**18, "g_nheads": 2**18}, "more than a tensor can hold"),
         ("d3pm-demo", {"n_layers": 10**6}, "n_layers must be at most"),

@@ -112,7 +112,7 @@ def test_parameter_counts(preset, count):
 
 def test_initial_weights():
     model = load_model("llama-tiny", pad_token_id=3)
-    assert not model.embed_tokens.weight[3].any()
+    assert not model.get_input_embeddings().weight[3].any()
     for weight in model.parameters():
         assert (weight == 1).all() if weight.dim() == 1 else weight.std().item() == pytest.approx(0.02, rel=0.1)
 

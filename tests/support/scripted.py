@@ -31,7 +31,7 @@ def scripted(folder, script, generation=None, **config):
     for weight in (weight for weight in model.parameters() if weight.dim() == 2):
         weight.zero_()
     for word, following in itertools.pairwise(map(WORDS.index, script.split())):
-        model.embed_tokens.weight[word, word] = model.lm_head.weight[following, word] = 1
+        model.get_input_embeddings().weight[word, word] = model.lm_head.weight[following, word] = 1
     model.save_pretrained(folder)
     if generation:
         (folder / "generation_config.json").write_text(json.dumps(generation))

@@ -44,7 +44,7 @@ def byte_llama(folder, script):
     for weight in (weight for weight in model.parameters() if weight.dim() == 2):
         weight.zero_()
     for slot, (byte, following) in enumerate(itertools.pairwise(script)):
-        model.embed_tokens.weight[byte, slot] = model.lm_head.weight[following, slot] = 1
+        model.get_input_embeddings().weight[byte, slot] = model.lm_head.weight[following, slot] = 1
     model.save_pretrained(folder)
     return folder
 

@@ -19,7 +19,8 @@ def model_benchmarks(name: str, changes: Sequence[str], batch: int) -> dict[str,
     """On random weights, beside stock transformers where that loads the model."""
     plan = plan_start(ModelSettings(model=name, set=tuple(changes), from_scratch=True))
     size = f"{' '.join([name, *changes])}, {sum(x.numel() for x in plan.model.parameters()):,} parameters"
-    rivals, longest = [Transformers()] * _loads_in_transformers(plan), plan.model.max_length or 2**62
+    rivals = [Transformers()] if _loads_in_transformers(plan) else []
+    longest = plan.model.max_length or 2**62
 
     def entry(kind: str, title: str, length: int, build: Callable[[LanguageModel, Setup], Case]) -> Benchmark:
         lengths, sweep = (min(length, longest // 2),), [n for n in SWEEP if n < longest]
@@ -42,8 +43,7 @@ def model_benchmarks(name: str, changes: Sequence[str], batch: int) -> dict[str,
 def _loads_in_transformers(plan: ModelPlan) -> bool:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    config = plan.model.export_config()
-    return config.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and config.get("delta_ratio", 1) == 1
+    return plan.model.description().config.get("model_type") in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 
 def _denoising(model: LanguageModel, setup: Setup, size: str, batch: int) -> Case:

@@ -24,7 +24,7 @@ import torch
 from ... import __version__
 from ...files import claim, write_file, write_json
 from ...kernels.runtime import FallbackWarning
-from ...models.formats.folder import read_json
+from ...models.formats.json_file import read_json
 from ...utils.cli import parse, script
 from ...utils.errors import UserError
 from ...utils.tables import markdown_table

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from ...models.formats.folder import read_json
+from ...models.formats.json_file import read_json
 from ...utils.errors import UserError
 from ...utils.tables import markdown_table
 from ..benchmarks.report import FORMAT_VERSION, format_setting, median_error

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ...eval.synthetic import Cell, curve
-from ...models.formats.folder import read_json
+from ...models.formats.json_file import read_json
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
 NEEDED = 0.99

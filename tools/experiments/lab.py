@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ...files import adopt, spelled, write_json
-from ...models.formats.folder import read_json
+from ...models.formats.json_file import read_json
 from ...utils.errors import UserError
 from ...utils.inference import choose_device
 from ...utils.metrics import read_metrics

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ...eval.passkey import DEPTHS, Cell
 from ...files import write_file
-from ...models.formats.folder import read_json
+from ...models.formats.json_file import read_json
 from .findings import by_seed, line_over_seeds
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
