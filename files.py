@@ -1,7 +1,7 @@
 """The one writer of whole files and folders. It stands above the layout, since every part of it writes.
 
 A command replaces only what the same command wrote and nobody has changed since. It knows those files from a hidden
-ledger in their folder. Outside a command, the caller's word is enough.
+ledger in their folder. Outside a command, a file that the caller named is replaced, but a side file keeps the rule.
 """
 
 import contextlib
@@ -23,6 +23,10 @@ DRAFT = ".partial-"
 LEDGER = ".longzoo-files"
 _HOST = socket.gethostname()
 _ANY = "any"  # in place of the digest of a reserved file
+_LIBRARY = "python"  # in place of the command, for a side file that a library call wrote
+_HEAD = 1 << 24  # release 0.1.0's digests cover only so many of a file's first bytes
+_WHOLE = "-whole"  # ends the digest of a larger file, to tell it from those
+_PLOT_NUMBERS = rb"(panel,)?series,.*,standard error\n"
 # How files begin that are ours though no ledger lists them: a report, and what may stand beside one.
 _REPORT = re.compile(
     rb'(\[\s*)?\{\s*"format_version": 1,\s*"(settings|model|text|command)"|'
@@ -32,7 +36,7 @@ _SIDE_FILES = {
     ".png": rb"(?s)\x89PNG.{,256}Matplotlib",
     ".pdf": rb"(?s)%PDF.*/Creator \(longzoo\)",
     ".svg": rb"(?s)<\?xml.*<dc:title>longzoo</dc:title>",
-    ".csv": rb"(,\d+)+\n|chunk,step,tokens|(panel,)?series,.*,standard error\n",
+    ".csv": rb"(,\d+)+\n|chunk,step,tokens|" + _PLOT_NUMBERS,
     ".tsv": rb"(\t\d+)+\n",
 }
 
@@ -53,6 +57,15 @@ def writing_as(command: str | None) -> Iterator[None]:
         yield
     finally:
         _command.reset(token)
+
+
+@contextlib.contextmanager
+def guarding_side_file(file: Path) -> Iterator[None]:
+    """For writing a plot's numbers. The caller did not name that file, so the rule holds outside a command too."""
+    with writing_as(_command.get() or _LIBRARY):
+        if _command.get() == _LIBRARY and file.is_file() and re.match(_PLOT_NUMBERS, _head(file, 1 << 16)):
+            adopt(file)
+        yield
 
 
 def claim(*outputs: Path | None, inputs: Iterable[Path | None] = ()) -> None:
@@ -78,6 +91,15 @@ def adopt(marker: Path, *files: Path) -> None:
         for file in filter(Path.is_file, (*(set(files) - {marker}), marker)):  # the marker last, in case of a crash
             if re.match(_SIDE_FILES.get(file.suffix, b""), _head(file, 1 << 24)):
                 _list(file, _digest(file))
+
+
+def has_whole_digest(file: Path) -> bool:
+    """Whether the ledger would notice a change anywhere in `file`."""
+    if file.stat().st_size <= _HEAD:
+        return _is_listed(file.parent, file.name)
+    ledger, start = file.parent / LEDGER, json.dumps([file.name])[:-1]
+    lines = ledger.read_text(errors="replace").splitlines() if ledger.is_file() else []
+    return any(line.startswith(start) and line.endswith(f'{_WHOLE}"]') for line in lines)
 
 
 def reserve(file: Path) -> None:
@@ -167,14 +189,28 @@ def _is_stream(file: Path) -> bool:
 def _refuse_foreign(file: Path) -> None:
     if not _command.get() or not file.exists():
         return
-    if file.is_file():
-        marks = (_ANY, _digest(file))
-        if not file.stat().st_size or any(_is_listed(file.parent, file.name, _command.get(), mark) for mark in marks):
-            return
+    if file.is_file() and (not file.stat().st_size or _is_own(file)):
+        return
+    writer = "a plot from Python" if _command.get() == _LIBRARY else "this command"
     raise FileExistsError(
-        f"{file} was not written by this command, or has been changed since, so it is not replaced; "
+        f"{file} was not written by {writer}, or has been changed since, so it is not replaced; "
         "move it away or choose another output"
     )
+
+
+def _is_own(file: Path) -> bool:
+    """Whether the running command wrote `file` as it is now."""
+    entry = file.parent, file.name, _command.get()
+    if not _is_listed(*entry):
+        return False
+    if _is_listed(*entry, _ANY):
+        return True
+    if has_whole_digest(file):
+        return _is_listed(*entry, _digest(file))
+    if not _is_listed(*entry, _head_digest(file)):
+        return False
+    _list(file, _digest(file))  # from now on the whole file is watched
+    return True
 
 
 def _list(file: Path, digest: str) -> None:
@@ -190,8 +226,15 @@ def _is_listed(folder: Path, *entry: str | None) -> bool:
 
 
 def _digest(file: Path) -> str:
-    """Of the size and the first 16 MiB, which tells models apart without reading them whole."""
-    return f"{file.stat().st_size}-{hashlib.sha256(_head(file, 1 << 24)).hexdigest()[:16]}"
+    """Of the size and all the content."""
+    if (size := file.stat().st_size) <= _HEAD:
+        return _head_digest(file)
+    with file.open("rb") as stream:
+        return f"{size}-{hashlib.file_digest(stream, 'sha256').hexdigest()[:16]}{_WHOLE}"
+
+
+def _head_digest(file: Path) -> str:
+    return f"{file.stat().st_size}-{hashlib.sha256(_head(file, _HEAD)).hexdigest()[:16]}"
 
 
 def _head(file: Path, size: int) -> bytes:

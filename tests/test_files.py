@@ -1,5 +1,6 @@
 """The rule by which commands write."""
 
+import hashlib
 import json
 import math
 import os
@@ -10,8 +11,9 @@ import sys
 import pytest
 
 from longzoo.files import LEDGER, claim, discard, publishing, reserve, spelled, write_file, write_json, writing_as
-from longzoo.models.formats.folder import read_json
+from longzoo.models.formats.json_file import read_json
 from longzoo.train.papers.d3pm.pages import denoising_page
+from longzoo.utils.plots import heat_map, line_plot
 from longzoo.utils.tokenizer import ByteTokenizer
 
 
@@ -111,3 +113,48 @@ def test_json_is_valid_whatever_the_numbers(tmp_path):
     assert json.loads((tmp_path / "plain.json").read_text()) == {"limit": [0.5, None]}
     assert json.loads((tmp_path / "exact.json").read_text(), parse_constant=pytest.fail)
     assert read_json(tmp_path / "exact.json") == value
+
+
+def change_last_byte(file):
+    with file.open("r+b") as stream:
+        stream.seek(-1, os.SEEK_END)
+        stream.write(b"!")
+
+
+@pytest.mark.parametrize("ledger", ["whole", "first 16 MiB"])
+def test_a_change_at_the_end_of_a_large_file_is_noticed(tmp_path, ledger):
+    file, content = tmp_path / "large", bytes(2**24 + 5)
+    with writing_as("this"):
+        write_file(file, content)
+        if ledger != "whole":
+            digest = f"{len(content)}-{hashlib.sha256(content[: 2**24]).hexdigest()[:16]}"
+            (tmp_path / LEDGER).write_text(json.dumps(["large", "this", digest]) + "\n")
+        claim(file)
+        change_last_byte(file)
+        with pytest.raises(FileExistsError, match="has been changed since"):
+            write_file(file, "new")
+
+
+@pytest.mark.parametrize(
+    "draw",
+    [
+        lambda file, y: line_plot(file, {"a": ([1], [y])}, xlabel="x", ylabel="y"),
+        lambda file, y: heat_map(file, [[y]], columns=[1], rows=[1], xlabel="x", ylabel="y", label="z"),
+    ],
+    ids=["lines", "heat map"],
+)
+def test_a_plot_from_python_replaces_only_its_own_numbers(tmp_path, draw):
+    picture, numbers = tmp_path / "notes.svg", tmp_path / "notes.csv"
+    numbers.write_text(",0,1\nmine,2,3\n")
+    with pytest.raises(FileExistsError, match=r"notes\.csv was not written by a plot"):
+        draw(picture, 5)
+    assert names(tmp_path) == ["notes.csv"] and "mine" in numbers.read_text()
+    numbers.unlink()
+    for y in (6, 7):
+        draw(picture, y)
+    (tmp_path / LEDGER).unlink()  # as in a copy
+    draw(picture, 8)
+    assert numbers.read_text().endswith(",8,\n")
+    change_last_byte(numbers)
+    with pytest.raises(FileExistsError):
+        draw(picture, 9)

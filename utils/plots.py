@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from ..files import publishing
+from ..files import guarding_side_file, publishing
 from .errors import UserError
 from .tables import write_csv
 from .text import printable
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 PlotFormat = Literal["png", "pdf", "svg"]
 File = str | os.PathLike[str] | None  # None: only draw
 
-# Okabe and Ito's colours without the yellow, which is faint on white. The counts share no factor, so looks repeat late.
+# Okabe and Ito's colours without the yellow, which is faint on white.
+# The numbers of colours, dashes and markers share no factor, so a combination repeats only after 140 lines.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 DASHES = ("-", "--", "-.", ":")
 MARKERS = "os^Dv"
@@ -82,14 +83,18 @@ def plot_panels(file: File, panels: Sequence[Panel], *, table: Path | bool = Tru
     rows, handles = -(-len(panels) // columns), dict[str, Any]()
     names = [*labels, *dict.fromkeys(mark for panel in panels for mark in panel.marks)]
     width = 6.4 if columns == 1 else 9.6
-    across = max(1, min(6, int(width / (0.75 + 0.085 * max(map(len, names), default=0)))))
-    with _drawing(file, width, (3.8 if columns == 1 else 3.2) * rows + 0.24 * -(-len(names) // across)) as figure:
+    legend_columns = max(1, min(6, int(width / (0.75 + 0.085 * max(map(len, names), default=0)))))
+    with _drawing(
+        file, width, (3.8 if columns == 1 else 3.2) * rows + 0.24 * -(-len(names) // legend_columns)
+    ) as figure:
         for place, panel in enumerate(panels, 1):
             handles |= _draw_panel(figure.add_subplot(rows, columns, place), panel, labels)
         legend = [handles[name] for name in names], list(map(printable, names))
-        figure.legend(*legend, loc="outside lower center", ncols=across, frameon=False, handlelength=3)
-    if file is not None and table:
-        _write_points(plot_files(Path(file))[1] if table is True else table, panels)
+        figure.legend(*legend, loc="outside lower center", ncols=legend_columns, frameon=False, handlelength=3)
+        if file is not None and table is True:
+            _write_beside(file, *_points(panels))
+        elif file is not None and isinstance(table, Path):
+            write_csv(table, *_points(panels))
     return figure
 
 
@@ -117,20 +122,21 @@ def heat_map(
             axis.set_ticks([at + 0.5 for at in shown], [_plain(places[at]) for at in shown])
         axes.tick_params("x", labelrotation=45 if len(columns) > 4 else 0)
         axes.set(xlabel=printable(xlabel), ylabel=printable(ylabel), title=printable(title))
-        for (row, column), value in np.ndenumerate(grid) if max(grid.shape) <= 24 else ():
-            colour = "black" if cells.norm(value) > 0.55 else "white"
-            axes.text(column + 0.5, row + 0.5, f"{value:.3g}", ha="center", va="center", fontsize=8, color=colour)
+        if max(grid.shape) <= 24:
+            for (row, column), value in np.ndenumerate(grid):
+                colour = "black" if cells.norm(value) > 0.55 else "white"
+                axes.text(column + 0.5, row + 0.5, f"{value:.3g}", ha="center", va="center", fontsize=8, color=colour)
         figure.colorbar(cells, label=printable(label))
-    if file is not None:
-        numbers = zip(itertools.product(rows, columns), grid.flat, _errors(errors, grid).flat, strict=True)
-        points = ((title, *place, value, error) for place, value, error in numbers)
-        write_csv(plot_files(Path(file))[1], ["series", ylabel, xlabel, label, ERROR], points)
+        if file is not None:
+            numbers = zip(itertools.product(rows, columns), grid.flat, _errors(errors, grid).flat, strict=True)
+            points = ((title, *place, value, error) for place, value, error in numbers)
+            _write_beside(file, ["series", ylabel, xlabel, label, ERROR], points)
     return figure
 
 
 @contextlib.contextmanager
 def _drawing(file: File, width: float, height: float) -> Iterator["Figure"]:
-    """A figure of so many inches, which is saved once it is drawn."""
+    """A figure of `width` × `height` inches, which is saved to `file` when the block ends."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -145,26 +151,26 @@ def _drawing(file: File, width: float, height: float) -> Iterator["Figure"]:
 
 
 def _draw_panel(axes: Any, panel: Panel, labels: Sequence[str]) -> dict[str, Any]:
-    """Returns the legend's entries. A label's look follows its place in `labels`, so it is the same in all panels."""
+    """Returns the legend's entries. A label's place in `labels` sets its style in every panel."""
     from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-    handles, whole = {}, True
+    handles, integer_x = {}, True
     for label, line in panel.lines.items():
         (x, y, error), index = _arrays(line), labels.index(label)
         colour, marker = COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)] if len(x) <= 40 else ""
-        look = {"linestyle": DASHES[index % len(DASHES)], "linewidth": 1.6 if len(x) <= 400 else 0.8}
-        [handles[label]] = axes.plot(x, y, color=colour, marker=marker, markersize=4, **look)
+        style = {"linestyle": DASHES[index % len(DASHES)], "linewidth": 1.6 if len(x) <= 400 else 0.8}
+        [handles[label]] = axes.plot(x, y, color=colour, marker=marker, markersize=4, **style)
         if len(x) == 1:
             axes.vlines(x, y - error, y + error, color=colour)
         else:
             axes.fill_between(x, y - error, y + error, color=colour, alpha=0.2, linewidth=0)
-        whole &= bool((x == x.round()).all())
+        integer_x &= bool((x == x.round()).all())
     for label, at in panel.marks.items():
         handles[label] = axes.axvline(at, color="grey", linestyle=(0, (6, 3)), linewidth=1)
     axes.set(xlabel=printable(panel.xlabel), ylabel=printable(panel.ylabel), title=printable(panel.title))
-    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=whole, min_n_ticks=1))
+    axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 5, 10], integer=integer_x, min_n_ticks=1))
     if panel.logx:
-        axes.set_xscale("log", base=2)  # it holds lengths
+        axes.set_xscale("log", base=2)  # a logarithmic x axis shows sequence lengths
         axes.xaxis.set_major_locator(LogLocator(2, numticks=9))
         axes.xaxis.set_major_formatter(lambda value, _: _plain(value))
     if panel.logy and axes.dataLim.ymax > 0:
@@ -180,18 +186,25 @@ def _draw_panel(axes: Any, panel: Panel, labels: Sequence[str]) -> dict[str, Any
     return handles
 
 
-def _write_points(file: Path, panels: Sequence[Panel]) -> None:
-    """A line for each point. Panels share a column where they share an axis's label."""
-    titled = len({panel.title for panel in panels}) > 1
+def _write_beside(picture: str | os.PathLike[str], header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:
+    """Write a plot's numbers, unless someone else's file has their name. Call it before the picture is saved."""
+    file = plot_files(Path(picture))[1]
+    with guarding_side_file(file):
+        write_csv(file, header, rows)
+
+
+def _points(panels: Sequence[Panel]) -> tuple[list[str], Iterable[Iterable[object]]]:
+    """A header, and a row for each point. Panels share a column where they share an axis's label."""
+    names = ["panel", "series"] if len({panel.title for panel in panels}) > 1 else ["series"]
     axes = [*(panel.xlabel for panel in panels), *(panel.ylabel for panel in panels)]
-    header = [*["panel"] * titled, "series", *dict.fromkeys(axes), ERROR]
+    header = [*names, *dict.fromkeys(axes), ERROR]
     points = (
         {"panel": panel.title, "series": label, panel.xlabel: x, panel.ylabel: y, ERROR: error}
         for panel in panels
         for label, line in panel.lines.items()
         for x, y, error in zip(*_arrays(line), strict=True)
     )
-    write_csv(file, header, (map(point.get, header) for point in points))
+    return header, (map(point.get, header) for point in points)
 
 
 def _arrays(line: Sequence[Any]) -> Line:
@@ -204,7 +217,7 @@ def _errors(errors: Any, values: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 def _floats(values: Any) -> NDArray[np.float64]:
-    """With NaN for None and infinity, which leaves a gap."""
+    """`values` as an array. None and infinity become NaN, which leaves a gap in a line."""
     array = np.asarray(values.tolist() if hasattr(values, "tolist") else values, np.float64)
     return np.where(np.isfinite(array), array, math.nan)
 

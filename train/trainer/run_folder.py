@@ -17,6 +17,7 @@ from ...models.formats.folder import GENERATION_CONFIG, WEIGHT_FILES, read_gener
 from ...models.formats.tokenizer_files import read_tokenizer_files
 from ...utils.cli import flag
 from ...utils.errors import UserError
+from ...utils.finished_model import refuse_changed_model
 from ...utils.metrics import last_line
 from ...utils.plots import plot_files, plots_in
 from .provenance import describe_code
@@ -127,6 +128,7 @@ def claim_outputs(recipe: "Recipe[Any]") -> None:
     names = ["run.json", "metrics.jsonl", "config.json", "model.safetensors"]
     names += [name for name, text in read_tokenizer_files(folder).items() if own.get(name, text) != text]
     files = [*(folder / name for name in names), *plot_files(recipe.tracker.picture), *recipe.outputs()]
+    refuse_changed_model(folder)
     with contextlib.suppress(FileNotFoundError, ModelError):
         if is_record(read_json(files[0])):
             adopt(*files, *plots_in(folder))  # a recipe need not name its plots
