@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from ..models.formats.folder import read_json
+from ..models.formats.json_file import read_json
 from .errors import UserError
 from .flags import declarations, flag, flag_names, nearest, value_types
 from .user_code import import_files

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..models.formats.checkpoint import list_checkpoints
-from ..models.formats.folder import read_json
+from ..models.formats.json_file import read_json
 from .errors import UserError
 from .metrics import last_line
 
@@ -70,10 +70,8 @@ def _from_version_1(record: Record) -> Record:
     if "task" in record["data"]:  # generated rows have no documents
         settings["document_resets"] = None
     # A preset's vocabulary was fitted to the tokenizer by other rules, and a config's dropout was never applied.
-    ids, no_dropout = (
-        ("vocab_size", "bos_token_id", "eos_token_id", "pad_token_id"),
-        dict(attention_dropout=0, dropout=0),
-    )
+    ids = ("vocab_size", "bos_token_id", "eos_token_id", "pad_token_id")
+    no_dropout = dict(attention_dropout=0, dropout=0)
     settings["stored_config"] = {key: model[key] for key in ids if key in model} | no_dropout
     if record["script"] == "ramba_passkey":  # its preset `robust` has become `demo`
         settings["softmax_retrieval"] = settings["preset"] == "robust"

@@ -11,7 +11,8 @@ from ...files import adopt, claim, spelled, write_file, write_json
 from ...models.base import LanguageModel
 from ...models.errors import ModelError
 from ...models.formats.checkpoint import FROZEN
-from ...models.formats.folder import GENERATION_CONFIG, WEIGHT_FILES, read_generation_config, read_json
+from ...models.formats.folder import GENERATION_CONFIG, WEIGHT_FILES, read_generation_config
+from ...models.formats.json_file import read_json
 from ...models.formats.tokenizer_files import read_tokenizer_files
 from ...utils.errors import UserError
 from ...utils.flags import declarations
@@ -19,6 +20,7 @@ from ...utils.metrics import last_line
 from ...utils.plots import plots_in
 from ...utils.run_record import UNKNOWN, Record, is_record, read_record
 from ..config.settings import TrainSettings
+from .finished_model import refuse_changed_model
 from .identity import changed_settings, changes, differences, edits
 
 CODE = "code"  # the folder of the copies
@@ -121,6 +123,7 @@ def claim_outputs(folder: Path, model: LanguageModel, others: Sequence[Path]) ->
         name for name, text in read_tokenizer_files(folder).items() if model.tokenizer_files.get(name, text) != text
     ]
     files = [*(folder / name for name in names), *others]
+    refuse_changed_model(folder)
     with contextlib.suppress(FileNotFoundError, ModelError):
         if is_record(read_json(folder / "run.json")):
             adopt(*files, *plots_in(folder))  # a recipe need not name its plots

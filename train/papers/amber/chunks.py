@@ -12,7 +12,7 @@ import numpy as np
 from ....eval.chunks.files import Census, Converter, chunks_home, find_chunk_files, read_manifest, take_census
 from ....eval.chunks.held_out import ChunkSettings, HeldOut, corpus_and_held_out, held_out_from_files
 from ....files import write_json
-from ....models.formats.folder import read_json
+from ....models.formats.json_file import read_json
 from ....utils.data import Corpus
 from ....utils.data.cuts import describe_cuts
 from ....utils.errors import UserError
