@@ -160,6 +160,8 @@ def read_data(settings: Settings, tokenizer: Tokenizer) -> Corpus:
 def fitting_data(settings: Settings, name: str, model: LanguageModel, tokenizer: Tokenizer) -> tuple[Corpus, Measured]:
     corpus = read_data(settings, tokenizer)
     if isinstance(model, D3PM):
+        if corpus.has_masks:
+            raise UserError(f"{name} is a diffusion model, whose bound counts prompts too; give --no-loss-masks")
         for steps in settings.steps:
             model.process.grid(steps)
     elif (limit := model.max_length) and (settings.row_length or len(corpus)) - 1 > limit:

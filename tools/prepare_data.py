@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from longzoo.eval.chunks.files import chunks_home, find_chunk_files, read_manifest
-from longzoo.train.papers.amber.mixing import check_chunk, plan_share, refuse_used_folder, write_chunks
+from longzoo.train.papers.amber.mixing import check_chunk, plan_deals, refuse_used_folder, write_chunks
 from longzoo.utils.cli import flag, parse, require_at_least, script
 from longzoo.utils.data import Corpus, DataSettings, load_corpora, write_store
-from longzoo.utils.data.loading import corpus_of, make_encoder, name_of, progress_bar, repeats
+from longzoo.utils.data.loading import corpus_of, make_encoder, name_of, progress_bar
 from longzoo.utils.data.preview import preview
-from longzoo.utils.data.sources import File, Finder, short_names
+from longzoo.utils.data.sources import File, Finder, repeats, short_names
 from longzoo.utils.errors import UserError
 from longzoo.utils.text import encodable, printable
 from longzoo.utils.tokenizer import Tokenizer, load_tokenizer
@@ -83,7 +83,7 @@ def deal(settings: Settings, tokenizer: Tokenizer | None, chunks: int) -> None:
     is_distinct = len({name.casefold() for name in names}) == len(names) == len(groups)
     if not is_distinct or not all(re.fullmatch(r"[\w-]{1,80}", name) for name in names):
         raise UserError(f"--source-names needs {len(groups)} distinct names made of letters, digits, - and _")
-    row_length, sources = (settings.seq_length or AMBER_LENGTH) + 1, {}
+    row_length = (settings.seq_length or AMBER_LENGTH) + 1
     finder, encoder = Finder(settings), make_encoder(settings, tokenizer, settings.vocab_size)
     found = [finder.sources(group) for group in groups]
     corpora = [corpus_of(own, name_of(group, own), settings, encoder) for group, own in zip(groups, found, strict=True)]
@@ -93,13 +93,13 @@ def deal(settings: Settings, tokenizer: Tokenizer | None, chunks: int) -> None:
             f"--data {' '.join(settings.data)} lists a source twice, whose held-out rows would be trained on; "
             "list it once, or give --valid-rows 0"
         )
-    for name, corpus in zip(names, corpora, strict=True):
-        sources[name] = corpus, plan_share(corpus, row_length, chunks, settings.valid_rows, settings.holdout)
-    write_chunks(
-        folder, sources, tokenizer, row_length=row_length, chunks=chunks, seed=settings.seed, num_proc=settings.num_proc
-    )
-    rows = sum(share.rows_per_chunk for _, share in sources.values())
-    for name, (_, share) in sources.items():
+    layout = {"row_length": row_length, "chunks": chunks, "seed": settings.seed}
+    sources = dict(zip(names, corpora, strict=True))
+    deals = plan_deals(sources, valid_rows=settings.valid_rows, holdout=settings.holdout, **layout)
+    write_chunks(folder, deals, tokenizer, num_proc=settings.num_proc, **layout)
+    shares = {name: own.share for name, own in deals.items()}
+    rows = sum(share.rows_per_chunk for share in shares.values())
+    for name, share in shares.items():
         say(
             f"{name}: {share.rows_per_chunk:,} rows in each chunk ({share.rows_per_chunk / rows:.1%}), "
             f"{share.valid_rows:,} held out, {share.dropped_tokens:,} tokens left over and dropped"

@@ -1,10 +1,12 @@
 """A diffusion model's data, and its bound on a corpus."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from ...models.d3pm.sampling import estimate_bound
@@ -21,20 +23,28 @@ class Pieces:
 
     def __init__(self, corpus: Corpus, length: int) -> None:
         self.corpus, self.length = corpus, length
-        count = corpus.document_count
-        sizes = np.fromiter((stop - start for start, stop in map(corpus.document_span, range(count))), np.int64, count)
-        self._first_rows = np.concatenate([[0], np.cumsum(-(-sizes // length))])
-        self.short = int(np.count_nonzero(sizes % length))
+        # For each of the corpus's passes: its first token, and where its documents start in tokens and in rows.
+        self._passes: list[tuple[int, NDArray[np.int64], NDArray[np.int64]]] = []
+        self._first_rows, self.short, first_token = [0], 0, 0
+        for part, count in corpus.passes():
+            sizes = np.diff(bounds := part.document_bounds())
+            rows = np.append(0, np.cumsum(-(-sizes // length)))
+            self._passes.append((first_token, bounds, rows))
+            self._first_rows.append(len(self) + count * int(rows[-1]))
+            self.short += count * int(np.count_nonzero(sizes % length))
+            first_token += count * len(part)
 
     def __len__(self) -> int:
-        return int(self._first_rows[-1])
+        return self._first_rows[-1]
 
     def place(self, index: int) -> tuple[int, int]:
         """A row's start in the corpus, and its length."""
-        document = int(self._first_rows.searchsorted(index, "right")) - 1
-        start, stop = self.corpus.document_span(document)
-        start += (index - int(self._first_rows[document])) * self.length
-        return start, min(self.length, stop - start)
+        at = bisect_right(self._first_rows, index) - 1
+        first_token, bounds, rows = self._passes[at]
+        repeats, row = divmod(index - self._first_rows[at], int(rows[-1]))
+        document = int(rows.searchsorted(row, "right")) - 1
+        start = int(bounds[document]) + (row - int(rows[document])) * self.length
+        return first_token + repeats * int(bounds[-1]) + start, min(self.length, int(bounds[document + 1]) - start)
 
     def read(self, indices: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Ids (rows, length), padded on the right, and the mask of the real ones."""

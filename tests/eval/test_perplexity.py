@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+from corpora import write_jsonl
 from launch import run_script
 from run_checks import refusal
 from zoo import CAUSAL, losses, saved, tiny
@@ -42,6 +43,24 @@ def test_truncated_lengths_equal_a_plain_pass_at_each_length(tmp_path, data, kin
         [row.std(ddof=1) / 3**0.5 for row in rows], rel=1e-3
     )
     assert "left out 1 of 4 documents, which have fewer than 63 tokens" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flags", [[], ["--min-tokens", 8, "--max-tokens", 8, "--truncate"]])
+def test_examples_with_masks_do_not_see_each_other(tmp_path, flags):
+    pairs = [(f"is {n}?", " yes" * (1 + n % 3)) for n in range(6)]
+    file = write_jsonl(tmp_path / "a.jsonl", [{"prompt": prompt, "completion": answer} for prompt, answer in pairs])
+    model, length = load_model(saved("llama", tmp_path / "m")), 8 if flags else None
+    nats = np.concatenate([losses(model, [256, *(p + a).encode()][:length])[len(p) :] for p, a in pairs])
+    result = score(tmp_path, "-m", tmp_path / "m", "-d", file, *flags)["results"][0]
+    line = result["scores"][0] if flags else result["overall"]
+    assert (line["tokens"], line["loss"]) == (len(nats), pytest.approx(nats.mean(), rel=1e-5))
+
+
+def test_a_diffusion_model_is_not_scored_on_prompts_unasked(tmp_path, capsys):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "ab", "completion": "cd"}])
+    flags = ["-m", saved("d3pm", tmp_path / "d"), "-d", file]
+    assert "--no-loss-masks" in refusal(capsys, main, flags)
+    assert column(score(tmp_path, *flags, "--no-loss-masks")["results"][0], "tokens") == [len("abcd")]
 
 
 @pytest.mark.parametrize("stride", [5, 256])

@@ -6,7 +6,7 @@ import textwrap
 
 import numpy as np
 
-from longzoo.utils.data import DataSettings, load_corpus
+from longzoo.utils.data import DataSettings, load_corpora, load_corpus
 from longzoo.utils.tokenizer import ByteTokenizer
 
 PROSE = inspect.getsource(textwrap) + "Ünïcode 字字字 🙂, and\t tabs.\n"
@@ -79,3 +79,21 @@ def texts_and_answers(corpus, tokenizer=None):
         ids = corpus.read(start, stop - start)[0]
         found.append((spell(ids), spell(ids[~corpus.ignored(start, stop - start)])))
     return found
+
+
+def split(*paths, **flags):
+    """The training and validation corpora of these sources, as bytes."""
+    return load_corpora(DataSettings(data=tuple(map(str, paths)), **flags), ByteTokenizer())
+
+
+def spelled(corpus):
+    """Each document's text, without its end token."""
+    return [bytes(token for token in ids if token < 256).decode() for ids in documents(corpus)]
+
+
+def write_texts(path, texts):
+    return write_jsonl(path, [{"text": text} for text in texts])
+
+
+def letters(seed, length):
+    return "".join(np.random.default_rng(seed).choice(list("abcdefgh"), length))

@@ -73,6 +73,32 @@ def test_chunks_refuse_a_source_twice_unless_nothing_is_held_out(tmp_path, capsy
     assert len(records(tmp_path / "out" / "train" / "train_0.jsonl")) == 18
 
 
+def test_no_chunk_has_text_that_a_held_out_row_has(tmp_path, capsys):
+    """Each document counts upwards from a hundred of its own, and a third of them are in both sources."""
+    rows = [list(range(100 * n, 100 * n + 3 + n % 9)) for n in range(150)]
+    data = [
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"input_ids": row} for row in own])
+        for name, own in (("a", rows[:100]), ("b", rows[50:]))
+    ]
+    flags = ("--n-chunks", 1, "--seq-length", 4, "--valid-rows", 20, "--vocab-size", 15_000)
+    prepare("--data", *data, *flags, "--output-dir", tmp_path / "out")
+    held, dealt = (
+        {token for file in tmp_path.glob(f"out/{part}/*") for row in records(file) for token in row["token_ids"]}
+        for part in ("valid", "train")
+    )
+    assert not held & dealt and len(held | dealt) > 0.9 * sum(map(len, rows))
+    assert "that repeat held-out text" in capsys.readouterr().err
+
+
+def test_a_source_of_nothing_but_copies_is_dealt_only_if_there_is_no_other(tmp_path, capsys):
+    same = write_jsonl(tmp_path / "same.jsonl", [{"text": "same"}] * 9)
+    other = write_jsonl(tmp_path / "other.jsonl", [{"text": f"{n:04d}"} for n in range(9)])
+    flags = ("--n-chunks", 1, "--seq-length", 4, "--output-dir", tmp_path / "out")
+    assert "same.jsonl is too short" in refusal(capsys, "--data", same, other, *flags).err
+    prepare("--data", same, *flags)
+    assert len(records(tmp_path / "out/train/train_0.jsonl")) == 8 and "is not held out" in capsys.readouterr().err
+
+
 def test_the_check_reports_every_bad_line_and_an_uneven_mix(tmp_path, capsys):
     write_chunks(tmp_path, [4, 4], length=2)
     with (tmp_path / "train" / "train_1.jsonl").open("a") as file:

@@ -72,7 +72,7 @@ def run(lab: Lab) -> Findings:
 def hide_keys(lab: Lab, stage: str, model: Run, length: int, trials: int, **flags: object) -> list[Cell]:
     """`eval passkey` in the held-out text: a cell for each depth."""
     source: dict[str, object] = {"data": lab.valid_data}
-    if not lab.valid_data:  # the end of --data, which training left out
+    if not lab.valid_data:  # the part of --data that training left out
         valid, file = lab.corpora[1], lab.folder / "held-out.bin"
         ids = valid.read(0, len(valid))[0]
         write_file(file, ids[ids < 256].astype("uint8").tobytes())

@@ -1,6 +1,5 @@
 """A stream of tokens over one or more stores."""
 
-import dataclasses
 import hashlib
 import itertools
 import json
@@ -11,71 +10,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from .packs import Packs
 from .store import Store
-
-
-class _Stream:
-    """One store as it is read: with the end token, which is not stored, after each document of text."""
-
-    def __init__(self, store: Store, eos_id: int | None) -> None:
-        self.store = store
-        self.eos_id = eos_id if store.is_text else None
-        self.gap = int(self.eos_id is not None)
-        self.documents = len(store.offsets) - 1
-        self.length = self.start_of(self.documents)
-
-    def start_of(self, document: int) -> int:
-        return self.store.offsets.item(document) + self.gap * document
-
-    def document_at(self, position: int) -> int:
-        return bisect_right(range(self.documents), position, key=self.start_of) - 1
-
-    def read(self, start: int, length: int) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
-        ids, starts = np.empty(length, dtype=np.int64), np.zeros(length, dtype=np.bool_)
-        self._read_into(ids, starts, start)
-        return ids, starts
-
-    def ignored(self, start: int, length: int) -> NDArray[np.bool_]:
-        """An end token goes with the token before it. An example's first follows from nothing, so it is ignored."""
-        if not len(self.store.ignored):
-            return np.zeros(length, dtype=np.bool_)
-        first, positions = self.document_at(start), np.arange(start, start + length)
-        stored = self.store.offsets[first : self.document_at(start + length - 1) + 2]
-        bounds = stored + self.gap * np.arange(first, first + len(stored))
-        at = np.searchsorted(bounds, positions, "right") - 1
-        inner = positions - bounds[at]
-        return self.store.ignored_at(np.minimum(stored[at] + inner, stored[at + 1] - 1)) | (inner == 0)  # type: ignore[no-any-return]
-
-    def _read_into(self, ids: NDArray[np.int64], starts: NDArray[np.bool_], start: int) -> None:
-        first, stop = self.document_at(start), start + len(ids)
-        stored = self.store.tokens[start - self.gap * first :]
-        if stop <= self.start_of(first + 1) - self.gap:  # inside one document
-            ids[:] = stored[: len(ids)]
-            starts[0] = self.start_of(first) == start
-            return
-        last = self.document_at(stop - 1)
-        bounds = self.store.offsets[first : last + 2] + self.gap * np.arange(first, last + 2) - start
-        starts[bounds[(bounds >= 0) & (bounds < len(ids))]] = True
-        if self.eos_id is None:
-            ids[:] = stored[: len(ids)]
-            return
-        is_stored = np.ones(len(ids), dtype=np.bool_)
-        is_stored[bounds[(bounds > 0) & (bounds <= len(ids))] - 1] = False
-        ids[:] = self.eos_id
-        ids[is_stored] = stored[: np.count_nonzero(is_stored)]
+from .streams import Excerpt, Selection, Stream
 
 
 class Corpus:
     """Documents laid end to end. A view: nothing is in memory until it is read."""
 
-    def __init__(
-        self, stores: Sequence[Store], eos_id: int | None, name: str, span: tuple[int, int] | None = None
-    ) -> None:
+    def __init__(self, stores: Sequence[Store], eos_id: int | None, name: str) -> None:
         self.name = name
-        self.stores, self._eos_id = stores, eos_id
-        self._lay_out([_Stream(store, eos_id) for store in stores], span)
+        self.stores, self.eos_id = stores, eos_id
+        self._lay_out([Stream(store, eos_id) for store in stores])
 
-    def _lay_out(self, streams: Sequence[Any], span: tuple[int, int] | None) -> None:
+    def _lay_out(self, streams: Sequence[Any], span: tuple[int, int] | None = None) -> None:
         self._streams = streams
         self._first_tokens = [0, *itertools.accumulate(stream.length for stream in self._streams)]
         self._first_documents = [0, *itertools.accumulate(stream.documents for stream in self._streams)]
@@ -98,7 +46,7 @@ class Corpus:
     @property
     def fingerprint(self) -> str:
         """Follows the tokens and the document boundaries, not where they came from."""
-        streams = [(stream.store.fingerprint, stream.eos_id) for stream in self._streams]
+        streams = [stream.identity for stream in self._streams]
         return hashlib.sha256(json.dumps([streams, self._start, self._stop]).encode()).hexdigest()[:32]
 
     @property
@@ -125,24 +73,25 @@ class Corpus:
             flags[place] = stream.ignored(first, place.stop - place.start)
         return flags
 
-    def pack(self, size: int) -> list[tuple[int, int]]:
+    def pack(self, size: int) -> Sequence[tuple[int, int]]:
         """Spans of at most `size` tokens that hold whole documents. One that is too long goes on in the next span."""
-        spans, start = [], 0
-        while start + size < len(self):
-            border = self.document_span(self.document_at(start + size))[0]
-            spans.append((start, border if border > start else start + size))
-            start = border if border > start else start + size - 1  # its last token is the next span's first input
-        return [*spans, (start, len(self))]
+        passes = [(len(corpus), count) for corpus, count in self.passes()]
+        return Packs(size, passes, lambda position: self.document_span(self.document_at(position))[0])
+
+    def passes(self) -> list[tuple["Corpus", int]]:
+        """The corpora that this one lays end to end, each with how many times in a row. None of them is empty.
+
+        A mixture may repeat a source millions of times, so code that visits every document should visit these.
+        """
+        return [(self, 1)] if len(self) else []
 
     def document_bounds(self) -> NDArray[np.int64]:
         """Where each document starts, and then the corpus's length. A mixture has none: ask each of its sources."""
-        starts = np.concatenate(
-            [
-                first + stream.store.offsets[:-1] + stream.gap * np.arange(stream.documents)
-                for first, stream in zip(self._first_tokens, self._streams, strict=False)
-            ]
-        )
-        own = starts[self._first_document : self._first_document + self.document_count]
+        starts = [
+            first + stream.starts_of(np.arange(stream.documents))
+            for first, stream in zip(self._first_tokens, self._streams, strict=False)
+        ]
+        own = np.concatenate([np.empty(0, np.int64), *starts])[self._first_document :][: self.document_count]
         return np.append((own - self._start).clip(0), len(self))
 
     def document_span(self, index: int) -> tuple[int, int]:
@@ -160,18 +109,41 @@ class Corpus:
         self._check_span(position, position + 1)
         return self._document_at(self._start + position) - self._first_document
 
+    def store_of(self, index: int) -> Store:
+        """The store that holds a document."""
+        store: Store = self._streams[self._stream_at(self._start + self.document_span(index)[0])].store
+        return store
+
     def part(self, start: int, stop: int, name: str | None = None) -> "Corpus":
         """The tokens from `start` up to `stop` as a corpus. A document that the cut divides is clipped."""
         self._check_span(start, stop)
-        return Corpus(self.stores, self._eos_id, name or self.name, (self._start + start, self._start + stop))
+        return self._view(self._streams, name or self.name, (self._start + start, self._start + stop))
 
     def whole(self) -> "Corpus":
         """The corpus that this is a part of."""
-        return Corpus(self.stores, self._eos_id, self.name)
+        return Corpus(self.stores, self.eos_id, self.name)
 
-    def without_masks(self) -> "Corpus":
-        stores = [dataclasses.replace(store, ignored=store.ignored[:0]) for store in self.stores]
-        return Corpus(stores, self._eos_id, self.name, (self._start, self._stop))
+    def only(self, selection: Selection, name: str) -> "Corpus":
+        """What is selected, in its order. The selection numbers the documents of `whole()`."""
+        return self._view([Excerpt.only(stream, own) for stream, own in self.by_store(selection)], name)
+
+    def without(self, selection: Selection) -> "Corpus":
+        """All of `whole()` that is not selected."""
+        parts = self.by_store(selection)
+        streams = [Excerpt.without(stream, own) if len(own.documents) else stream for stream, own in parts]
+        return self._view(streams, self.name)
+
+    def by_store(self, selection: Selection) -> Iterator[tuple[Stream, Selection]]:
+        """Each store's stream, with the selected documents that it holds, by their numbers there."""
+        first = 0
+        for stream in (Stream(store, self.eos_id) for store in self.stores):
+            yield stream, selection.within(first, first + stream.documents)
+            first += stream.documents
+
+    def _view(self, streams: Sequence[Any], name: str, span: tuple[int, int] | None = None) -> "Corpus":
+        view = Corpus(self.stores, self.eos_id, name)
+        view._lay_out([stream for stream in streams if stream.length], span)
+        return view
 
     def _across(self, start: int, length: int) -> Iterator[tuple[slice, Any, int]]:
         """For each stream that these tokens lie in: which of them, the stream, and where they start in it."""

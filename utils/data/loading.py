@@ -6,8 +6,7 @@ import itertools
 import os
 import sys
 import time
-from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,17 +18,21 @@ from ...files import publishing
 from ..errors import UserError
 from ..text import printable
 from ..tokenizer import Tokenizer
+from . import old_splits
 from .cache import cache_root, digest, filling_slot, locked, stamps_of, tell, verify, vouch_for
 from .chat import Chat, choose_templates
+from .copies import NOTHING, without_copies
 from .corpus import Corpus
 from .folders import File, some
+from .holdout import held_out_size, select_end, select_from_each, too_little
 from .hub import Split, parse_request
 from .mixture import Mixture
 from .readers import read_source, size_of
 from .records import Encoder
 from .settings import DataSettings
-from .sources import BUILT_IN, Finder, Source, short_names
+from .sources import BUILT_IN, Finder, Source, apart_from, once_each, repeats, short_names
 from .store import FILES, MANIFEST, Block, Store, is_store, open_store, write_blocks
+from .streams import Selection
 from .text import Progress
 from .workers import run_in_order
 
@@ -46,37 +49,35 @@ def load_corpus(
     Ids are checked against `vocab_size`, by default the tokenizer's; ids need no tokenizer.
     For `evaluation`, a dataset gives its test split, else its validation split. The corpus's name says which.
     """
-    finder = Finder(settings)
+    finder, encoder = Finder(settings), make_encoder(settings, tokenizer, vocab_size)
     sources = finder.sources(settings.data, evaluation=evaluation)
-    if settings.valid_data and not (evaluation or settings.keep_repeats):
-        sources = _apart_from(sources, finder.sources(settings.valid_data, validation=True))
-    return corpus_of(sources, name_of(settings.data, sources), settings, make_encoder(settings, tokenizer, vocab_size))
+    read = partial(corpus_of, name=name_of(settings.data, sources), settings=settings, encoder=encoder)
+    if evaluation or not settings.valid_data:
+        return read(sources)
+    words = finder.by_word(settings.valid_data, validation=True)
+    corpus = read(_training_sources(sources, list(itertools.chain(*words)), settings))
+    if settings.split_rule != "each-source":
+        return corpus
+    # Each word is read alone, since one store cannot hold both text and ids.
+    valid = [corpus_of(own, own[0].name, settings, encoder) for own in words]
+    return without_copies([(corpus, NOTHING)], valid, settings)[0]
 
 
 def load_corpora(
     settings: DataSettings, tokenizer: Tokenizer | None, *, vocab_size: int | None = None
 ) -> tuple[Corpus, Corpus]:
     """The training and validation corpora. Every rank may call this: one converts, and the others wait on a file."""
-    if not 0 <= settings.holdout < 1:
-        raise UserError(f"--holdout is a share from 0 to below 1, not {settings.holdout}")
-    if settings.holdout_max_tokens < 0:
-        raise UserError(f"--holdout-max-tokens must not be negative, not {settings.holdout_max_tokens}")
-    finder, encoder = Finder(settings), make_encoder(settings, tokenizer, vocab_size)
-    sources = finder.sources(settings.data)
-    valid_names = settings.valid_data or (settings.data if finder.has_validation(settings.data) else ())
-    valid_sources = finder.sources(valid_names, validation=True) if valid_names else []
-    read = partial(corpus_of, name=name_of(settings.data, sources), settings=settings, encoder=encoder)
-    if not valid_sources:
-        return hold_out(read(sources), settings) if settings.keep_repeats else _hold_out_unseen(sources, read, settings)
-    corpus = read(sources if settings.keep_repeats else _apart_from(sources, valid_sources))
-    return corpus, corpus_of(valid_sources, name_of(valid_names, valid_sources), settings, encoder)
+    corpus, held, valid = _divide(settings, make_encoder(settings, tokenizer, vocab_size))
+    if settings.split_rule != "each-source":
+        return corpus, valid
+    return without_copies([(corpus, held)], [] if len(held.documents) else [valid], settings)[0], valid
 
 
 def load_mixture(
     settings: DataSettings, weights: Sequence[float], tokenizer: Tokenizer | None, *, vocab_size: int | None = None
 ) -> tuple[Mixture, Mixture]:
     """`load_corpora` with each word of `--data` as a source, which has its weight and its own held-out part."""
-    finder, valid_names = Finder(settings), settings.valid_data or settings.data
+    finder, encoder = Finder(settings), make_encoder(settings, tokenizer, vocab_size)
     plain = dataclasses.replace(settings, data_config=None, data_split=None, valid_split=None)
     is_dataset = [parse_request(os.fspath(name), settings.data_config) is not None for name in settings.data]
     # The flags about datasets are not for the files beside them.
@@ -85,15 +86,75 @@ def load_mixture(
         for name, dataset in zip(settings.data, is_dataset, strict=True)
     ]
     found = [Finder(own).sources(own.data) for own in options]
-    if shared := repeats([source for own in found for source in _once_each(own)]):
+    if shared := repeats([source for own in found for source in once_each(own)]):
         raise UserError(f"{shared[0].name} is in two sources of --data; list it once, and raise its --data-weights")
-    train, valid = zip(*(load_corpora(own, tokenizer, vocab_size=vocab_size) for own in options), strict=True)
+    corpora, held, valid = zip(*(_divide(own, encoder) for own in options), strict=True)
+    valid_names = settings.valid_data or settings.data
     if settings.valid_data:
-        encoder = make_encoder(settings, tokenizer, vocab_size)
         valid = tuple(corpus_of(finder.sources([n], validation=True), n, settings, encoder) for n in valid_names)
+    train: Sequence[Corpus] = corpora
+    if settings.split_rule == "each-source":
+        others = valid if settings.valid_data else [v for v, h in zip(valid, held, strict=True) if not len(h.documents)]
+        train = without_copies(list(zip(corpora, held, strict=True)), others, settings, weights)
+    sources, shares = {}, []
+    for label, corpus, weight in zip(short_names(settings.data), train, weights, strict=True):
+        if len(corpus):
+            sources[label] = corpus
+            shares.append(weight)
+        elif weight:
+            tell(f"warning: {corpus.name} only repeats what is held out, so the other sources take its weight")
     held_out = {name: corpus for name, corpus in zip(short_names(valid_names), valid, strict=True) if len(corpus) > 1}
     name = some(list(settings.data), 3)
-    return Mixture(dict(zip(short_names(settings.data), train, strict=True)), name, weights), Mixture(held_out, name)
+    return Mixture(sources, name, shares), Mixture(held_out, name)
+
+
+def _divide(settings: DataSettings, encoder: Encoder) -> tuple[Corpus, Selection, Corpus]:
+    """A corpus, what of it is held out, and the validation corpus. Under an old rule the first is ready to train on."""
+    if not 0 <= settings.holdout < 1:
+        raise UserError(f"--holdout is a share from 0 to below 1, not {settings.holdout}")
+    if settings.holdout_max_tokens < 0:
+        raise UserError(f"--holdout-max-tokens must not be negative, not {settings.holdout_max_tokens}")
+    finder = Finder(settings)
+    words = finder.by_word(settings.data)
+    sources = list(itertools.chain(*words))
+    read = partial(corpus_of, name=name_of(settings.data, sources), settings=settings, encoder=encoder)
+    if valid_names := settings.valid_data or (settings.data if finder.has_validation(settings.data) else ()):
+        valid_sources = finder.sources(valid_names, validation=True)
+        corpus = read(_training_sources(sources, valid_sources, settings))
+        return corpus, NOTHING, corpus_of(valid_sources, name_of(valid_names, valid_sources), settings, encoder)
+    if settings.split_rule != "each-source":
+        train, valid = old_splits.hold_out(sources, read, settings)
+        return train, NOTHING, valid
+    size = held_out_size(corpus := read(sources), settings)
+    if settings.data:
+        held = select_from_each(corpus, _first_documents(corpus, words), size, settings.holdout_max_tokens)
+    else:  # The built-in corpus is a yardstick: `eval perplexity` scores any model on its end, whatever run made it.
+        held = select_end(corpus, size)
+    valid = corpus.only(held, f"held out from {corpus.name}")
+    if len(corpus) - len(valid) < 2:
+        raise too_little(corpus)
+    if size and not len(valid):
+        tell(f"warning: nothing is held out of {corpus.name}, which has no example to spare; give --valid-data")
+    return corpus, held, valid
+
+
+def _training_sources(sources: Sequence[Source], valid: Sequence[Source], settings: DataSettings) -> Sequence[Source]:
+    """A validation source is not even converted for training. If there is no other, `without_copies` warns."""
+    if settings.split_rule != "each-source":
+        return old_splits.training_sources(sources, valid, settings)
+    has_others = {source.identity for source in sources} - {source.identity for source in valid}
+    return apart_from(sources, valid) if has_others else sources
+
+
+def _first_documents(corpus: Corpus, words: Sequence[Sequence[Source]]) -> list[list[int]]:
+    """For each word, the first document of each of its files. A prepared store knows the files it was made from."""
+    firsts: list[int] = []
+    before = 0
+    for store in corpus.stores:
+        firsts += [before + start for start in store.source_starts]
+        before += len(store.offsets) - 1
+    counts = [sum(len(source.source_starts) if isinstance(source, Store) else 1 for source in own) for own in words]
+    return [firsts[low:high] for low, high in itertools.pairwise([0, *itertools.accumulate(counts)])]
 
 
 def write_store(
@@ -119,55 +180,6 @@ def write_store(
             _convert(sources, draft, name_of(settings.data, sources), settings, encoder)
     vouch_for(store := open_store(folder), settings)
     return corpus_of([store], str(folder), settings, encoder)
-
-
-def repeats(sources: Sequence[Source]) -> list[Source]:
-    """Those that occur more than once."""
-    counts = Counter(source.identity for source in sources)
-    return [source for source in sources if counts[source.identity] > 1]
-
-
-def _apart_from(sources: Sequence[Source], held_out: Sequence[Source]) -> list[Source]:
-    """The training sources without those of validation, unless nothing would be left."""
-    held = {source.identity for source in held_out}
-    rest = [source for source in sources if source.identity not in held]
-    if shared := [source.name for source in sources if source.identity in held]:
-        effect = "is not trained on" if rest else "is all there is to train on: the validation loss is not held out"
-        tell(f"warning: {some(shared, 3)} is in both --data and --valid-data, and {effect}")
-    return rest or list(sources)
-
-
-def _once_each(sources: Sequence[Source]) -> list[Source]:
-    return list({source.identity: source for source in sources}.values())
-
-
-def _hold_out_unseen(
-    sources: Sequence[Source], read: Callable[[Sequence[Source]], Corpus], settings: DataSettings
-) -> tuple[Corpus, Corpus]:
-    """Repeats stay unless the held-out end reaches into one."""
-    repeated = {source.name for source in repeats(sources)} if settings.holdout else set()
-    end = list(itertools.takewhile(lambda source: source.name not in repeated, reversed(sources)))[::-1]
-    if end:
-        train, valid = hold_out(corpus := read(sources), settings)
-        if settings.holdout and corpus.stores[-1].name in {store.name for store in repeats(corpus.stores)}:
-            sources, repeated = corpus.stores, {corpus.name}  # files, and the store that was made of them
-        elif not repeated or len(read(end)) >= len(valid):
-            return train, valid
-    tell(f"warning: {min(repeated)} is listed twice but read once, to keep the held-out part out of training")
-    return hold_out(read(_once_each(sources)), settings)
-
-
-def hold_out(corpus: Corpus, settings: DataSettings) -> tuple[Corpus, Corpus]:
-    """Cut off the end: whole documents if they make at least half the size asked for, else part of a long one."""
-    size = min(max(2, round(len(corpus) * settings.holdout)), settings.holdout_max_tokens) if settings.holdout else 0
-    if len(corpus) - size < 2:
-        raise UserError(f"{corpus.description} is too little to train on and hold out a part; give more --data")
-    cut = len(corpus) - size
-    if size:
-        start, stop = corpus.document_span(corpus.document_at(cut))
-        if start < cut and len(corpus) - stop >= max(2, size / 2):
-            cut = stop
-    return corpus.part(0, cut), corpus.part(cut, len(corpus), f"held out from {corpus.name}")
 
 
 def make_encoder(
@@ -203,8 +215,9 @@ def corpus_of(sources: Sequence[Source], name: str, settings: DataSettings, enco
         _check_store(store, encoder)
         for note, origin in store.notes.items():
             tell(f"warning: {origin}: {note}")
-    corpus = Corpus(stores, encoder.tokenizer.eos_id if encoder.tokenizer else None, name)
-    return corpus if encoder.masks else corpus.without_masks()
+    if not encoder.masks:
+        stores = [dataclasses.replace(store, ignored=store.ignored[:0]) for store in stores]
+    return Corpus(stores, encoder.tokenizer.eos_id if encoder.tokenizer else None, name)
 
 
 def progress_bar(name: str, total: int | None, unit: str = "B") -> "tqdm[Any]":
@@ -249,6 +262,7 @@ def _cached(sources: Sequence[File | Split], name: str, settings: DataSettings, 
     def usable() -> Store | None:
         try:
             store, is_fresh = open_store(folder), (folder / MANIFEST).stat().st_mtime >= oldest
+            is_fresh &= len(store.source_starts) == len(sources)  # Earlier releases did not record where files start.
             if is_fresh:
                 verify(store, settings)
         except (OSError, UserError):

@@ -8,7 +8,10 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from ..errors import UserError
 from .corpus import Corpus
+
+_MOST_TOKENS = 2**62  # Positions must fit in 64 bits.
 
 
 class Mixture(Corpus):
@@ -24,8 +27,13 @@ class Mixture(Corpus):
         self.shares = np.divide(weights or sizes, sum(weights or sizes) or 1)
         if weights:
             total = max(size / share for size, share in zip(sizes, self.shares, strict=True) if share)
+            if total > _MOST_TOKENS:
+                raise UserError(
+                    f"--data-weights are so uneven that one pass would have {total:.0e} tokens; "
+                    "bring them closer together, or give 0 for a source that is not to be trained on"
+                )
             sizes = [math.ceil(total * share - 1e-6) for share in self.shares]
-        self._lay_out([_Cycle(source, size) for source, size in zip(sources.values(), sizes, strict=True)], None)
+        self._lay_out([_Cycle(source, size) for source, size in zip(sources.values(), sizes, strict=True)])
 
     @property
     def fingerprint(self) -> str:
@@ -39,6 +47,13 @@ class Mixture(Corpus):
 
     def source_at(self, position: int) -> int:
         return self._stream_at(position)
+
+    def passes(self) -> list[tuple[Corpus, int]]:
+        found = []
+        for source, cycle in zip(self.sources.values(), self._streams, strict=True):
+            count, rest = divmod(cycle.length, len(source))
+            found += [(source, count), (source.part(0, rest), 1)]
+        return [(corpus, count) for corpus, count in found if len(corpus) and count]
 
 
 class _Cycle:

@@ -29,6 +29,12 @@ def size_of(sources: Sequence[Source]) -> int | None:
 
 
 def read_source(source: Source, encoder: Encoder, progress: Progress) -> Iterator[Block | Job]:
+    starts = source.source_starts if isinstance(source, Store) else (0,)
+    yield Block(np.empty(0, np.uint8), _NO_ENDS, True, source.name, source_starts=starts)
+    yield from _read_content(source, encoder, progress)
+
+
+def _read_content(source: Source, encoder: Encoder, progress: Progress) -> Iterator[Block | Job]:
     if isinstance(source, Store):
         return _read_store(source, encoder, progress)
     if isinstance(source, Split):

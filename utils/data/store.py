@@ -6,6 +6,7 @@ docs/formats.md gives the format.
 import hashlib
 import json
 import mmap
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +34,7 @@ class Block(NamedTuple):
     notes: tuple[str, ...] = ()  # what a user should know about how it was read
     ignored: NDArray[np.bool_] | None = None  # true for the ids that no loss counts
     is_chat: bool = False  # made by the tokenizer, but complete as ids are: it gets no end token
+    source_starts: tuple[int, ...] = ()  # sources begin so many documents after those that came before this block
 
     @property
     def content(self) -> str:
@@ -50,6 +52,7 @@ class Store:
     fingerprint: str
     notes: dict[str, str]  # each with the first file that it is true of
     ignored: NDArray[np.int64]  # where each run of ignored tokens starts and stops, in turns
+    source_starts: tuple[int, ...] = (0,)  # the first document of each file or dataset that it was made from
 
     def ignored_at(self, positions: NDArray[np.int64]) -> NDArray[np.bool_]:
         return np.searchsorted(self.ignored, positions, "right") % 2 == 1  # type: ignore[no-any-return]
@@ -81,7 +84,10 @@ def open_store(folder: Path) -> Store:
             max_id, fingerprint, notes = manifest["max_id"], manifest["fingerprint"], dict(manifest.get("notes", {}))
             edges = 2 * manifest.get("ignored_runs", 0)
             ignored = _map(folder / "ignored.bin", "<i8", edges) if edges else np.empty(0, np.int64)
-            return Store(folder, tokens, offsets, is_text, max_id, tokenizer, fingerprint, notes, ignored)
+            starts = tuple(map(operator.index, manifest.get("source_starts", [0])))
+            if min(starts) != 0 or max(starts) >= len(offsets):
+                raise ValueError("its source_starts do not match its documents")
+            return Store(folder, tokens, offsets, is_text, max_id, tokenizer, fingerprint, notes, ignored, starts)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"the token store {folder} is damaged ({error}); prepare it again") from error
     raise UserError(f"the token store {folder} has format version {manifest['version']}; upgrade longzoo to read it")
@@ -112,11 +118,13 @@ def write_blocks(folder: Path, blocks: Iterable[Block], tokenizer: dict[str, str
     """Write a store into the empty `folder`. Empty documents are dropped."""
     first: Block | None = None
     notes: dict[str, str] = {}
+    source_starts: list[int] = []
     count = documents = last_end = max_id = 0
     token_hash, offset_hash, runs = hashlib.sha256(), hashlib.sha256(), 0
     with (folder / "tokens.bin").open("wb") as tokens, (folder / "offsets.bin").open("wb") as offsets:
         offsets.write(bytes(8))
         for block in blocks:
+            source_starts += [documents + start for start in block.source_starts]
             for note in block.notes:
                 notes.setdefault(note, Path(block.origin).name)
             if len(block.ids):
@@ -161,5 +169,6 @@ def write_blocks(folder: Path, blocks: Iterable[Block], tokenizer: dict[str, str
         "fingerprint": _fingerprint(dtype, *hashes),
         "notes": notes,
         **({"ignored_runs": runs} if runs else {}),
+        **({"source_starts": source_starts} if len(source_starts) > 1 else {}),
     }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")

@@ -70,7 +70,8 @@ def test_a_source_listed_twice_is_never_both_trained_on_and_held_out(tmp_path):
     for names in (a, a), (a, link), (a, store), (store, store), (a, a, c), (tmp_path / "in", b):
         train, valid = map(texts, load_corpora(naming(*names, holdout=0.1), BYTES))
         assert valid and not set(train) & set(valid) and {*train, *valid} >= set(rows["a"])
-    assert texts(load_corpora(naming(a, a, b, holdout=0.1), BYTES)[0]) == rows["a"] * 2 + rows["b"][:35]
+    train, valid = map(texts, load_corpora(naming(a, a, b, holdout=0.1), BYTES))
+    assert train == [text for text in rows["a"] * 2 + rows["b"] if text not in valid]
     assert texts(load_corpora(naming(a, a, holdout=0), BYTES)[0]) == rows["a"] * 2
     inside = naming(tmp_path / "in", valid_data=(str(b),))
     assert texts(load_corpora(inside, BYTES)[0]) == texts(load_corpus(inside, BYTES)) == rows["a"] + rows["c"]

@@ -11,7 +11,7 @@ import pytest
 from corpora import documents, texts_and_answers, write_jsonl
 from launch import Job, run_script
 
-from longzoo.utils.data import DataSettings, cache, load_corpora, load_corpus, loading, write_store
+from longzoo.utils.data import DataSettings, cache, load_corpus, loading, write_store
 from longzoo.utils.errors import UserError
 from longzoo.utils.tokenizer import ByteTokenizer
 
@@ -43,17 +43,6 @@ def test_every_read_of_every_part_equals_plain_lists(tmp_path, eos_id):
                 assert [a.tolist() for a in part.read(start, stop - start)] == [own[start:stop], starts[start:stop]]
         with pytest.raises(IndexError):
             part.read(len(own), 1)
-
-
-def test_the_held_out_part_is_the_end_in_whole_documents_if_it_can_be(tmp_path):
-    many = write_jsonl(tmp_path / "many.jsonl", [{"text": f"{n:09d}"} for n in range(100)])
-    train, valid = load_corpora(naming(many, holdout=0.035), BYTES)
-    assert (train.document_count, BYTES.decode(documents(valid)[0])) == (97, "000000097")
-    assert train.fingerprint != valid.fingerprint
-    one = write_jsonl(tmp_path / "one.jsonl", [{"text": "x" * 999}])
-    for flags, lengths in [({}, [990, 10]), ({"holdout_max_tokens": 4}, [996, 4]), ({"holdout": 0}, [1000, 0])]:
-        assert list(map(len, load_corpora(naming(one, **flags), BYTES))) == lengths
-    assert list(map(len, load_corpora(naming(one, valid_data=(str(many),)), BYTES))) == [1000, 1000]
 
 
 def test_the_cache_is_used_until_a_file_changes(tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import json
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -16,10 +16,13 @@ from numpy.typing import NDArray
 
 from ....eval.chunks.files import MANIFEST
 from ....files import publishing
-from ....utils.data.cache import locked
+from ....utils.data.cache import locked, tell
+from ....utils.data.copies import tell_of_copies
 from ....utils.data.corpus import Corpus
 from ....utils.data.loading import progress_bar
+from ....utils.data.matching import Originals
 from ....utils.data.records import Encoder, RecordError, numbered_lines, parse_line
+from ....utils.data.streams import Selection
 from ....utils.data.text import Progress, read_lines
 from ....utils.data.workers import run_in_order
 from ....utils.errors import UserError
@@ -36,25 +39,97 @@ class Share:
 
     rows_per_chunk: int
     valid_rows: int
-    dropped_tokens: int  # what does not fill a row in every chunk
+    dropped_tokens: int  # copies of held-out documents, and what does not fill a row in every chunk
 
 
-def plan_share(corpus: Corpus, row_length: int, chunks: int, valid_rows: int | None, holdout: float) -> Share:
-    rows = len(corpus) // row_length
-    if valid_rows is None:
-        valid_rows = min(MOST_VALID_ROWS, max(1, round(rows * holdout))) if holdout else 0
-    if rows - valid_rows < chunks:
+@dataclass(frozen=True)
+class Deal:
+    """Which rows of one source are held out, and which are dealt into chunks."""
+
+    corpus: Corpus
+    held: NDArray[np.int64]  # rows of `corpus`
+    train: Corpus  # `corpus` without the documents that repeat one in a held-out row
+    skipped: NDArray[np.int64]  # rows of `train` that have held-out tokens
+    share: Share
+
+
+def plan_deals(
+    corpora: Mapping[str, Corpus], *, row_length: int, chunks: int, valid_rows: int | None, holdout: float, seed: int
+) -> dict[str, Deal]:
+    """Hold out random rows of each source. A copy of a document that such a row reaches into is not dealt."""
+    held = []
+    for at, corpus in enumerate(corpora.values()):
+        rows, count = len(corpus) // row_length, valid_rows
+        if count is None:
+            count = min(MOST_VALID_ROWS, max(1, round(rows * holdout))) if holdout else 0
+        if rows - count < chunks:
+            raise UserError(
+                f"{corpus.name} fills {rows} rows of {row_length} tokens, too few for {count} held out and one in "
+                f"each of {chunks} chunks; lower --n-chunks, --seq-length or --valid-rows"
+            )
+        held.append(np.sort(np.random.default_rng([seed, at]).choice(rows, count, False)))
+
+    def plan(copies: Sequence[NDArray[np.int64]]) -> dict[str, Deal]:
+        own = zip(corpora.items(), held, copies, strict=True)
+        return {name: _plan_deal(corpus, rows, left_out, row_length, chunks) for (name, corpus), rows, left_out in own}
+
+    deals = plan(copies := _find_copies(list(corpora.values()), held, row_length))
+    emptied = [deal.corpus.name for deal in deals.values() if not deal.share.rows_per_chunk]
+    if len(emptied) == len(deals):
+        tell(f"warning: {emptied[0]} only repeats what is held out, so the validation loss is not held out")
+        return plan([own[:0] for own in copies])
+    if emptied:
         raise UserError(
-            f"{corpus.name} fills {rows} rows of {row_length} tokens, too few for {valid_rows} held out and one in "
-            f"each of {chunks} chunks; lower --n-chunks, --seq-length or --valid-rows"
+            f"without its copies of held-out documents, {emptied[0]} is too short for a row in each of {chunks} "
+            "chunks; take it out of --data, or give --valid-rows 0"
         )
-    per_chunk = (rows - valid_rows) // chunks
-    return Share(per_chunk, valid_rows, len(corpus) - (per_chunk * chunks + valid_rows) * row_length)
+    tell_of_copies(sum(map(len, copies)))
+    return deals
+
+
+def _find_copies(
+    corpora: Sequence[Corpus], held: Sequence[NDArray[np.int64]], row_length: int
+) -> list[NDArray[np.int64]]:
+    """For each corpus, the documents that equal another one that a held-out row reaches into."""
+    if not any(map(len, held)):
+        return [np.empty(0, np.int64) for _ in corpora]
+    reached = []
+    for corpus, rows in zip(corpora, held, strict=True):
+        bounds = corpus.document_bounds()
+        firsts, stops = (
+            bounds.searchsorted(rows * row_length, "right") - 1,
+            bounds.searchsorted((rows + 1) * row_length),
+        )
+        reached.append(np.unique(np.concatenate([*map(np.arange, firsts, stops)])))
+    originals = Originals([(corpus, Selection.whole(own)) for corpus, own in zip(corpora, reached, strict=True)])
+    found = [originals.find(corpus) for corpus in corpora]
+    is_reached = [np.isin(documents, own) for (documents, _), own in zip(found, reached, strict=True)]
+    # A document that is reached into keeps its other rows, unless one of its copies is reached into as well.
+    counts = np.bincount(np.concatenate([equals[own] for (_, equals), own in zip(found, is_reached, strict=True)]))
+    return [documents[~own | (counts[equals] > 1)] for (documents, equals), own in zip(found, is_reached, strict=True)]
+
+
+def _plan_deal(
+    corpus: Corpus, held: NDArray[np.int64], copies: NDArray[np.int64], row_length: int, chunks: int
+) -> Deal:
+    train, skipped = corpus.without(Selection.whole(copies)), held
+    if len(copies):
+        # Without the copies, what is left of a held-out row has moved, and may lie across two rows.
+        bounds = corpus.document_bounds()
+        gone = np.append(0, np.cumsum(bounds[copies + 1] - bounds[copies]))
+        edges = np.stack([held, held + 1]) * row_length
+        begun = bounds[copies].searchsorted(edges)  # how many copies begin before each edge
+        starts, stops = np.maximum(edges, np.append(0, bounds[copies + 1])[begun]) - gone[begun]
+        skipped = np.unique(np.stack([starts, stops - 1])[:, starts < stops] // row_length)
+        skipped = skipped[skipped < len(train) // row_length]
+    per_chunk = (len(train) // row_length - len(skipped)) // chunks
+    dropped = len(corpus) - (per_chunk * chunks + len(held)) * row_length
+    return Deal(corpus, held, train, skipped, Share(per_chunk, len(held), dropped))
 
 
 def write_chunks(
     folder: Path,
-    sources: Mapping[str, tuple[Corpus, Share]],
+    deals: Mapping[str, Deal],
     tokenizer: Tokenizer | None,
     *,
     row_length: int,
@@ -62,14 +137,10 @@ def write_chunks(
     seed: int,
     num_proc: int | None,
 ) -> None:
-    """Hold out random rows of each source and deal the rest round-robin. The folder appears whole or not at all."""
-    held = {
-        name: np.sort(np.random.default_rng([seed, at]).choice(len(corpus) // row_length, share.valid_rows, False))
-        for at, (name, (corpus, share)) in enumerate(sources.items())
-    }
+    """Write the held-out rows, and deal the rest round-robin. The folder appears whole or not at all."""
 
-    def jobs(file: str, name: str, rows: NDArray[np.int64]) -> Iterator[Callable[[Encoder], tuple[str, int, bytes]]]:
-        corpus, size = sources[name][0], max(1, _IDS_PER_JOB // row_length)
+    def jobs(file: str, name: str, corpus: Corpus, rows: NDArray[np.int64]) -> Iterator[Any]:
+        size = max(1, _IDS_PER_JOB // row_length)
         for first in range(0, len(rows), size):
             starts = rows[first : first + size] * row_length
             ids = np.stack([corpus.read(start, row_length)[0] for start in starts])
@@ -77,11 +148,11 @@ def write_chunks(
             yield partial(_format_rows, file, name, ids, ignored)
 
     def all_jobs() -> Iterator[Any]:
-        for name, rows in held.items():
-            yield from jobs(f"valid/{name}.jsonl", name, rows)
-        for chunk, (name, (_, share)) in itertools.product(range(chunks), sources.items()):
-            dealt = chunk + chunks * np.arange(share.rows_per_chunk)
-            yield from jobs(f"train/train_{chunk}.jsonl", name, skip_rows(dealt, held[name]))
+        for name, deal in deals.items():
+            yield from jobs(f"valid/{name}.jsonl", name, deal.corpus, deal.held)
+        for chunk, (name, deal) in itertools.product(range(chunks), deals.items()):
+            dealt = chunk + chunks * np.arange(deal.share.rows_per_chunk)
+            yield from jobs(f"train/train_{chunk}.jsonl", name, deal.train, skip_rows(dealt, deal.skipped))
 
     manifest = {
         "format": "longzoo-chunks",
@@ -90,9 +161,9 @@ def write_chunks(
         "chunks": chunks,
         "seed": seed,
         "tokenizer": tokenizer and tokenizer.identity,
-        "sources": {name: dataclasses.asdict(share) for name, (_, share) in sources.items()},
+        "sources": {name: dataclasses.asdict(deal.share) for name, deal in deals.items()},
     }
-    total = sum(len(corpus) - share.dropped_tokens for corpus, share in sources.values())
+    total = sum(len(deal.corpus) - deal.share.dropped_tokens for deal in deals.values())
     with locked(folder):
         refuse_used_folder(folder)
         with publishing(folder, folder=True) as draft, progress_bar("Writing chunks", total, "tokens") as bar:
