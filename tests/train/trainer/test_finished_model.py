@@ -6,7 +6,7 @@ import pytest
 from launch import ROOT
 from safetensors.torch import load_file, save_file
 
-from longzoo.utils.finished_model import refuse_changed_model
+from longzoo.train.trainer.finished_model import refuse_changed_model
 
 
 def test_a_changed_model_is_told_from_the_one_that_the_run_wrote(tmp_path):
