@@ -106,7 +106,8 @@ class Excerpt:
         # Where each piece begins in the excerpt, and then where the excerpt ends.
         self._first_tokens = np.append(0, np.cumsum((stops - starts)[filled]))
         self._first_documents = np.append(0, np.cumsum((stop_documents - first_documents)[filled]))
-        self._shifts = self._starts - self._first_tokens[:-1]  # from a position here to the same token in `stream`
+        # What takes a position in each piece to the same token in `stream`.
+        self._shifts: NDArray[np.int64] = self._starts - self._first_tokens[:-1]
         self.length, self.documents = int(self._first_tokens[-1]), int(self._first_documents[-1])
 
     @classmethod
