@@ -101,7 +101,7 @@ class MambaInfinite(lm.TextModelling[Settings]):
         elif s.window_from_rows:
             model = starting_model(replace(s, from_scratch=True, tokenizer=defaults["tokenizer"])).model
             corpus = load_corpora(s, choose_tokenizer(defaults["tokenizer"], model), vocab_size=model.vocab_size)[0]
-            defaults |= _windows(common_row_length(corpus) or s.seq_length, s)
+            defaults |= _windows(common_row_length(corpus.whole()) or s.seq_length, s)
         return defaults
 
     def unused_settings(self) -> Collection[str]:
@@ -148,7 +148,7 @@ def common_row_length(corpus: Corpus) -> int | None:
     if corpus.is_text or corpus.document_count < 3:
         return None
     length = corpus.document_span(0)[1]
-    last = corpus.document_count - 1  # the hold-out may have cut this one
+    last = corpus.document_count - 1
     return length if all(corpus.document_span(row)[0] == row * length for row in (2, last // 2, last)) else None
 
 

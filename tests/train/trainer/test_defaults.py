@@ -37,9 +37,9 @@ def fitted(run):
 @pytest.mark.parametrize(
     ("flags", "expected"),
     [
-        ({}, (FINE_TUNING_RATE, 1, 2, 12)),  # the examples fill 8 rows, and the run is three epochs
+        ({}, (FINE_TUNING_RATE, 1, 2, 15)),  # the examples fill 9 rows, and the run is three epochs
         ({"lora_rank": 2, "max_steps": 20}, (LORA_RATE, 2, 2, 20)),
-        ({"learning_rate": 0.01, "warmup_steps": 3, "global_batch_size": 4}, (0.01, 3, 4, 6)),
+        ({"learning_rate": 0.01, "warmup_steps": 3, "global_batch_size": 4}, (0.01, 3, 4, 9)),
         ({"micro_batch_size": 8, "max_steps": 2}, (FINE_TUNING_RATE, 0, 16, 2)),
         ({"from_scratch": True, "max_steps": 2}, (3e-3, 50, 16, 2)),
     ],

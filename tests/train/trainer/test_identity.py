@@ -80,7 +80,7 @@ def test_other_first_weights_make_another_run_and_the_same_ones_may_move(capsys)
     start("b", f"{TINY} --seed 1")
     start("tuned", "--model a")
     before = record("tuned")
-    for other in ("--model b", TINY + " --model hybrid-tiny"):
+    for other in ("--model b", TINY + " --model hybrid-tiny --tokenizer bytes"):
         assert "started from other weights" in refusal(capsys, start, "tuned", other)
     start("tuned", "--model a/checkpoints/step-00000004 --eval-every 7")
     assert record("tuned") == before  # nothing was trained with those flags

@@ -45,6 +45,18 @@ def test_lanes_have_the_shares_and_go_on_with_their_text(sources, state):
         )
 
 
+@pytest.mark.parametrize("state", ["zero", "carried"])
+@pytest.mark.parametrize("weights", [(97, 2, 1), (1, 1, 1), (5, 94, 1), (3, 0, 1)])
+def test_an_epoch_reads_every_source_whole(sources, weights, state):
+    flags = ["--data", *sources, "--data-weights", *weights, "--holdout", 0, "--initial-state", state, "--epochs", 1]
+    recipe = with_data(make_recipe(LanguageModelling, [*flags, "--set", "vocab_size=30000", "--seq-length", 32]))
+    steps = recipe.parts.rows.available_steps()
+    read = torch.cat([recipe.batch(step + 1, range(16)).input_ids for step in range(steps)]).unique()
+    whole = [(size - 1) // 32 * 32 if weight else 0 for size, weight in zip(SIZES, weights, strict=True)]
+    assert (read // 10_000).bincount(minlength=3).tolist() == whole
+    assert steps <= 1.1 * len(recipe.train_data) / (16 * 32) + 128
+
+
 def test_a_mixture_is_a_corpus_in_those_shares(sources):
     mixture, held_out = load_mixture(DataSettings(data=tuple(map(str, sources))), WEIGHTS, None, vocab_size=30_000)
     ids, starts = mixture.read(0, len(mixture))
@@ -73,8 +85,8 @@ def test_the_loss_is_logged_by_source(tmp_path):
     ("picks", "weights", "message"),
     [
         ((0, 1), [1], "1 numbers"),
-        ((0, 1), [1, -1], "negative"),
-        ((0, 1), [0, 0], "all 0"),
+        ((0, 1), [1, -1], "at least 0"),
+        ((0, 1), [0, 0], "all be 0"),
         ((0, 0), [1, 1], "two sources"),
     ],
 )
