@@ -36,7 +36,7 @@ folder.mkdir(parents=True, exist_ok=True)
 )
 before = longzoo.perplexity(args.model, data=valid, chat_template=template)
 run = longzoo.fit(
-    args.model, train, valid_data=valid, chat_template=template, document_resets=True, lora_rank=8, seq_length=128,
+    args.model, train, valid_data=valid, chat_template=template, lora_rank=8, seq_length=128,
     global_batch_size=4, max_steps=args.updates, learning_rate=2e-3, warmup_steps=2, sample_tokens=0,
     output_dir=folder / "run",
 )  # fmt: skip
