@@ -20,7 +20,7 @@ from longzoo.utils.cli import script
 from longzoo.utils.command_line import parse
 from longzoo.utils.data import Corpus, load_corpus
 from longzoo.utils.errors import UserError
-from longzoo.utils.flags import require_between
+from longzoo.utils.flags import setting
 from longzoo.utils.plots import heat_map, plot_files
 from longzoo.utils.text import printable
 from longzoo.utils.tokenizer import Tokenizer
@@ -40,17 +40,16 @@ class Settings(TrialSettings):
     Default: text with --max-tokens or --interval, else ids."""
     depths: tuple[float, ...] = DEPTHS
     """Where the key is, from 0 (first) to 1 (just before the question)."""
-    max_tokens: int | None = None
+    max_tokens: int | None = setting(None, at_least=1, at_most=MAX_LENGTH)
     """Instead of --lengths, the multiples of --interval up to this (default 32768)."""
-    interval: int | None = None
+    interval: int | None = setting(None, at_least=1, at_most=MAX_LENGTH)
     """The step between those lengths (default 2000)."""
-    key_length: int = 10
+    key_length: int = setting(10, at_least=1, at_most=MAX_LENGTH)
     """Tokens in a key of the ids form."""
     output_dir: Path = Path("runs/passkey")
     """Gets passkey.json, the plot passkey.png and its numbers, passkey.csv."""
 
     def resolved(self) -> "Settings":
-        require_between(self, 1, MAX_LENGTH, "max_tokens", "interval", "key_length")
         if not all(0 <= depth <= 1 for depth in self.depths):
             raise UserError(f"--depths are shares from 0 to 1, not {' '.join(map(str, self.depths))}")
         lengths: Sequence[int] = sorted(set(self.lengths))

@@ -35,7 +35,7 @@ from longzoo.utils.data import Corpus, DataSettings, load_corpora, load_corpus
 from longzoo.utils.data.loading import corpus_of, make_encoder, name_of
 from longzoo.utils.data.sources import Finder
 from longzoo.utils.errors import UserError
-from longzoo.utils.flags import flag, require_at_least, require_between
+from longzoo.utils.flags import check_limits, flag, setting
 from longzoo.utils.inference import Dtype, choose_device, plan_trained, require_extension, text_tokenizer
 from longzoo.utils.plots import PlotFormat
 from longzoo.utils.ranks import Ranks
@@ -61,30 +61,30 @@ class Settings(DataSettings):
     """Score each Mamba at each of these scales of its step size."""
     by: Literal["position", "length"] | None = None
     """Default: length if one of the next four flags is given, else position."""
-    min_tokens: int = 256
+    min_tokens: int = setting(256, at_least=2, at_most=MAX_LENGTH)
     """The shortest length."""
-    tokens_step: int | None = None
+    tokens_step: int | None = setting(None, at_least=1)
     """The distance between lengths. Default: they double."""
     truncate: bool = False
     """Score the start of each document, instead of all of it in sliding windows."""
-    sliding_window: int = 256
+    sliding_window: int = setting(256, at_least=1)
     """How far windows advance."""
-    max_tokens: int | None = None
+    max_tokens: int | None = setting(None, at_least=2, at_most=MAX_LENGTH)
     """The longest length (8192). By position, the row length (whole documents); for diffusion, that of training."""
-    dataset_min_tokens: int = 0
+    dataset_min_tokens: int = setting(0, at_least=0)
     """Leave out shorter documents. Those too short for --max-tokens are always left out, and counted."""
     rows: Literal["documents", "pieces", "stream"] = "documents"
     """Score each document from its start, cut it into rows of --max-tokens, or join all documents first."""
-    samples: int | None = None
+    samples: int | None = setting(None, at_least=1)
     """Score only the first so many documents; of pieces, and for diffusion, so many rows at even distances."""
     steps: tuple[int, ...] = ()
     """Diffusion: give the bound of the sampler with each of these numbers of steps. Default: the timesteps."""
-    draws: int = 4
+    draws: int = setting(4, at_least=1, at_most=MAX_BATCH)
     """Diffusion: noisy copies of each row."""
-    seed: int = 0
+    seed: int = setting(0, at_least=0)
     """Diffusion: decides the noise."""
-    batch_size: int = 8
-    slice_length: int = 2048
+    batch_size: int = setting(8, at_least=1, at_most=MAX_BATCH)
+    slice_length: int = setting(2048, at_least=1)
     """Tokens of each row that the model reads at once."""
     device: Literal["cpu", "cuda"] | None = None
     dtype: Dtype = "float32"
@@ -136,10 +136,7 @@ def make_settings(given: Mapping[str, Any]) -> Settings:
     if for_length and settings.by == "position":
         raise UserError(f"{flag(for_length[0])} is for --by length")
     settings = dataclasses.replace(settings, by=settings.by or ("length" if for_length else "position"))
-    require_at_least(settings, 0, "dataset_min_tokens", "seed")
-    require_at_least(settings, 1, "tokens_step", "sliding_window", "samples", "slice_length")
-    require_between(settings, 1, MAX_BATCH, "draws", "batch_size")
-    require_between(settings, 2, MAX_LENGTH, "min_tokens", "max_tokens")
+    check_limits(settings)
     if settings.tokens_step and (settings.max_tokens or 8192) - settings.min_tokens >= 10_000 * settings.tokens_step:
         raise UserError(f"--tokens-step {settings.tokens_step} makes more than 10,000 lengths; raise it")
     if settings.by == "length" and not settings.lengths:

@@ -18,7 +18,7 @@ from longzoo.utils.cli import script
 from longzoo.utils.command_line import parse
 from longzoo.utils.data import Corpus, load_corpus
 from longzoo.utils.errors import UserError
-from longzoo.utils.flags import require_at_least
+from longzoo.utils.flags import setting
 from longzoo.utils.plots import line_plot, plot_files
 from longzoo.utils.text import printable
 from longzoo.utils.tokenizer import Tokenizer
@@ -36,7 +36,7 @@ class Settings(TrialSettings):
     """0: single needle, 1: multi-query, 2: variable tracking, 3: frequent words."""
     trials: int = 20
     """Fresh trials for each task and length."""
-    key_length: int = 7
+    key_length: int = setting(7, at_least=1)
     """Tokens in the single needle's key."""
     output_dir: Path = Path("runs/ruler")
     """Gets ruler.json, the plot ruler.png and its numbers, ruler.csv."""
@@ -81,7 +81,6 @@ def measure(
 def main(argv: Sequence[str] | None = None) -> None:
     s = parse(Settings, argv, ALIASES)
     s.check()
-    require_at_least(s, 1, "key_length")
     tasks, lengths = [RULER_TASKS[number] for number in sorted(set(s.task_id))], sorted(set(s.lengths))
     model, tokenizer = s.open_model()
     results, picture = s.output_dir / "ruler.json", s.output_dir / f"ruler.{s.plot_format}"

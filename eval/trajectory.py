@@ -27,7 +27,7 @@ from longzoo.utils.cli import script
 from longzoo.utils.command_line import parse
 from longzoo.utils.data.sources import short_names
 from longzoo.utils.errors import UserError
-from longzoo.utils.flags import flag, require_between
+from longzoo.utils.flags import flag, setting
 from longzoo.utils.inference import Dtype, choose_device
 from longzoo.utils.metrics import last_line
 from longzoo.utils.plots import Line, Panel, PlotFormat, plot_panels, plots_in
@@ -59,7 +59,7 @@ class Settings:
     """The pause between two looks at the folder."""
     valid_data: tuple[str, ...] = ()
     """The sources to score. Default: those that the run validates on."""
-    seq_length: int | None = None
+    seq_length: int | None = setting(None, at_least=1, at_most=MAX_LENGTH)
     """Tokens per row. Default: the run's."""
     eval_tokens: int | None = None
     """Score about this many tokens, shared equally among the sources. Default: all."""
@@ -73,7 +73,7 @@ class Settings:
     """Score only this many documents of each task."""
     tokenizer: str | None = None
     """Default: the one saved with the checkpoints."""
-    batch_size: int = 8
+    batch_size: int = setting(8, at_least=1, at_most=MAX_BATCH)
     """Rows at once. It is halved when a GPU runs out of memory."""
     device: str | None = None
     """Default: a GPU if there is one."""
@@ -237,8 +237,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     for field in ("poll_seconds", "seq_length", "eval_tokens", "batch_size"):
         if (value := getattr(s, field)) is not None and not 0 < value < math.inf:
             raise UserError(f"{flag(field)} must be above 0, not {value}")
-    require_between(s, 1, MAX_LENGTH, "seq_length")
-    require_between(s, 1, MAX_BATCH, "batch_size")
     s = dataclasses.replace(s, workdir=s.workdir.expanduser())
     choose_device(s.device)
     if not s.workdir.is_dir():

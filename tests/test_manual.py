@@ -47,7 +47,10 @@ def test_a_part_of_ones_own_combines_with_the_rest(tmp_path):
 def test_the_code_on_losses(tmp_path):
     exec("\n".join(blocks("docs/your-loss.md", "python")), found := {"__name__": __name__})
     options = dict(task="parity", set=["d_model=32"], seq_length=8, max_steps=1, eval_tokens=8)
-    runs = [fit(script=script, output_dir=tmp_path / str(n), **options) for n, script in enumerate(["lm", found["Smoothed"]])]
+    runs = [
+        fit(script=script, output_dir=tmp_path / str(n), **options)
+        for n, script in enumerate(["lm", found["Smoothed"]])
+    ]
     flags = "--task parity --set d_model=32 --seq-length 8 --max-steps 1 --eval-tokens 8 --smoothing 0 --output-dir"
     subprocess.run([sys.executable, ROOT / "examples/label_smoothing.py", *flags.split(), tmp_path / "2"], check=True)
     [(plain,)], [(smoothed,)], [(by_zero,)] = (updates(tmp_path / str(n), "loss") for n in range(len(runs) + 1))

@@ -48,7 +48,7 @@ def find_runs(paths: Iterable[Path]) -> list[Path]:
     for path in (path.parent if path.name == "run.json" else path for path in paths):
         runs = [file.parent for file in [*path.glob("run.json")] or sorted(path.glob("*/run.json"))]
         is_ours = (path / "curves.csv").is_file() or (path.is_file() and path.stem in ("table", "curves"))
-        found |= {run.resolve(): run for run in runs or [path] * (not is_ours)}
+        found |= {run.resolve(): run for run in runs or ([] if is_ours else [path])}
     return list(found.values())
 
 

@@ -26,7 +26,7 @@ from longzoo.utils.cli import script
 from longzoo.utils.command_line import parse
 from longzoo.utils.data.text import as_document, read_text
 from longzoo.utils.errors import UserError
-from longzoo.utils.flags import flag, require_at_least, require_between
+from longzoo.utils.flags import flag, setting
 from longzoo.utils.generation import Reply, encode_prompt, extend
 from longzoo.utils.inference import (
     SAMPLING,
@@ -53,9 +53,9 @@ class Settings:
     """Texts to continue, as one batch. Write --prompt=TEXT for one that starts with a dash."""
     prompt_file: tuple[Path, ...] = ()
     """Text files to continue, of any length. They are read in slices, less newlines at either end."""
-    num_samples: int = 1
+    num_samples: int = setting(1, at_least=1, at_most=MAX_BATCH)
     """Continuations of each prompt."""
-    max_new_tokens: int | None = None
+    max_new_tokens: int | None = setting(None, at_least=1, at_most=MAX_LENGTH)
     """Default: 256, or for a diffusion model what is left of the length that it was trained at."""
     temperature: float | None = None
     """0 is greedy. Default: as in the model's generation_config.json, like the next four, or else 1."""
@@ -79,7 +79,7 @@ class Settings:
     """Diffusion: text that follows the new tokens, which then fill a gap."""
     html: Path | None = None
     """Diffusion: write a page that shows the text emerging."""
-    stride: int | None = None
+    stride: int | None = setting(None, at_least=1)
     """Diffusion: steps between the page's frames. Default: enough for 50 frames."""
     output_file: Path | None = None
     """Also write the continuations here, unescaped: .jsonl or .json with their ids, or .txt."""
@@ -216,9 +216,6 @@ def write_samples(file: Path, replies: Sequence[Reply]) -> None:
 @script
 def main(argv: Sequence[str] | None = None) -> None:
     settings = parse(Settings, argv, aliases={"m": "model"})
-    require_at_least(settings, 1, "stride")
-    require_between(settings, 1, MAX_BATCH, "num_samples")
-    require_between(settings, 1, MAX_LENGTH, "max_new_tokens")
     require_extension(settings, "html", ".html", ".htm")
     require_extension(settings, "output_file", ".jsonl", ".ndjson", ".json", ".txt")
     claim(settings.html, settings.output_file, inputs=settings.prompt_file)

@@ -16,7 +16,7 @@ from longzoo.utils.data.loading import corpus_of, make_encoder, name_of, progres
 from longzoo.utils.data.preview import preview
 from longzoo.utils.data.sources import File, Finder, repeats, short_names
 from longzoo.utils.errors import UserError
-from longzoo.utils.flags import flag, require_at_least
+from longzoo.utils.flags import flag, setting
 from longzoo.utils.text import encodable, printable
 from longzoo.utils.tokenizer import Tokenizer, load_tokenizer
 
@@ -33,23 +33,23 @@ class Settings(DataSettings):
 
     tokenizer: str | None = None
     """bytes, a folder or a hub id. Default: bytes, unless --vocab-size is given."""
-    vocab_size: int | None = None
+    vocab_size: int | None = setting(None, at_least=1)
     """Token ids must lie below this. Default: the tokenizer's size."""
     output_dir: Path | None = None
     """Where the store or the chunks go."""
-    n_chunks: int | None = None
+    n_chunks: int | None = setting(None, at_least=1)
     """Write this many files train/train_{c}.jsonl, and valid/{source}.jsonl."""
-    seq_length: int | None = None
+    seq_length: int | None = setting(None, at_least=1)
     """A chunk's rows hold one id more than this. Default: 2048."""
     source_names: tuple[str, ...] = ()
     """A name for each source of --data. Default: the file's or folder's."""
-    valid_rows: int | None = None
+    valid_rows: int | None = setting(None, at_least=0)
     """Random rows to hold out of each source. Default: the share --holdout, at most 102,400."""
-    seed: int = 11111
+    seed: int = setting(11111, at_least=0)
     """Decides which rows are held out."""
     check: bool = False
     """Report the bad lines and the mix of the chunks in --data."""
-    show: int | None = None
+    show: int | None = setting(None, at_least=1)
     """Also print this many of the first rows as the model will get them, with the learned part marked."""
 
 
@@ -166,8 +166,6 @@ def refuse_idle_flags(settings: Settings) -> None:
 @script
 def main(argv: Sequence[str] | None = None) -> None:
     settings = parse(Settings, argv, aliases={"chunks": "n_chunks"})
-    require_at_least(settings, 1, "n_chunks", "seq_length", "vocab_size", "num_proc", "show")
-    require_at_least(settings, 0, "valid_rows", "seed")
     refuse_idle_flags(settings)
     if settings.check:
         check(settings)

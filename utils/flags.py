@@ -187,7 +187,3 @@ def require_between(settings: Any, low: float, high: float, *fields: str) -> Non
         if (value := getattr(settings, field)) is not None and not (low <= value <= high and value < math.inf):
             limits = f"at least {low:,.9g}" if high == math.inf else f"between {low:,.9g} and {high:,.9g}"
             raise UserError(f"{flag(field)} must be {limits}, not {value}")
-
-
-def require_at_least(settings: Any, low: float, *fields: str) -> None:
-    require_between(settings, low, math.inf, *fields)

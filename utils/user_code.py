@@ -89,6 +89,7 @@ def _imported_files(file: Path) -> Iterator[tuple[str, Path]]:
         folder
         for folder in folders
         if not {"site-packages", "dist-packages"} & {*folder.parts}
+        and not any(folder.glob("*.dist-info"))
         and not any(folder.is_relative_to(Path(prefix, "lib").resolve()) for prefix in installed)
     ]
     for node in nodes:

@@ -15,7 +15,7 @@ from ...models.generation import require_room
 from ...models.limits import MAX_BATCH, MAX_LENGTH, require_memory
 from ...utils.data import DataSettings
 from ...utils.errors import UserError
-from ...utils.flags import require_at_least, require_between
+from ...utils.flags import check_limits, setting
 from ...utils.inference import Dtype, open_model
 from ...utils.plots import PlotFormat
 from ...utils.text import printable
@@ -33,13 +33,13 @@ class Trials:
     """A model folder, a run, a checkpoint or a hub id."""
     lengths: tuple[int, ...] = (1024, 4096, 16384)
     """Row lengths in tokens."""
-    trials: int = 5
+    trials: int = setting(5, at_least=1, at_most=2**20)
     """Fresh trials in each cell."""
-    seed: int = 0
+    seed: int = setting(0, at_least=0)
     """Decides the rows."""
-    batch_size: int | None = None
+    batch_size: int | None = setting(None, at_least=1, at_most=MAX_BATCH)
     """Trials at a time. Default: as many as make 16,384 tokens."""
-    slice_length: int = 4096
+    slice_length: int = setting(4096, at_least=1)
     """Tokens of a row that the model reads in one call."""
     device: str | None = None
     """Default: cuda if there is a GPU."""
@@ -57,10 +57,7 @@ class Trials:
     """The kind of file that the plot is saved as."""
 
     def check(self) -> None:
-        require_at_least(self, 1, "slice_length")
-        require_between(self, 1, 2**20, "trials")
-        require_between(self, 1, MAX_BATCH, "batch_size")
-        require_at_least(self, 0, "seed")
+        check_limits(self)
         for length in self.lengths:
             if not 1 <= length <= MAX_LENGTH:
                 raise UserError(f"--lengths must be from 1 to {MAX_LENGTH:,} tokens, not {length:,}")

@@ -54,7 +54,7 @@ class Checkpoint:
     def verify(self, files: Iterable[str]) -> None:
         for name in filter(self._unverified.__contains__, files):
             if not (self.folder / name).is_file() or crc32(self.folder / name) != self._unverified[name]:
-                why = ", and a checkpoint of adapters needs it" * name.startswith(_TO_FROZEN)
+                why = ", and a checkpoint of adapters needs it" if name.startswith(_TO_FROZEN) else ""
                 raise DamagedCheckpoint(f"{self.folder / name} is missing, cut short or altered{why}")
             del self._unverified[name]
 
@@ -63,8 +63,9 @@ class Checkpoint:
 
     def forget(self, *prefixes: str) -> None:
         """Read on as though it lacked the tensors whose keys start so."""
-        for key in (key for prefix in prefixes for key in self.shapes(prefix)):
-            del self._layout.state_dict_metadata[key]
+        for prefix in prefixes:
+            for key in self.shapes(prefix):
+                del self._layout.state_dict_metadata[key]
 
     def empty(self, key: str) -> Tensor:
         entry = self._layout.state_dict_metadata[key]

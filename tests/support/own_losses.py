@@ -21,7 +21,7 @@ class Smoothed(LanguageModelling):
 
 
 class Elaborate(LanguageModelling):
-    """It reads weights by token from the batch, penalises hidden states, and counts something other than the targets."""
+    """It reads weights by token from the batch, penalises hidden states, and counts the weights, not the targets."""
 
     name = "elaborate"
 

@@ -137,6 +137,8 @@ def test_training_goes_on_from_the_originals_file(data, tmp_path, shared):
             data,
             "--max-steps",
             1,
+            "--warmup-steps",
+            1,
             "--sample-every",
             0,
             "--output-dir",

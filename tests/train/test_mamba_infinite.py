@@ -129,7 +129,8 @@ def test_noise_has_the_moments_of_the_final_states():
 
 @pytest.mark.parametrize("state", ["passed", "noise"])
 def test_random_states_do_not_depend_on_how_the_batch_is_divided(corpus, tmp_path, state):
-    flags = ["--data", corpus, "--initial-state", state, "--state-dropout", 0.5, "--lr-schedule", "constant"]
+    flags = ["--data", corpus, "--initial-state", state, "--lr-schedule", "constant"]
+    flags += ["--state-dropout", 0.5] if state == "passed" else []
     run(*flags, "--max-steps", 5, "--output-dir", tmp_path / "whole")
     run(*flags, "--max-steps", 5, "--output-dir", tmp_path / "pieces", "--micro-batch-size", 1)
     assert_alike(tmp_path / "pieces", tmp_path / "whole")

@@ -74,7 +74,7 @@ def test_passing_and_its_reset_change_the_updates_that_they_should(losses, whole
 
 
 def test_only_the_first_piece_loses_its_passed_state(losses, whole):
-    zeroed, unpassed, passed = losses("--zero-first-piece"), losses("--no-pass-init-state"), updates(whole, "loss")
+    zeroed, unpassed, passed = updates(whole, "loss"), losses("--no-pass-init-state"), losses("--no-zero-first-piece")
     assert len({zeroed[1][0], unpassed[1][0], passed[1][0]}) == 3
     one_piece = ("--set", "segment_size=96")
     assert losses("--zero-first-piece", *one_piece) == losses("--no-pass-init-state", *one_piece)
@@ -87,7 +87,7 @@ def test_jitter_lengthens_the_primers_keys_in_turn_up_to_the_full_key(flags, tmp
 
 
 def test_the_primer_has_short_rows_and_resumes_exactly(flags, tmp_path):
-    more = ("--primer-steps", "12", "--max-steps", "14", "--save-every", "2", "--keep-checkpoints", "2")
+    more = ("--primer-steps", "12", "--primer-jitter", "0", "--max-steps", "14", "--keep-checkpoints", "2")
     main(flags(tmp_path / "whole", *more))
     rows = np.diff([0, *(tokens for (tokens,) in updates(tmp_path / "whole", "tokens"))]) / 4
     assert rows.tolist() == [48, 52, *[64] * 10, 96, 96]  # keys of 2, 4 and 10 tokens, then the usual rows
@@ -154,6 +154,7 @@ def test_the_originals_command_line_runs_unchanged(tmp_path, capsys):
     assert [lr for (lr,) in updates(run, "lr")] == pytest.approx([0, *cosine])
     assert updates(run, "tokens")[-1] == (20 * 192,)
     assert [line["step"] for line in read_metrics(run) if {"eval_accuracy", "eval_exact_match"} <= line.keys()] == [
+        0,
         3,
         5,
     ]
@@ -212,11 +213,10 @@ def test_the_paper_preset_plans_the_370m_model(capsys):
         ("--checkpoint-path nowhere", "nowhere holds no"),
         ("--total-steps 8", "give one of the two"),
         ("--task lm --task-id 1", "does not go with --task lm"),
-        ("--reorg_prob 2", "--reorg-prob must be between 0 and 1"),
+        ("--reorg_prob 2", "--reorg-prob must be at least 0 and at most 1"),
         ("--task lm --decoys 2", "--decoys is for --task passkey"),
         ("--task lm --answer-weight 2", "--task lm have none"),
         ("--answer-weight 0", "--answer-weight must be above 0"),
-        ("--answer-weight 2 --context-parallel 2", "does not work with --context-parallel"),
         ("--decoys 1000000000", "--decoys must be between 0 and 96"),
     ],
 )

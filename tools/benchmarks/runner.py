@@ -17,7 +17,7 @@ from ...kernels.runtime import default_backend
 from ...models.limits import MAX_BATCH
 from ...utils.command_line import parse
 from ...utils.errors import UserError
-from ...utils.flags import require_between
+from ...utils.flags import setting
 from ...utils.inference import choose_device
 from ...utils.plots import PlotFormat, plot_files
 from .any_model import model_benchmarks
@@ -72,7 +72,7 @@ class ModelFlags(Settings):
     """Time this preset, config, folder or hub id instead, as the cases model_train, model_prefill and model_decode."""
     set: tuple[str, ...] = ()
     """Changes to its config, as in training."""
-    batch_size: int = 1
+    batch_size: int = setting(1, at_least=1, at_most=MAX_BATCH)
     """Rows in its training step."""
 
 
@@ -116,7 +116,6 @@ def run_suite(suite: Suite, argv: Sequence[str] | None) -> None:
 
 def _find(suite: Suite, s: Settings) -> dict[str, Benchmark]:
     if isinstance(s, ModelFlags) and s.model is not None:
-        require_between(s, 1, MAX_BATCH, "batch_size")
         return model_benchmarks(s.model, s.set, s.batch_size)
     if isinstance(s, ModelFlags) and (s.set or s.batch_size != 1):
         raise UserError("--set and --batch-size have no effect without --model")

@@ -165,7 +165,7 @@ def large_cases(op: str, smoke: bool = False) -> list[Case]:
         for shape in shapes:
             far = shape[0] == FAR_ROWS
             sizes = (FAR_ROWS if far else 1, *[2] * len(shape[1:])) if smoke else shape
-            name = f"{function.__name__}, {'×'.join(map(str, sizes))}" + ", far" * far
+            name = f"{function.__name__}, {'×'.join(map(str, sizes))}" + (", far" if far else "")
             call = partial(_far_away, function, 1 if smoke else 2**31) if far else function
             cases[name] = Case(name, call, partial(_drawn, arguments, sizes), gradients=op != "step")
     return list(cases.values())

@@ -122,7 +122,9 @@ def _run(steps: Sequence[Step], s: Settings, scratch: Path) -> Iterator[tuple[St
                     _kill(process)
                     del running[process]
                     outcome = {0: "passed", _SKIPPED: "skipped", None: "timed out"}.get(status, "FAILED")
-                    output = log.read_text(errors="replace") + f"\nExit status {status}" * (outcome == "FAILED")
+                    output = log.read_text(errors="replace") + (
+                        f"\nExit status {status}" if outcome == "FAILED" else ""
+                    )
                     yield step, {"outcome": outcome, "seconds": seconds, "output": output.strip()}
     finally:
         for process in running:

@@ -44,7 +44,7 @@ class Skipped(Exception):
 
 def plan(device: str, smoke: bool, folder: Path, text: Path) -> Iterator[Step]:
     def command(name: str, seconds: int, line: str, *more: object, smoky: bool = True, **options: Any) -> Step:
-        words = [*line.split(), *map(str, more), "--device", device, *["--smoke"] * (smoke and smoky)]
+        words = [*line.split(), *map(str, more), "--device", device, *(["--smoke"] if smoke and smoky else [])]
         return Step(name, seconds, longzoo, (words,), **options)
 
     interpreted = {"TRITON_INTERPRET": "1"} if device == "cpu" else {}
@@ -54,8 +54,8 @@ def plan(device: str, smoke: bool, folder: Path, text: Path) -> Iterator[Step]:
         yield command(f"values/{op}", 240, f"doctor --strict --ops {op} {types}", smoky=False, env=env)
     for script in SCRIPTS:
         line = f"train {script} --preset demo --max-steps {2 if smoke else 20} --eval-tokens {128 if smoke else 4096}"
-        line += f" --set {_EVERY_MIXER} n_layer=5 --document-resets" * (script == "lm")
-        line += f" --global-batch-size 2 {_SMALL.get(script, '--seq-length 32')}" * smoke
+        line += f" --set {_EVERY_MIXER} n_layer=5 --document-resets" if script == "lm" else ""
+        line += f" --global-batch-size 2 {_SMALL.get(script, '--seq-length 32')}" if smoke else ""
         yield Step(f"train/{script}", 360, _train, ([*line.split(), "--data", str(text), "--device", device],))
     for strategy in ("ddp", "fsdp"):
         yield Step(f"resume/{strategy}", 300, _resume, (strategy, device, text))
@@ -68,10 +68,10 @@ def plan(device: str, smoke: bool, folder: Path, text: Path) -> Iterator[Step]:
     kernels = {"scan": "scan_wide", "ssd": "ssd", "delta": "delta", "cross_entropy": "cross_entropy_wide"}
     for name in (*kernels, "conv", "norm", "linear_cross_entropy", "hsa"):
         line = f"bench-kernels --cases {kernels.get(name, name)}"
-        line += " --lengths 16384" * (name in ("ssd", "delta") and not smoke)
+        line += " --lengths 16384" if name in ("ssd", "delta") and not smoke else ""
         yield command(f"time/{name}", 300, line, "--output-dir", folder / f"time-{name}", alone=not smoke)
     for name, model, rest in (
-        ("training", "mamba2-370m", "model_train --rivals none" + " --batch-size 8 --lengths 4096" * (not smoke)),
+        ("training", "mamba2-370m", "model_train --rivals none" + ("" if smoke else " --batch-size 8 --lengths 4096")),
         ("decoding", "mamba-2.8b", "model_decode --rivals reading*"),
         ("attention-decoding", "llama-1b", "model_decode"),
     ):
@@ -127,7 +127,7 @@ def _peak_memory(script: str, model: str, device: str, text: Path, smoke: bool) 
         line += f"--preset demo --global-batch-size 2 {_SMALL[script]}"
     else:
         line += f"--preset paper --model {model} --from-scratch "
-        line += "--seq-length 4096 --bptt-windows 2 --eval-windows 1" * (script == "mamba-infinite")
+        line += "--seq-length 4096 --bptt-windows 2 --eval-windows 1" if script == "mamba-infinite" else ""
     with tempfile.TemporaryDirectory() as folder:
         words = [*line.split(), "--data", str(text), "--output-dir", folder]
         longzoo([*words, "--dry-run"])

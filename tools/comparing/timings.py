@@ -18,12 +18,12 @@ def compare_timings(before: Path, after: Path) -> tuple[str, list[str]]:
         was, now = old[key], new[key]
         ratio = was["seconds"] / now["seconds"]
         error = ratio * math.hypot(*(median_error(row["samples"]) / row["seconds"] for row in (was, now)))
-        speed_up = f"{ratio:.2f}" + f" ± {error:.2f}" * math.isfinite(error)
+        speed_up = f"{ratio:.2f} ± {error:.2f}" if math.isfinite(error) else f"{ratio:.2f}"
         memory = [row["peak_bytes"] and row["peak_bytes"] / 1e6 for row in (was, now)]
         rows.append([key[0], f"{key[1]:,}", key[3], was["seconds"] * 1e3, now["seconds"] * 1e3, speed_up, *memory])
     if not rows:
         raise UserError(f"{before} and {after} have timed no case at the same size")
-    warnings = [f"the first is from {setting}, and the second from {new_setting}"] * (setting != new_setting)
+    warnings = [f"the first is from {setting}, and the second from {new_setting}"] if setting != new_setting else []
     if alone := sorted({key[0] for key in old.keys() ^ new.keys()}):
         warnings.append(f"left out, as only one of the two has them at that size: rows of {', '.join(alone)}")
     header = ["case", "length", "entrant", "ms before", "ms after", "speed-up", "MB before", "MB after"]

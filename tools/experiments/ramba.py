@@ -24,7 +24,7 @@ def run(lab: Lab) -> Findings:
             stage = f"{kind}-seed-{seed}"
             model = lab.train(stage, "ramba_passkey", model_type=kind, seed=seed, **flags)
             grids = [(stretch, trials, DEPTHS) for stretch in (1, 4, STRETCH)]
-            grids += [(1024, 2, FEW_DEPTHS)] * (kind == "ramba")
+            grids += [(1024, 2, FEW_DEPTHS)] if kind == "ramba" else []
             for stretch, count, depths in lab.pick(grids, smoke=[(STRETCH, 1, DEPTHS[5:6])]):
                 found = hide_keys(lab, f"{stage}-{stretch}x", model, length * stretch, count, depths=depths)
                 cells.setdefault(name, {}).setdefault(length * stretch, []).append(found)

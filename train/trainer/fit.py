@@ -78,6 +78,8 @@ def _settings_of_object(model: LanguageModel, given: dict[str, Any]) -> dict[str
         raise UserError(f"{type(model).__name__} needs a `family` of its own, so that its runs can be loaded")
     require_same_structure(model, ModelPlan(family, model.config).model)
     frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+    if given.get("lora_rank") and any(parameter.requires_grad for parameter in model.parameters()):
+        frozen = [name.removesuffix(".weight") for name in frozen]  # the whole layer, or its adapter would change it
     start = _save_start(model, given["output_dir"].expanduser() / "start")
     return {"model": str(start), "random_start": not model.pretrained, "freeze": (*given.get("freeze", ()), *frozen)}
 

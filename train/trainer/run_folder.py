@@ -4,6 +4,7 @@ import contextlib
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -78,29 +79,37 @@ def refuse_other_contents(record: Record, settings: TrainSettings, model: Langua
 def continue_record(record: Record, settings: TrainSettings, step: int) -> Record:
     """What run.json is to hold, when the command that `record` describes goes on from `step`.
 
-    What the run began with stays. Each resume that changes something adds an entry to `history`. A command that has no
-    update left to make leaves the settings as they were, since nothing was trained with its own.
+    What the run began with stays, and `history` says what was changed at which step. A command that has no update left
+    to make leaves the settings as they were, since nothing was trained with its own.
     """
     if (earlier := read_record(settings.folder)) is None:
         return record | {"id": uuid.uuid4().hex[:12], "history": [], "finished": False}
-    changed = (
-        {"code": (earlier["code"], record["code"])} if earlier["code"] == UNKNOWN or edits(earlier, record) else {}
-    )
+    changed = {"code": (earlier["code"], record["code"])} if edits(earlier, record) else {}
     if step == record["total_steps"] == earlier["total_steps"]:
-        if not edits(earlier, record):
-            return earlier
-        record = earlier | {"code": record["code"]}
+        record = earlier | {"code": record["code"]} if changed else earlier
     else:
         declared = declarations(type(settings))
-        changed |= {
-            name: both for name, both in changed_settings(earlier, settings).items() if declared[name].kept_by != "none"
-        }
-        changed |= changes({key: earlier.get(key) for key in ("total_steps", "world_size")}, record)
+        for name, both in changed_settings(earlier, settings).items():
+            if declared[name].kept_by != "none" or name == "device":
+                changed[name] = both
+        changed |= changes({key: earlier.get(key) for key in ("total_steps", "world_size", "code")}, record)
         first, software = ({key: own.get(key) for key in _SOFTWARE} for own in (earlier, record))
         later = earlier.get("resumed_with", [])
-        record = record | first | {key: earlier[key] for key in ("id", "start")} | {"finished": False}
+        record = record | first | {"id": earlier["id"], "start": earlier["start"], "finished": False}
         record["resumed_with"] = later if software in (first, *later) else [*later, software]
-    return record | {"history": earlier["history"] + ([{"step": step, "changed": changed}] if changed else [])}
+    return record | {"history": _extend_history(earlier["history"], step, changed)}
+
+
+def _extend_history(history: list[Record], step: int, changed: Mapping[str, Any]) -> list[Record]:
+    """No update survives of a resume that began at or after `step`. Its entry is therefore folded into the new one."""
+    net = {name: list(both) for name, both in changed.items()}
+    for entry in reversed(history):
+        if entry["step"] >= step:
+            for name, (was, then) in entry["changed"].items():
+                net[name] = [was, net[name][1] if name in net else then]
+    net = {name: both for name, both in net.items() if both[0] != both[1]}
+    kept = [entry for entry in history if entry["step"] < step]
+    return [*kept, {"step": step, "changed": net}] if net and step else kept
 
 
 def write_record(folder: Path, record: Record) -> None:

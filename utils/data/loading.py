@@ -246,7 +246,8 @@ def slot_of(sources: Sequence[File | Split], settings: DataSettings, encoder: En
     tokenizer = own and (own.fingerprint if own.is_bytes else [own.fingerprint, own.adds_bos, dict(own.named_tokens)])
     kinds = [[s.format, *map(os.path.realpath, s.paths)] if isinstance(s, File) else s.identity for s in sources]
     request = [1, kinds, tokenizer, encoder.dtype(is_text=False).name, encoder.field, encoder.row_length]
-    request += [encoder.chat and encoder.chat.templates, encoder.masks] * bool(encoder.chat or not encoder.masks)
+    if encoder.chat or not encoder.masks:
+        request += [encoder.chat and encoder.chat.templates, encoder.masks]
     return cache_root(settings) / digest(request)
 
 

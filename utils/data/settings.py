@@ -43,7 +43,7 @@ class DataSettings:
     """The held-out part is at most this long."""
     split_rule: Literal["each-source", "end", "end-with-repeats"] = setting("each-source", hidden=True, may_change=True)
     """How held-out data is kept apart. A stored run keeps the rule that it was started with."""
-    num_proc: int | None = setting(None, DATA, may_change=True)
+    num_proc: int | None = setting(None, DATA, at_least=1, may_change=True)
     """Processes that convert data. Default: one per core, at most 16."""
     cache_dir: Path | None = setting(None, DATA, may_change=True)
     """Where converted data is kept. Default: $LONGZOO_CACHE, or longzoo in $XDG_CACHE_HOME or ~/.cache."""

@@ -90,7 +90,9 @@ def test_a_rank_killed_in_an_exchange_ends_the_job_and_the_run_resumes_exactly(c
     assert broken.returncodes == [2, -signal.SIGKILL, 2], broken.stderr
     assert broken.stderr.count("lost its connection to another rank") == 2 and "Traceback" not in broken.stderr
     assert len(updates(tmp_path / "a", "step")) == 2
-    run_script(RUNS, as_argument(*([*own, "--output-dir", tmp_path / name] for name in "ab")), ranks=3)
+    run_script(
+        RUNS, as_argument(*([*own, "--accept-edits", "--output-dir", tmp_path / name] for name in "ab")), ranks=3
+    )
     assert_identical(tmp_path / "a", tmp_path / "b")
 
 
@@ -118,7 +120,7 @@ class Shifted(Mamba2Mixer):
         (lm, "--set layers=mamba,shifted", "the mixer Shifted cannot split"),
         (lm, "--strategy deepspeed", "deepspeed"),
         (lm, "--compile", "--compile"),
-        (lm, "--context-parallel 0", "--context-parallel must be between"),
+        (lm, "--context-parallel 0", "--context-parallel must be at least 1"),
         (amber, "--n-devices-per-node 3", "--context-parallel 2 does not divide the 3 ranks"),
         (amber, "--n-devices-per-node 4 --global-batch-size 3", "among 2 groups of ranks"),
         (megabyte, "", "a megabyte model cannot split"),

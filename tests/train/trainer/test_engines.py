@@ -83,16 +83,16 @@ def test_fsdp_holds_one_block_in_bfloat16_and_rounds_nothing_that_ddp_does_not(k
     model, held = saved(kind, tmp_path / "model"), []
 
     class Watched(LanguageModelling):
-        def backpropagate(self, engine, *rest):
+        def loss(self, model, *rest):
             def look(*_):
-                whole = {name: x for name, x in engine.module.named_parameters() if type(x) is torch.nn.Parameter}
+                whole = {name: x for name, x in model.named_parameters() if type(x) is torch.nn.Parameter}
                 held.append({name for name, x in whole.items() if x.dtype == torch.bfloat16})
 
-            with engine.module.blocks()[-1].register_forward_hook(look, prepend=True):
-                return super().backpropagate(engine, *rest)
+            with model.blocks()[-1].register_forward_hook(look, prepend=True):
+                return super().loss(model, *rest)
 
     options = dict(script=Watched, seq_length=16, global_batch_size=2, max_steps=2, warmup_steps=0, sample_tokens=0)
-    options |= dict(precision="bf16-mixed", eval_tokens=32)
+    options |= dict(precision="bf16-mixed", eval_tokens=32, learning_rate=3e-3)
     ddp, fsdp = (fit(model, corpus, strategy=way, output_dir=tmp_path / way, **options) for way in ("ddp", "fsdp"))
     assert_alike(fsdp.folder, ddp.folder)
     last = {x.weight for x in fsdp.model.blocks()[-1].modules() if isinstance(x, torch.nn.Linear)}

@@ -130,6 +130,10 @@ def test_a_run_that_was_made_longer_says_so_and_opens_as_its_newest_weights():
     newest = load_model("run/checkpoints/step-00000006").state_dict()
     torch.testing.assert_close(load_model("run").state_dict(), newest, rtol=0, atol=0)
     assert not record("run")["finished"]
+    start("undone", TINY)
+    crash(1, lm, "undone", "--max-steps 8")
+    lm("undone", "--max-steps 4")
+    assert record("undone")["history"] == []  # none of its updates was made under the longer schedule
     lm("run")
     assert record("run")["history"] == [{"step": 4, "changed": {"max_steps": [4, 8], "total_steps": [4, 8]}}]
     assert record("run")["finished"] and len(compared("run", "planned")) == 2
@@ -208,6 +212,14 @@ def test_fit_leaves_frozen_weights_alone():
     assert changed_weights(model, trained) == {name for name, x in model.named_parameters() if x.requires_grad}
     with pytest.raises(ValueError, match="--freeze was"):
         fit(model.requires_grad_(True), "text.jsonl", output_dir="run", weight_decay=1, **QUICK)
+
+
+def test_lora_leaves_a_frozen_layer_alone_unless_all_are_frozen():
+    (model := tiny()).blocks()[1].requires_grad_(False)
+    changed = changed_weights(model, fit(model, "text.jsonl", output_dir="some", lora_rank=2, **QUICK).model)
+    assert changed and all(".layers.0." in name for name in changed)
+    trained = fit(model.requires_grad_(False), "text.jsonl", output_dir="all", lora_rank=2, **QUICK).model
+    assert changed < changed_weights(model, trained)
 
 
 def test_freeze_takes_whole_parts_of_names(capsys):

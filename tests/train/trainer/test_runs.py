@@ -72,7 +72,7 @@ def test_only_the_same_run_resumes(corpus, tmp_path, capsys):
     run(*flags)
     before = (tmp_path / "run/metrics.jsonl").read_text()
     message = refusal(capsys, run, *flags, "--seed", 1, "--global-batch-size", 2)
-    assert "--seed was 42, now 1; --global-batch-size was 4, now 2" in message
+    assert "--global-batch-size was 4, now 2; --seed was 42, now 1" in message
     assert "cannot go below" in refusal(capsys, run, *flags, "--max-steps", 2)
     copy = tmp_path / "moved.jsonl"
     copy.write_text(corpus.read_text().replace("times", "tines", 1))

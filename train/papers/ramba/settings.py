@@ -1,10 +1,11 @@
 """The flags of train/ramba_passkey.py."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
 from ....utils.errors import UserError
-from ....utils.flags import require_at_least, require_between, setting
+from ....utils.flags import require_between, setting
 from ...trainer import ModelSettings
 
 
@@ -80,6 +81,6 @@ class RambaSettings(ModelSettings):
         super().check()
         if self.optimizer != "adamw" and not self.optim.startswith("adamw"):
             raise UserError(f"--optim {self.optim} and --optimizer {self.optimizer} disagree; give one of the two")
-        require_at_least(self, 2, "seq_length")
+        require_between(self, 2, math.inf, "seq_length")
         require_between(self, 0, self.seq_length, "decoys")
         require_between(self, 0, self.seq_length - 2, "answer_jitter")
