@@ -138,8 +138,9 @@ class Amber(Recipe[Settings]):
             self.say("warning: the models will be saved without a tokenizer; name one with --tokenizer")
 
     def fingerprints(self) -> dict[str, str]:
-        """The chunks are compared one by one, so that those which the run has not reached may still change."""
-        return {"validation data": " ".join(held.fingerprint for held in self.chunks.held_out.values())}
+        """The later chunks are compared one by one, so that those which the run has not reached may still change."""
+        held_out = " ".join(held.fingerprint for held in self.chunks.held_out.values())
+        return {"first chunk": self.chunks.census[0].digest, "validation data": held_out}
 
     def typical_data(self) -> Corpus | None:
         return self.chunks.typical

@@ -36,7 +36,7 @@ class TextSettings(StateSettings):
     """Start each document from the zero state, in validation too. Default: if the data has loss masks."""
     epochs: int | None = setting(None, at_least=1, may_change=True)
     """The most passes over the data."""
-    eval_windows: int = setting(1, at_least=1, may_change=True)
+    eval_windows: int = setting(1, at_least=1, may_change=True, compared=True)
     """Validation and the plot by position read rows of this many windows."""
     sample_tokens: int = setting(400, at_least=0, at_most=2**20, may_change=True)
     """The length of the closing sample."""

@@ -83,6 +83,15 @@ class MegabyteRecipe(Recipe[Settings]):
                 f"T_MAX = {model.config.T_MAX}; use shorter rows or the alibi variant"
             )
 
+    def fitted_defaults(self, given: Collection[str]) -> dict[str, Any]:
+        """Adafactor's own rate starts at 0.01 whatever --learning-rate says, and is a share of each weight's size."""
+        s, defaults = self.settings, super().fitted_defaults(given)
+        if not defaults or s.optimizer != "adafactor":
+            return defaults
+        if s.relative_step and ("relative_step" in given or s.warmup_init):
+            return {}
+        return {"relative_step": False} | ({"learning_rate": 1e-3} if s.scale_parameter else defaults)
+
     def choose_parts(self) -> Parts:
         s, ranks = self.settings, self.ranks
         return Parts(

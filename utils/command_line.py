@@ -56,16 +56,22 @@ def read_flags(
 
 
 def _standard_spelling(words: list[str], names: Mapping[str, str], kinds: Mapping[str, ValueType]) -> list[str]:
-    """The words as argparse wants them: flags with - and not _, and a value that starts with - joined to its flag."""
+    """Flags with - in place of _, and each value as --flag=value, so that argparse takes no value for a flag."""
     spelled: list[str] = []
+    open_flag, takes_several = None, False  # the flag that the next word would belong to
     for word in words:
-        before = kinds[names[spelled[-1]]] if spelled and spelled[-1] in names else None
         if match := _FLAG.match(word):
-            name, rest = match[0].replace("_", "-"), word[match.end() :]
-            starts_list = rest and name in names and kinds[names[name]].is_list and not rest.startswith("=-")
-            spelled += [name, rest[1:]] if starts_list else [name + rest]
-        elif word.startswith("-") and before and not before.is_list:
-            spelled[-1] += f"={word}"
+            name, attached = match[0].replace("_", "-"), word[match.end() :]
+            takes_several = name in names and kinds[names[name]].is_list
+            open_flag = name if name in names and (takes_several or not attached) else None
+            spelled.append(name + attached)
+        elif word == "--":
+            open_flag = None
+        elif open_flag:
+            if spelled[-1] == open_flag:
+                spelled.pop()
+            spelled.append(f"{open_flag}={word}")
+            open_flag = open_flag if takes_several else None
         else:
             spelled.append(word)
     return spelled
@@ -110,8 +116,13 @@ def _make_parser(
                 section.add_argument(other, dest=name, help=argparse.SUPPRESS, **_how_to_read(kind))
             if kind.is_switch:
                 negations = {f"--no-{spelling.lstrip('-')}" for spelling in (first, *others)} - names.keys()
-                section.add_argument(*sorted(negations), dest=name, action="store_false", help=argparse.SUPPRESS)
+                negate: Any = {"nargs": "?", "const": False, "type": functools.partial(_opposite, name, kind)}
+                section.add_argument(*sorted(negations), dest=name, help=argparse.SUPPRESS, **negate)
     return parser
+
+
+def _opposite(name: str, kind: ValueType, word: str) -> bool:
+    return not kind.convert(name, word)
 
 
 def _how_to_read(kind: ValueType) -> dict[str, Any]:

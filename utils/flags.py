@@ -59,7 +59,12 @@ class Declaration:
     # What the flag means to a training run that already exists.
     may_change: bool = False  # whether a resume may give it another value
     kept_by: Literal["all", "resume", "none"] = "all"  # which take it from run.json: a resume, a branch and a repeat
+    compared: bool | None = None  # whether `compare` tells runs apart by it. By default, if a resume may not change it
     on_branch: Literal["allowed", "new optimizer", "new rows", "refused"] = "allowed"  # if a branch changes it
+
+    @property
+    def is_compared(self) -> bool:
+        return not self.may_change if self.compared is None else self.compared
 
 
 def setting(default: Any = dataclasses.MISSING, section: str | None = None, **declared: Any) -> Any:

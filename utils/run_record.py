@@ -84,6 +84,7 @@ def _from_version_1(record: Record) -> Record:
         "start": UNKNOWN,
         "code": UNKNOWN,
         "frozen": UNKNOWN,
-        "trunk": trunk and trunk | {"experiment": trunk["id"]},  # so it is like no other trunk
+        "trunk": trunk and trunk | {"experiment": trunk["id"]},  # its settings are not known, so it stands alone
         "history": [],
+        "incidental": ["set", "sample_tokens", "log_loss", "save", "stored_config"],
     }

@@ -1,21 +1,24 @@
 """The user's own code: running the files of --import, and finding the source that a run depends on."""
 
 import ast
-import dis
 import importlib.util
-import inspect
 import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import CodeType
+from types import ModuleType
 from typing import Any
 
+from .definitions import describe
 from .errors import UserError
 
 _NOT_THE_USERS = {"longzoo", "torch", *sys.stdlib_module_names} - {"__main__"}
-_OUR_SCRIPTS = Path(__file__).resolve().parents[1] / "train"
+_OUR_SCRIPTS = Path(__file__).resolve().parents[1] / "train"  # they are `__main__` when they are run by path
+
+# For each of the user's files, its content when we first saw it in this process, and its module's spec at that time.
+# Python runs a file once, so a later edit is not what runs. Reloading a module gives it a new spec.
+_first_seen: dict[Path, tuple[bytes, Any]] = {}
 
 
 def import_files(given: dict[str, Any], keep: bool) -> dict[str, Any]:
@@ -26,18 +29,25 @@ def import_files(given: dict[str, Any], keep: bool) -> dict[str, Any]:
 
 
 def _import_file(file: Path) -> None:
+    """Each file runs once, and again if it or a file that it imports has been edited since, as in a notebook."""
     if not file.is_file():
         raise UserError(f"--import {file}: there is no such file")
-    path, name = file.resolve(), file.stem
-    source = path.read_bytes()
-    while name in sys.modules and getattr(sys.modules[name], "__file__", None) != str(path):
+    path, loaded = file.resolve(), _loaded_modules()
+    files = _with_imports([(path.name, path)]).values()
+    if any(_content_that_runs(own, loaded) != own.read_bytes() for own in files):
+        for own in files:
+            if own in loaded and loaded[own].__name__ != "__main__":
+                del sys.modules[loaded.pop(own).__name__], _first_seen[own]
+                Path(importlib.util.cache_from_source(str(own))).unlink(missing_ok=True)
+    if path in loaded:
+        return
+    name = file.stem
+    while name in sys.modules:
         name += "_"  # the file must not hide a module of the same name
-    if name in sys.modules and getattr(sys.modules[name], "_longzoo_source", source) == source:
-        return  # it has been run. One that was edited since then, as in a notebook, is run again
     sys.path.append(str(path.parent))  # for the files beside it
     spec: Any = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    vars(module)["_longzoo_source"] = source
+    source, *_ = (_content_that_runs(own, loaded) for own in files)
     try:
         # Not from Python's cache of bytecode, which misses an edit that keeps the file's size within one second.
         exec(spec.loader.source_to_code(source, str(path)), vars(module))
@@ -48,92 +58,104 @@ def _import_file(file: Path) -> None:
         raise UserError(f"--import {place}: {type(error).__name__}: {error}") from error
 
 
-def find_sources(files: Iterable[Path], definitions: Iterable[Any]) -> dict[str, bytes]:
+def find_sources(files: Iterable[Path], definitions: Iterable[Any], refuse_edited: bool = False) -> dict[str, bytes]:
     """The content, by a relative file name, of `files` and of the files that hold these classes and functions.
 
-    The user's files that those import are included, and installed packages are not. What was defined in a notebook has
-    no file, so the source of its functions stands in for one.
+    The user's files that those import are included, and installed packages are not. What a file does not show, such as
+    a class from a notebook or a value that a closure holds, is described in a text of its own. With `refuse_edited`, it
+    is an error if a module's file has been edited since Python ran it.
     """
-    sources: dict[str, bytes] = {}
-    waiting = [(file.name, file.expanduser().resolve()) for file in files]
+    texts: dict[str, bytes] = {}
+    roots = [(file.name, file.expanduser().resolve()) for file in files]
     for item in definitions:
         if item.__module__.partition(".")[0] in _NOT_THE_USERS:
             continue
-        file = Path(getattr(sys.modules.get(item.__module__), "__file__", None) or "")
-        if not file.is_file():
-            sources[f"{item.__name__}.txt"] = "\n".join(_describe(item, set())).encode()
-        elif file.resolve().parent != _OUR_SCRIPTS:  # which are `__main__` when they are run by path
-            waiting.append((file.name, file.resolve()))
-    seen = set()
-    for name, file in waiting:  # which grows
-        if file not in seen:
-            seen.add(file)
-            while name in sources:
+        file = _file_of(sys.modules.get(item.__module__))
+        if file and not _is_users(file):
+            continue
+        text, modules = describe(item, with_source=file is None)
+        if text:
+            texts[f"{item.__name__}.txt"] = text.encode()
+        used = [_file_of(module) for module in modules if module.__name__.partition(".")[0] not in _NOT_THE_USERS]
+        roots += [(own.name, own) for own in (file, *used) if own and _is_users(own)]
+    loaded, sources = _loaded_modules(), {}
+    for name, file in _with_imports(roots).items():
+        sources[name] = _content_that_runs(file, loaded)
+        if refuse_edited and sources[name] != file.read_bytes() and loaded[file].__name__ != "__main__":
+            raise UserError(
+                f"{name} has changed since Python imported it, so its old code would run; restart or reload it"
+            )
+    return dict(sorted((sources | texts).items()))
+
+
+def _content_that_runs(file: Path, loaded: dict[Path, ModuleType]) -> bytes:
+    content, spec = _first_seen.get(file, (None, None))
+    now = loaded[file].__spec__ if file in loaded else None
+    is_reloaded = spec is not None and spec is not now
+    if content is None or file not in loaded or is_reloaded:
+        content = file.read_bytes()
+    _first_seen[file] = content, now
+    return content
+
+
+def _loaded_modules() -> dict[Path, ModuleType]:
+    """The user's modules that have been run, by their files."""
+    others = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] not in _NOT_THE_USERS]
+    named = [module for module in others if "-packages" not in str(getattr(module, "__dict__", {}).get("__file__"))]
+    return {file: module for module in named if (file := _file_of(module))}
+
+
+def _file_of(module: ModuleType | None) -> Path | None:
+    file = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+    return file.resolve() if file.is_file() else None
+
+
+def _is_users(file: Path) -> bool:
+    return file.parent != _OUR_SCRIPTS and not _is_installed(file.parent)
+
+
+def _is_installed(folder: Path) -> bool:
+    """Whether a folder belongs to Python itself, or to a package that pip or the system has installed."""
+    if {"site-packages", "dist-packages"} & {*folder.parts}:
+        return True
+    homes = [Path(prefix, "lib").resolve() for prefix in (sys.prefix, sys.base_prefix)]
+    homes += [Path(entry).resolve() for entry in sys.path if entry and any(Path(entry).glob("*.dist-info"))]
+    return any(folder.is_relative_to(home) for home in homes)
+
+
+def _with_imports(roots: list[tuple[str, Path]]) -> dict[str, Path]:
+    """These files and all of the user's that they import, directly or not. Each gets a name of its own."""
+    found: dict[str, Path] = {}
+    waiting = list(roots)
+    search = [Path(entry).resolve() for entry in sys.path] if roots else []
+    search = [folder for folder in search if not _is_installed(folder)]
+    while waiting:
+        name, file = waiting.pop(0)
+        if file not in found.values():
+            while name in found:
                 name = f"_{name}"
-            sources[name] = file.read_bytes()
-            waiting += _imported_files(file) if file.suffix == ".py" else []
-    return dict(sorted(sources.items()))
+            found[name] = file
+            waiting += _imported_files(file, [file.parent, *search])
+    return found
 
 
-def _imported_files(file: Path) -> Iterator[tuple[str, Path]]:
-    """The user's files that `file` imports, at its top or inside a function. They are found without running them."""
+def _imported_files(file: Path, search: list[Path]) -> Iterator[tuple[str, Path]]:
+    """The files in the folders `search` that `file` imports, at its top or inside a function. None of them is run."""
     try:
-        nodes = [
-            node for node in ast.walk(ast.parse(file.read_bytes())) if isinstance(node, ast.Import | ast.ImportFrom)
-        ]
-    except SyntaxError:  # it is being edited
+        tree = ast.parse(file.read_bytes())
+    except (SyntaxError, ValueError):  # it is being edited, or is compiled code
         return
-    installed = (sys.prefix, sys.base_prefix, sys.exec_prefix)
-    folders = [file.parent, *(Path(entry).resolve() for entry in sys.path)]
-    folders = [
-        folder
-        for folder in folders
-        if not {"site-packages", "dist-packages"} & {*folder.parts}
-        and not any(folder.glob("*.dist-info"))
-        and not any(folder.is_relative_to(Path(prefix, "lib").resolve()) for prefix in installed)
-    ]
-    for node in nodes:
+    for node in ast.walk(tree):
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
         level, package = (node.level, node.module) if isinstance(node, ast.ImportFrom) else (0, None)
+        folders = file.parents[level - 1 : level] if level else search
         for alias in node.names:
             parts = [part for part in f"{package or ''}.{alias.name}".split(".") if part]
             if not level and parts[0] in _NOT_THE_USERS:
                 continue
             for depth in range(1, len(parts) + 1):  # importing a.b runs a too
-                stem = "/".join(parts[:depth])
-                bases = file.parents[level - 1 : level] if level else folders
-                choices = ((name, base / name) for base in bases for name in (f"{stem}/__init__.py", f"{stem}.py"))
-                if found := next(((name, path) for name, path in choices if path.is_file()), None):
+                names = ("/".join(parts[:depth]) + ending for ending in ("/__init__.py", ".py"))
+                choices = [(name, folder / name) for name in names for folder in folders]
+                if found := next(((name, path.resolve()) for name, path in choices if path.is_file()), None):
                     yield found
-
-
-def _describe(item: Any, seen: set[int]) -> Iterator[str]:
-    """The source of a class's methods or of a function, and of the functions and constants that those refer to."""
-    item = item.__func__ if isinstance(item, classmethod | staticmethod) else getattr(item, "fget", item)
-    item = inspect.unwrap(item) if callable(item) else item
-    is_users = getattr(item, "__module__", None) not in sys.modules or item.__module__ == "__main__"
-    if isinstance(item, int | float | str):
-        yield repr(item)
-    elif id(item) in seen or not is_users:
-        return
-    elif inspect.isclass(item):
-        seen.add(id(item))
-        for name, member in vars(item).items():
-            if callable(member) or not name.startswith("__"):
-                yield from (f"# {item.__name__}.{name}\n{text}" for text in _describe(member, seen))
-    elif inspect.isfunction(item):
-        seen.add(id(item))
-        steps = [step for code in _with_inner(item.__code__) for step in dis.get_instructions(code)]
-        try:
-            yield inspect.getsource(item)
-        except OSError:  # typed at a prompt, so that only its bytecode is left
-            yield " ".join(step.opname + ("" if isinstance(step.argval, CodeType) else step.argrepr) for step in steps)
-            yield repr((item.__defaults__, item.__kwdefaults__))
-        for name in sorted({step.argval for step in steps if step.opname == "LOAD_GLOBAL"} & item.__globals__.keys()):
-            yield from (f"# {name}\n{text}" for text in _describe(item.__globals__[name], seen))
-
-
-def _with_inner(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_inner(constant)

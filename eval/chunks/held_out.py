@@ -82,10 +82,9 @@ def score_sources(
     """The overall score and each source's. Sources share `most_tokens` equally. All ranks must call this."""
     total, scores = Tally(), {}
     for name, held in sources.items():
-        # An end token may close each turn of a conversation, so examples are told apart by the corpus's own boundaries.
-        resets_examples = held.corpus.has_masks and mask_documents is not False
+        resets_examples = held.corpus.has_masks and mask_documents is None
         rows = held.rows(length, most_tokens and max(1, most_tokens // len(sources)), resets_examples)
-        if mask_documents and not resets_examples and tokenizer.eos_id is not None:
+        if mask_documents and tokenizer.eos_id is not None:
             rows = [replace(row, source=_Packed(held.corpus, tokenizer.eos_id), resets=True) for row in rows]
         tally = tally_rows(model, rows, tokenizer, ranks, batch_size, length)
         total.sums += tally.sums

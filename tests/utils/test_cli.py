@@ -31,6 +31,7 @@ class Flags:
         (["--prompt", "first", "--prompt", "last"], Flags(prompt="last")),
         (["--prompt", "- a list"], Flags(prompt="- a list")),
         (["--prompt", "-maybe"], Flags(prompt="-maybe")),
+        (["--data", "-->", "-1", "--no-offload", "false", "--"], Flags(data=("-->", "-1"), offload=True)),
         (["--data=a", "b"], Flags(data=("a", "b"))),
         (["--prompt", "a_b=--c_d"], Flags(prompt="a_b=--c_d")),
         (["--prompt=--help"], Flags(prompt="--help")),

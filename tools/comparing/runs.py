@@ -99,8 +99,11 @@ def tabulate(groups: Mapping[str, Sequence[Run]]) -> list[dict[str, Any]]:
     rows, on_tasks = [], any("#task" in own for own in facts.values())
     for name, runs in groups.items():
         row: dict[str, Any] = {"run": name}
+        for column in ("model", "task"):  # these are compared by what they stand for, and shown by their names
+            if len({own[0].record["settings"].get(column) for own in groups.values()}) > 1:
+                row[column] = runs[0].record["settings"].get(column)
         for key in differing:
-            if key == "#training data":
+            if key in ("#training data", "#first chunk"):
                 row["data"] = runs[0].record["settings"].get("data") or "built-in"
             elif key in _SHOWN_DIGESTS:
                 row[_SHOWN_DIGESTS[key]] = str(facts[name][key] or "")[:8]
@@ -125,7 +128,8 @@ def warnings_about(groups: Mapping[str, Sequence[Run]]) -> Iterator[str]:
 
     def rows(run: Run) -> Any:
         s = run.record["settings"]
-        return s["seq_length"] * s.get("eval_windows", 1), bool(s.get("document_resets") or s.get("mask_documents"))
+        asked = s.get("mask_documents", s.get("document_resets"))
+        return s["seq_length"] * s.get("eval_windows", 1), bool(run.record.get("has_masks") if asked is None else asked)
 
     causes = {
         "their tokenizers differ; compare bits per byte": lambda run: run.record["data"].get("tokenizer"),

@@ -33,13 +33,13 @@ def merge(settings_class: type, sources: Sources) -> dict[str, Any]:
     """
     declared, merged = declarations(settings_class), dict[str, Any]()
     for source in sources:
-        merged |= {
-            declared[name].excludes or "": None for name in source if name in declared and declared[name].excludes
-        }
+        excluded = [declared[name].excludes for name in source if name in declared]
+        merged |= {name: None for name in excluded if name}
         merged |= source
     inherited, file, flags = sources.inherited, sources.file, sources.flags
-    if inherited.get("model", merged.get("model")) != merged.get("model"):
-        inherited, merged["set"] = {}, ()
+    if "model" in inherited and inherited["model"] != merged["model"]:  # its changes were meant for its own model
+        inherited = {}
+        merged["set"] = ()
     if "set" in file or "set" in flags or "set" in sources.implied:
         given = sources.implied.get("set", _joined(file.get("set", ()), flags.get("set", ())))
         merged["set"] = _joined(inherited.get("set", ()), given)

@@ -23,7 +23,7 @@ _ADAM = Needs("optimizer", "adamw", "muon")
 
 @dataclass(kw_only=True)
 class TrainSettings(DataSettings):
-    preset: Literal["demo", "paper"] = setting("demo", COMMON)
+    preset: Literal["demo", "paper"] = setting("demo", COMMON, compared=False)
     """A bundle of defaults that other flags override. If absent: paper when a flag names a model, else demo."""
     output_dir: Path | None = setting(None, COMMON, may_change=True, kept_by="none")
     """The run folder (default: runs/<script>-<preset>). The same command resumes the run in it."""
@@ -39,7 +39,7 @@ class TrainSettings(DataSettings):
     """Rows per update over all ranks. A resumed run keeps its own."""
     learning_rate: float = setting(1e-3, COMMON, at_least=0)
     """The peak rate. A model that is already trained gets a lower default."""
-    seed: int = setting(42, COMMON, at_least=0)
+    seed: int = setting(42, COMMON, at_least=0, compared=False)
     """Decides the first weights, the data order and all noise."""
     dry_run: bool = setting(False, COMMON, may_change=True, kept_by="none")
     """Print the settings, parameters, tokens, FLOPs and memory per rank, without allocating the model."""
@@ -55,7 +55,7 @@ class TrainSettings(DataSettings):
     """Python files to run first, such as one that registers a mixer. The run keeps a copy of each."""
     accept_edits: bool = setting(False, START, may_change=True, kept_by="none")
     """Resume although your script or imported files have changed, as after a new comment or a mended crash."""
-    branch_from: Path | None = setting(None, START)
+    branch_from: Path | None = setting(None, START, compared=False)
     """Go on from this checkpoint of another run, with its weights, optimiser, data position, state and settings."""
     freeze: tuple[str, ...] = setting((), START, on_branch="refused")
     """Leave alone the parameters that have one of these as a part of their name: embeddings mlp layers.0."""
@@ -74,7 +74,9 @@ class TrainSettings(DataSettings):
     """What follows the linear warm-up. wsd holds the peak, then decays linearly."""
     warmup_steps: int = setting(0, OPTIMISER, at_least=0)
     """Updates of warm-up. For a model that is already trained, the default is at most a tenth of the run."""
-    decay_steps: int | None = setting(None, OPTIMISER, at_least=0, needs=Needs("lr_schedule", "wsd"), may_change=True)
+    decay_steps: int | None = setting(
+        None, OPTIMISER, at_least=0, needs=Needs("lr_schedule", "wsd"), may_change=True, compared=True
+    )
     """The last updates, over which wsd decays (default: a fifth of all). 0 makes a trunk to branch from."""
     min_lr_ratio: float = setting(0.0, OPTIMISER, at_least=0, at_most=1)
     """The final rate as a share of the peak."""
@@ -97,7 +99,7 @@ class TrainSettings(DataSettings):
     """Rows per rank and forward pass."""
     accumulation_steps: int | None = setting(None, MACHINES, at_least=1, at_most=MAX_BATCH, may_change=True)
     """Micro-batches per update."""
-    strategy: Literal["ddp", "fsdp", "deepspeed"] = setting("ddp", MACHINES, may_change=True)
+    strategy: Literal["ddp", "fsdp", "deepspeed"] = setting("ddp", MACHINES, may_change=True, compared=True)
     """How ranks share the work."""
     hsdp: bool = setting(False, MACHINES, needs=Needs("strategy", "fsdp"), may_change=True)
     """With fsdp, shard within each machine only, so that only gradients cross the network."""

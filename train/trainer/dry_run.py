@@ -45,6 +45,8 @@ def describe_plan(recipe: Recipe[Any], resolved: Resolved[Any]) -> str:
         f"Estimated memory per rank: {sum(memory.values()) / _GIB:.2f} GiB{split}",
         *(f"  {name}: {size / _GIB:.2f} GiB" for name, size in memory.items()),
     ]
+    if recipe.fine_tunes and settings.preset == "demo":
+        lines.append("On small data, a trained model's default batch, updates and warm-up are lower than these")
     if traffic := estimate_traffic(recipe.plan, settings, ranks):
         lines.append(f"Estimated traffic per rank and update, each way: {sum(traffic.values()) / 2**20:,.2f} MiB")
         lines += (f"  {name}: {size / 2**20:,.2f} MiB" for name, size in traffic.items())

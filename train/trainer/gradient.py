@@ -28,6 +28,7 @@ from .parts import Batch, Loss
 LossFunction = Callable[[nn.Module, Batch, Any], Loss]
 CarryFunction = Callable[[nn.Module, Batch, Any], Any]  # gives only the `carry` of that loss
 
+_LOOPS_METRICS = {"step", "loss", "lr", "grad_norm", "tokens", "tokens_per_s", "model_flops_per_s", "data_share"}
 NO_CARRY = (
     "the loss returned no state to carry on; give `carry` to the model, and return Loss(sum, count, output.state)"
 )
@@ -73,10 +74,10 @@ class Gradient:
             loss = self._loss(engine.model, self._segment(windows[index]), state)
             if not isinstance(loss, Loss) or not isinstance(loss.sum, Tensor) or loss.sum.dim():
                 raise UserError("a loss must return Loss(sum, count, carry), where sum is a tensor of one number")
-            counts = not (engine.module.split and engine.module.split.spare)  # a spare rank repeats another's segment
-            self._record(loss, counts)
+            is_spare = bool(engine.module.split and engine.module.split.spare)  # it repeats another rank's segment
+            self._record(loss, is_spare)
             scale = self._ranks.world_size / self._expected_count  # engines average over ranks
-            return loss.sum * (scale if counts else 0.0), loss.carry
+            return loss.sum * (0.0 if is_spare else scale), loss.carry
 
         if len(windows) > 1:
             return backward_through_time(len(windows), carry, advance, score, engine.backward, engine.device)
@@ -105,7 +106,7 @@ class Gradient:
         split = self._engine.module.split = Split(self._group, window.input_ids.shape[1])
         return window.tokens(split.start, split.stop)
 
-    def _record(self, loss: Loss, counts: bool) -> None:
+    def _record(self, loss: Loss, is_spare: bool) -> None:
         def as_double(value: Tensor | float) -> Tensor:
             if isinstance(value, Tensor):
                 return value.detach().to(loss.sum.device, torch.float64)
@@ -113,8 +114,11 @@ class Gradient:
 
         pairs = {"loss": (loss.sum, loss.count)}
         for name, value in loss.metrics.items():
-            is_pair = isinstance(value, tuple) or (isinstance(value, Tensor) and value.dim() > 0)
-            pairs[name] = (value[0], value[1]) if is_pair else (value, 1)
+            if name in _LOOPS_METRICS or name.startswith("eval_"):
+                raise UserError(f"the trainer logs {name!r} itself; give the loss's metric another name")
+            pairs[name] = value if isinstance(value, tuple) else (value, 1)
         for name, pair in pairs.items():
+            if len(pair) != 2 or any(isinstance(x, Tensor) and x.dim() for x in pair):
+                raise UserError(f"{name} must be one number, or a tuple of two: its sum and its count")
             added = torch.stack([as_double(x) for x in pair])
-            self._sums[name] = self._sums.get(name, 0.0) + (added if counts else torch.zeros_like(added))
+            self._sums[name] = self._sums.get(name, 0.0) + (torch.zeros_like(added) if is_spare else added)

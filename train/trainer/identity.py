@@ -12,12 +12,6 @@ from ...utils.flags import declarations, flag
 from ...utils.run_record import UNKNOWN, Record, digest
 from ..config.settings import TrainSettings
 
-# Settings that cannot change on a resume and still do not tell one experiment from another, or that are better told by
-# what they lead to: the model's config, and the trunk.
-_INCIDENTAL = {"seed", "set", "preset", "branch_from", "log_loss", "save", "sample_tokens", "stored_config"}
-# Settings that can change on a resume and that a reader still wants to see apart.
-_TELLING = {"max_steps", "decay_steps", "strategy", "loss_masks"}
-
 
 def as_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
@@ -49,7 +43,11 @@ def differences(old: Record, new: Record, settings: TrainSettings) -> list[str]:
         f"the model's {key} was {was}, now {now}" for key, (was, now) in changes(old["model"], new["model"]).items()
     ]
     if not model and has_another_start(old, new, changed):
-        model.append(f"it started from other weights than those of {new['settings'].get('model') or 'this command'}")
+        named = new["settings"].get("model") or "this command"
+        if old["start"] == UNKNOWN:
+            model.append(f"its record is too old to tell whether it started from the weights of {named}")
+        else:
+            model.append(f"it started from other weights than those of {named}")
     if not model and old["frozen"] not in (UNKNOWN, new["frozen"]):
         model.append("other parameters were frozen")
     return flags + data + ([] if flags else model)  # a flag is the cause of what differs in the model
@@ -69,14 +67,15 @@ def edits(old: Record, new: Record) -> list[str]:
     return sorted({name for code in (old["code"], new["code"]) for name, own in code.items() if own not in shared})
 
 
+def incidental_settings(settings_class: type) -> list[str]:
+    """Those that do not tell one experiment from another, or that are better told by what they lead to."""
+    return [name for name, declared in declarations(settings_class).items() if not declared.is_compared]
+
+
 def experiment(record: Record) -> dict[str, Any]:
     """All that two runs must share to count as seeds of one experiment. Keys that start with # are digests."""
-    declared = declarations(TrainSettings)
-    settings = {
-        name: value
-        for name, value in record["settings"].items()
-        if name in _TELLING or not (name in _INCIDENTAL or (name in declared and declared[name].may_change))
-    }
+    incidental = {*record["incidental"], *incidental_settings(TrainSettings)}
+    settings = {name: value for name, value in record["settings"].items() if name not in incidental}
     family, trunk, code = record["model"]["family"], record.get("trunk"), record["code"]
     return {
         "script": record["script"],

@@ -153,7 +153,8 @@ def _report(recipe: Recipe[Any], shortfall: str | None) -> None:
     with torch.no_grad():
         for part in recipe.parts.all():
             part.finish(load)
-    for line in (describe_result(folder, is_bound=not recipe.plan.model.causal), shortfall):
+    result = describe_result(folder, not recipe.plan.model.causal, recipe.settings.branch_from is not None)
+    for line in (result, shortfall):
         if line:
             recipe.say(line)
     recipe.say(f"The model, its metrics and plots are in {folder}")

@@ -48,7 +48,8 @@ class Loop:
 
         engine = engine_class(s.strategy)
         self.engine = engine(recipe.plan, self._first_weight, recipe.optimizer, s, ranks, device, checkpoint)
-        # Our losses never read on from a cache that grows, so its memory can be saved. The user's own might.
+        # Attention need not return its keys and values to our losses, which saves memory. A user's loss might call the
+        # model again from that state, so it gets them.
         self.engine.module.caches_in_training = self.engine.module.fixed_state or recipe.has_own_loss
         group = ranks.context_group(s.context_parallel, device) if s.context_parallel > 1 else None
         self.gradient = Gradient(self.engine, recipe.loss, recipe.carry_after, s.windows, ranks, group)

@@ -32,7 +32,7 @@ class NextToken(Objective):
             output = model(batch.input_ids, carry, targets=batch.targets, reset=batch.reset)
         by_row = torch.stack((token_losses[0].sum(1), (batch.targets != IGNORE).sum(1)), 1)  # (rows, 2): sum, count
         by_source = by_row.new_zeros(len(self._sources), 2).index_add_(0, batch.extra["source"], by_row)
-        metrics = {f"loss/{name}": pair for name, pair in zip(self._sources, by_source, strict=True)}
+        metrics = {f"loss/{name}": tuple(pair) for name, pair in zip(self._sources, by_source, strict=True)}
         return Loss(output.loss_sum, output.count, output.state, metrics)
 
 

@@ -14,9 +14,11 @@ from ...utils.flags import declarations, flag
 from ...utils.inference import keep_chat_template, name_special_tokens
 from ...utils.run_record import FORMAT_VERSION, UNKNOWN, Record, digest, read_record
 from ...utils.user_code import find_sources
+from ..config.settings import StateSettings, TrainSettings
 from .branch import find_origin, find_trunk
-from .identity import as_json, changed_settings
+from .identity import as_json, changed_settings, incidental_settings
 from .memory import require_room
+from .parts import Part, Rows
 from .profiling import Profile
 from .provenance import describe_software
 from .recipe import Recipe
@@ -38,6 +40,8 @@ def set_up(recipe: Recipe[Any], resolved: Resolved[Any]) -> Setup:
     start = _choose_plan(recipe, resolved.given)
     check_plan(recipe)
     require_room(recipe.plan, s, recipe.ranks, recipe.device)
+    # Read now, since loading the data can take long enough for the user to edit a file.
+    find_sources(s.import_, _definitions(recipe), refuse_edited=True)
     recipe.load_data()
     fitted = fit_settings(recipe, resolved, origin)
 
@@ -46,18 +50,20 @@ def set_up(recipe: Recipe[Any], resolved: Resolved[Any]) -> Setup:
     if s.profile:
         parts = parts._replace(reports=[*parts.reports, Profile(s.folder, recipe.ranks, recipe.device)])
     recipe.parts = parts
+    if parts.carry.needs_same_text and type(parts.rows).continues is Rows.continues:
+        recipe.say(f"warning: no row of {type(parts.rows).__name__} continues another, so each starts from zero")
     recipe.total_steps, shortfall = _count_steps(recipe)
     fitted |= fit_warmup(recipe, resolved, recipe.total_steps)
     s.seal()
     if recipe.fine_tunes and fitted:
-        shown = " ".join(f"{flag(name)} {value:g}" for name, value in fitted.items())
+        shown = " ".join(f"{flag(name)} {value}" for name, value in fitted.items())
         recipe.say(f"The model is already trained, so these defaults apply: {shown}")
 
     model = recipe.plan.model
     name_special_tokens(model, recipe.tokenizer, None if recipe.plan.pretrained else recipe.typical_data())
     model.tokenizer_files = recipe.tokenizer.files()
     keep_chat_template(model, recipe.tokenizer, s.chat_template, getattr(recipe, "train_data", None))
-    sources = find_sources(s.import_, _definitions(recipe))
+    sources = find_sources(s.import_, _definitions(recipe, *parts.all()))
     return Setup(_describe(recipe, start, origin, sources), sources, shortfall)
 
 
@@ -84,21 +90,27 @@ def _choose_plan(recipe: Recipe[Any], given: Collection[str]) -> str | None:
     if not record or not checkpoints or record["script"] != recipe.name:
         return recipe.plan.digest()
 
-    declared, names = declarations(type(s)), {"model", "set", "from_scratch", *recipe.model_flags}
-    own_flags = {name for name, own in declared.items() if own.section is None and not own.may_change}
-    if changed_settings(record, s).keys() & (names | own_flags):  # the command may well describe another model
-        return recipe.plan.digest()
+    naming = {"model", "set", "from_scratch", *recipe.model_flags}
+    if changed_settings(record, s).keys() & (naming | _scripts_own_flags(s)):
+        return recipe.plan.digest()  # the command may well describe another model, which must be found or refused
+
     try:
-        start = recipe.plan.digest()
-    except (ModelError, UserError):
-        if (plan := plan_from_checkpoint(record, checkpoints)) is None:
-            raise
-    else:
-        is_replaced = record["start"] not in (start, UNKNOWN) and not names & {*given}
-        if not is_replaced or (plan := plan_from_checkpoint(record, checkpoints)) is None:
-            return start
-    recipe.plan = plan
-    return record["start"]  # type: ignore[no-any-return]
+        start, error = recipe.plan.digest(), None
+    except (ModelError, UserError) as missing:
+        start, error = None, missing
+    is_replaced = record["start"] not in (start, UNKNOWN) and not naming & {*given}
+    if (error or is_replaced) and (plan := plan_from_checkpoint(record, checkpoints)):
+        recipe.plan = plan
+        return record["start"]  # type: ignore[no-any-return]
+    if error:
+        raise error
+    return start
+
+
+def _scripts_own_flags(s: TrainSettings) -> set[str]:
+    """Those that the script has added, and that a resume may not change. Any of them might shape the model."""
+    shared = declarations(StateSettings)
+    return {name for name, own in declarations(type(s)).items() if name not in shared and not own.may_change}
 
 
 def fit_settings(recipe: Recipe[Any], resolved: Resolved[Any], origin: dict[str, Any] | None) -> dict[str, Any]:
@@ -142,10 +154,10 @@ def _count_steps(recipe: Recipe[Any]) -> tuple[int, str | None]:
     raise UserError("this run has no natural end; give --max-steps")
 
 
-def _definitions(recipe: Recipe[Any]) -> list[Any]:
+def _definitions(recipe: Recipe[Any], *parts: Part) -> list[Any]:
     """The classes and functions that decide what this run computes. `find_sources` keeps those that are the user's."""
     model = recipe.plan.model
-    objects = [recipe, recipe.settings, *recipe.parts.all(), getattr(recipe, "task", recipe), *model.modules()]
+    objects = [recipe, recipe.settings, *parts, getattr(recipe, "task", recipe), *model.modules()]
     builders = [builder for name, builder in MIXERS.all().items() if name in getattr(model.config, "layers", ())]
     return list(dict.fromkeys([*(base for item in objects for base in type(item).__mro__), *builders]))
 
@@ -157,10 +169,12 @@ def _describe(recipe: Recipe[Any], start: str | None, origin: Any, sources: dict
             "format": FORMAT_VERSION,
             "script": recipe.name,
             "settings": dataclasses.asdict(recipe.settings),
+            "incidental": incidental_settings(type(recipe.settings)),
             "model": {"family": model.family, **dataclasses.asdict(model.config)},
             "start": start,
             "trunk": origin,
             "data": {"tokenizer": recipe.tokenizer.identity["fingerprint"], **recipe.fingerprints()},
+            "has_masks": recipe.has_masks(),
             "code": {name: digest(content) for name, content in sources.items()},
             "total_steps": recipe.total_steps,
             "world_size": recipe.ranks.world_size,

@@ -66,7 +66,7 @@ def refuse_other_contents(record: Record, settings: TrainSettings, model: Langua
     elif found := differences(earlier, record, settings):
         raise UserError(
             f"{folder} holds a different run: {'; '.join(found)}.\n"
-            "Give --output-dir alone to resume it, or choose another --output-dir."
+            "To resume it, leave out what differs. For a new run, choose another --output-dir."
         )
     elif (files := edits(earlier, record)) and not settings.accept_edits:
         raise UserError(
@@ -86,13 +86,20 @@ def continue_record(record: Record, settings: TrainSettings, step: int) -> Recor
         return record | {"id": uuid.uuid4().hex[:12], "history": [], "finished": False}
     changed = {"code": (earlier["code"], record["code"])} if edits(earlier, record) else {}
     if step == record["total_steps"] == earlier["total_steps"]:
+        if "decay_steps" in changed_settings(earlier, settings):
+            raise UserError(
+                f"{settings.folder} has made all its updates, so --decay-steps would change nothing. "
+                "Raise --max-steps, or give --branch-from one of its checkpoints and another --output-dir"
+            )
         record = earlier | {"code": record["code"]} if changed else earlier
     else:
         declared = declarations(type(settings))
         for name, both in changed_settings(earlier, settings).items():
             if declared[name].kept_by != "none" or name == "device":
                 changed[name] = both
-        changed |= changes({key: earlier.get(key) for key in ("total_steps", "world_size", "code")}, record)
+        changed |= changes({key: earlier.get(key) for key in ("total_steps", "world_size")}, record)
+        if earlier["code"] == UNKNOWN and record["code"]:  # its code is known from this step on
+            changed["code"] = (UNKNOWN, record["code"])
         first, software = ({key: own.get(key) for key in _SOFTWARE} for own in (earlier, record))
         later = earlier.get("resumed_with", [])
         record = record | first | {"id": earlier["id"], "start": earlier["start"], "finished": False}
@@ -101,7 +108,11 @@ def continue_record(record: Record, settings: TrainSettings, step: int) -> Recor
 
 
 def _extend_history(history: list[Record], step: int, changed: Mapping[str, Any]) -> list[Record]:
-    """No update survives of a resume that began at or after `step`. Its entry is therefore folded into the new one."""
+    """`history` with an entry for what is `changed` at `step`, as pairs of the old and the new value.
+
+    An earlier resume from this step or a later one has saved no update. Its entry is therefore merged into the new one,
+    and a change that is now undone leaves no trace.
+    """
     net = {name: list(both) for name, both in changed.items()}
     for entry in reversed(history):
         if entry["step"] >= step:

@@ -21,7 +21,7 @@ def describe_validation(metrics: Mapping[str, Any]) -> str:
     return ", ".join(f"{key} {value}" for key, value in shown.items() if not key.endswith("_error"))
 
 
-def describe_result(folder: Path, is_bound: bool) -> str | None:
+def describe_result(folder: Path, is_bound: bool, is_branch: bool) -> str | None:
     """The closing score of a finished run, beside its score before the first update if it has one."""
     first, last = next(each_line(folder), {}), last_line(folder)[0]
     if not is_meaningful(last):
@@ -36,7 +36,9 @@ def describe_result(folder: Path, is_bound: bool) -> str | None:
         if is_bound
         else f"Held-out bits per byte: {bits:.3f}"
     )
-    if first.get("step") != 0 or (before := first.get("eval_bits_per_byte")) is None:
+    # A branch's first line is its trunk's, whose held-out data may have been other.
+    is_comparable = first.get("step") == 0 and not is_branch and first.get("eval_tokens") == last.get("eval_tokens")
+    if not is_comparable or (before := first.get("eval_bits_per_byte")) is None:
         return result
     advice = ". The model has become worse; try a lower --learning-rate or fewer steps" if bits > before else ""
     return f"{result}, and {before:.3f} before training{advice}"

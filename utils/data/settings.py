@@ -28,7 +28,7 @@ class DataSettings:
     completion, instruction with output, or a table's one text column."""
     chat_template: str | None = setting(None, DATA, may_change=True)
     """For rows of messages: chatml, or a file that holds a Jinja template. Default: the tokenizer's own."""
-    loss_masks: bool = setting(True, DATA, may_change=True)
+    loss_masks: bool = setting(True, DATA, may_change=True, compared=True)
     """Leave prompts, users' turns and whatever the data marks as not to be learned out of the loss.
     --no-loss-masks scores every token."""
     data_config: str | None = setting(None, DATA, may_change=True)

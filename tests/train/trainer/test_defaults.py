@@ -58,6 +58,19 @@ def test_an_object_is_fine_tuned_only_if_its_weights_were_loaded():
     assert (fitted(fresh)[0], fitted(again)[0]) == (3e-3, FINE_TUNING_RATE)
 
 
+def test_megabytes_adafactor_uses_the_rate_that_is_recorded():
+    load_model("megabyte-tiny").save_pretrained("bytes")
+    run = fit("bytes", "pairs.jsonl", script="megabyte", preset="demo", max_steps=1, seq_length=16, output_dir="run")
+    assert updates("run", "lr") == [(fitted(run)[0],)] == [(1e-3,)]
+
+
+def test_chunks_with_masks_need_a_choice(capsys):
+    main(["prepare-data", "--data", "pairs.jsonl", "--n-chunks", "2", "--seq-length", "64", "--output-dir", "chunks"])
+    argv = ["train", "amber", "--data", "chunks", "--seq-length", "64", "--global-batch-size", "2", "--max-steps", "1"]
+    assert "--no-mask-documents to let them" in refusal(capsys, main, argv)
+    main([*argv, "--mask-documents"])
+
+
 def test_a_dry_run_shows_the_rate_of_fine_tuning(capsys):
     main(["train", "lm", "--model", "base", "--dry-run"])
     assert f"--learning-rate {FINE_TUNING_RATE}" in capsys.readouterr().out

@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import importlib
 import json
 import shutil
 import subprocess
@@ -18,6 +19,7 @@ from torch import nn
 from longzoo import fit, load_model
 from longzoo.__main__ import main
 from longzoo.train.lm import LanguageModelling
+from longzoo.utils.user_code import find_sources
 
 TINY = "--set d_model=32 n_layer=2 layers=mamba2"
 FOUR = "--seq-length 16 --global-batch-size 2 --warmup-steps 1 --sample-tokens 0 --max-steps 4 --save-every 2"
@@ -154,6 +156,9 @@ def test_edits_to_imported_files_and_to_what_they_import_are_noticed_and_can_be_
     assert updates("edited", "loss") != updates("run", "loss") and len(compared("run", "edited")) == 2
 
     layer.write_text(LAYER)
+    constants.write_text("SCALE = 2\n")
+    start("doubled", flags)
+    assert updates("doubled", "loss") != updates("run", "loss")  # the helper was run again, in this same process
     constants.write_text("SCALE = 1  # one\n")
     assert "constants.py changed" in refusal(capsys, start, "run", flags)
     start("run", f"{flags} --accept-edits --max-steps 5")
@@ -194,6 +199,59 @@ for FACTOR in (2, 2, 3):
 """
     said = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout
     assert [line.split()[1] for line in said.splitlines() if line.startswith("outcome")] == ["ran", "ran", "refused"]
+
+
+def test_values_that_a_recipe_has_captured_are_part_of_the_run():
+    def weighed(weight):
+        class Weighed(LanguageModelling):
+            def loss(self, *args):
+                loss = super().loss(*args)
+                return loss._replace(sum=weight * loss.sum)
+
+        return Weighed
+
+    model = tiny()
+    for name, weight, seed in (("a", 1, 0), ("a", 1, 0), ("b", 1, 1), ("c", 5, 2)):
+        fit(model, "text.jsonl", script=weighed(weight), seed=seed, output_dir=name, **QUICK)
+    assert [row["seeds"] for row in compared("a", "b", "c")] == ["2", "1"]
+    with pytest.raises(ValueError, match=r"Weighed\.txt changed"):
+        fit(model, "text.jsonl", script=weighed(5), seed=0, output_dir="a", **QUICK)
+
+
+def test_the_record_holds_the_code_that_ran_and_not_a_later_edit(monkeypatch):
+    (file := Path("edited_script.py")).write_text(
+        text := "from longzoo.train.lm import LanguageModelling\nclass Mine(LanguageModelling):\n"
+        "    def load_data(self):\n        super().load_data()\n        open(__file__, 'a').write('# edited')\n"
+    )
+    monkeypatch.syspath_prepend(Path.cwd())
+    module = importlib.import_module("edited_script")
+    fit(data="text.jsonl", script=module.Mine, output_dir="run", **QUICK)
+    assert Path("run/code/edited_script.py").read_text() == text != file.read_text()
+    with pytest.raises(ValueError, match="restart or reload"):
+        fit(data="text.jsonl", script=module.Mine, output_dir="stale", **QUICK)
+    text = file.read_text()
+    fit(data="text.jsonl", script=importlib.reload(module).Mine, output_dir="reloaded", **QUICK)
+    assert Path("reloaded/code/edited_script.py").read_text() == text
+
+
+def test_an_installed_packages_module_is_not_the_users_code():
+    from transformers.activations import NewGELUActivation
+
+    assert find_sources([], [NewGELUActivation, nn.Linear]) == {}
+
+
+def test_amber_runs_on_other_data_are_not_seeds():
+    Path("other.jsonl").write_text(Path("text.jsonl").read_text().replace("times", "tines"))
+    Path("valid.txt").write_text("Held-out text. " * 10)
+    for seed, data in enumerate(("text.jsonl", "text.jsonl", "other.jsonl")):
+        options = dict(preset="demo", seq_length=16, global_batch_size=2, max_steps=1, valid_data="valid.txt")
+        fit("llama-tiny", data, script="amber", seed=seed, output_dir=f"runs/{seed}", **options)
+    assert [(row["data"], row["seeds"]) for row in compared("runs")] == [("text.jsonl", "2"), ("other.jsonl", "1")]
+
+
+def test_a_finished_run_does_not_pass_for_one_with_another_decay(capsys):
+    start("run", f"{TINY} --lr-schedule wsd --decay-steps 0")
+    assert "would change nothing" in refusal(capsys, lm, "run", "--decay-steps 3")
 
 
 def tiny():

@@ -158,6 +158,45 @@ def test_a_hook_that_is_gone_is_an_error_and_not_ignored(corpus, tmp_path, base,
         fit(data=corpus, script=WithOldPart if base is NextToken else old, output_dir=tmp_path, **QUICK)
 
 
+@pytest.mark.parametrize(
+    ("metrics", "complaint"), [({"loss": 1.0}, "logs 'loss' itself"), ({"by row": torch.ones(2)}, "must be one number")]
+)
+def test_a_metric_that_would_be_misread_is_refused(corpus, tmp_path, metrics, complaint):
+    class Logs(LanguageModelling):
+        def loss(self, *args):
+            return super().loss(*args)._replace(metrics=metrics)
+
+    with pytest.raises(ValueError, match=complaint):
+        fit(data=corpus, script=Logs, output_dir=tmp_path, **QUICK)
+
+
+def test_an_optimisers_groups_keep_the_ratios_of_their_rates(corpus, tmp_path):
+    class Groups(LanguageModelling):
+        def optimizer(self, parameters):
+            factors = {"backbone.embeddings.weight": 0, "backbone.norm_f.weight": self.settings.beta1 * 10}
+            rate = self.settings.learning_rate
+            return torch.optim.AdamW(
+                [{"params": [x], "lr": rate * factors.get(n, 1)} for n, x in parameters], weight_decay=0
+            )
+
+    start = load_model("hybrid-tiny", d_model=32, n_layer=1)
+    options = QUICK | dict(max_steps=1, warmup_steps=0, learning_rate=0.01, beta1=0.4)
+    trained = fit(start, corpus, script=Groups, output_dir=tmp_path, **options).model
+    moved = {name: (x - trained.get_parameter(name)).abs().max().item() for name, x in start.named_parameters()}
+    # Adam's first step moves each weight by its rate.
+    names = ("backbone.embeddings.weight", "backbone.norm_f.weight", "backbone.layers.0.norm.weight")
+    assert [moved[name] for name in names] == pytest.approx([0, 0.04, 0.01], rel=1e-2)
+
+
+def test_an_optimiser_with_a_parameter_of_its_own_is_refused(corpus, tmp_path):
+    class Extra(LanguageModelling):
+        def optimizer(self, parameters):
+            return torch.optim.AdamW([*(x for _, x in parameters), nn.Parameter(torch.ones(1))])
+
+    with pytest.raises(ValueError, match="not one of the model's"):
+        fit(data=corpus, script=Extra, output_dir=tmp_path, **QUICK)
+
+
 @dataclass(frozen=True)
 class PairConfig:
     vocab_size: int = 257

@@ -13,6 +13,7 @@ from ....eval.chunks.snapshots import list_snapshots, save_snapshot
 from ....eval.scoring.held_out import score_metrics
 from ....models.base import LanguageModel
 from ....models.formats.checkpoint import list_checkpoints, step_of
+from ....utils.errors import UserError
 from ....utils.ranks import Ranks
 from ....utils.shuffle import shuffled
 from ....utils.tokenizer import Tokenizer
@@ -28,7 +29,8 @@ class RowSettings(ModelSettings, ChunkSettings):
     drop_remainder: bool = False
     """Leave out a chunk's last rows if they do not fill an update, as the original does."""
     mask_documents: bool | None = None
-    """The documents in a row do not attend to each other. Default: if the data has loss masks."""
+    """The documents in a row, told apart by their end token, do not attend to each other. By default only examples
+    with loss masks are kept apart, by their own boundaries, since an end token may close each turn of a chat."""
 
 
 class ChunkRows(Rows):
@@ -37,10 +39,7 @@ class ChunkRows(Rows):
     def __init__(self, chunks: Chunks, eos_id: int | None, settings: RowSettings, ranks: Ranks) -> None:
         self.chunks, self._eos_id, self._settings, self._ranks = chunks, eos_id, settings, ranks
         self.timetable = Timetable(chunks.rows, settings.rows_per_step, settings.drop_remainder)
-        # An end token may close each turn of a conversation, so examples are told apart by the corpus's own boundaries.
-        self._resets_examples = (
-            chunks.has_examples and settings.mask_documents is not False and not settings.ignores_masks
-        )
+        self._resets_examples = chunks.has_examples and settings.mask_documents is None
         saved = max(map(step_of, list_checkpoints(settings.folder)), default=0)
         ended = [snapshot.chunk + 1 for snapshot in list_snapshots(settings.folder)]  # their checkpoints may be gone
         chunks.check_unchanged(settings.folder, max([self.timetable.chunks_begun(saved), *ended]))
@@ -62,10 +61,15 @@ class ChunkRows(Rows):
         order = shuffled(positions[rows.start : rows.stop], self.chunks.rows[chunk], seed)
         # A rank that has only filler rows opens the chunk too, so that all ranks stop together if it is faulty.
         corpus = self.chunks.locate(chunk, 0)[0]
+        if corpus.has_masks and s.mask_documents is None and not self._resets_examples:
+            raise UserError(
+                "these chunks have loss masks, but do not say where each example starts. Give --mask-documents to "
+                "start one after each end token, or --no-mask-documents to let them see each other"
+            )
         starts = [self.chunks.locate(chunk, row)[1] for row in order]
         spans = [(corpus, start, start + s.seq_length + 1) for start in starts]
         batch = read_rows(spans + [(corpus, 0, 0)] * (len(rows) - len(spans)), s.seq_length, self._resets_examples)
-        if self._resets_examples or not s.mask_documents:
+        if not s.mask_documents:
             return batch
         ends: Any = batch.input_ids[:, :-1] == self._eos_id
         return Batch(batch.input_ids, batch.targets, pad(ends, (1, 0)))

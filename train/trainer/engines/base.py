@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from ....models.base import LanguageModel, named_weights
 from ....models.loading import ModelPlan
 from ....models.lora import merge_adapters
+from ....utils.errors import UserError
 from ....utils.ranks import Ranks
 from ...config.settings import TrainSettings
 
@@ -49,7 +50,8 @@ class Engine:
     ) -> None:
         self.settings, self.ranks, self.device = settings, ranks, device
         self._remaining, self._stored = 0, plan.model.stored_name
-        self._build(plan, weights, make_optimizer, saved)
+        self._build(plan, weights, partial(_checked_optimizer, make_optimizer), saved)
+        self._rate_factors = _rate_factors(self.optimizer, settings.learning_rate)
         self._parameters = list(self.module.parameters())
 
     def begin(self, passes: int) -> None:
@@ -66,8 +68,8 @@ class Engine:
 
     def step(self, learning_rate: float, rescale: float = 1.0) -> float:
         """Multiply the gradient by `rescale`, clip it and update. Returns its norm, which must be finite to update."""
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+        for group, factor in zip(self.optimizer.param_groups, self._rate_factors, strict=True):
+            group["lr"] = learning_rate * factor
         return self._step(rescale)
 
     def state(self) -> dict[str, Tensor]:
@@ -158,6 +160,27 @@ class Engine:
                 blank = torch.empty_like(parameter) if sharded_alike else saved.empty(key).to(parameter.device)
                 self.optimizer.state[parameter][key.removeprefix(prefix)] = blank
         saved.read_into(self.state())
+
+
+def _checked_optimizer(make: MakeOptimizer, named: Iterable[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
+    named = list(named)
+    optimizer, known = make(named), {parameter for _, parameter in named}
+    if any(parameter not in known for group in optimizer.param_groups for parameter in group["params"]):
+        raise UserError(
+            "the optimiser has a parameter that is not one of the model's, and that would be neither saved nor shared "
+            "among ranks; make it a parameter of a mixer or of the model"
+        )
+    return optimizer
+
+
+def _rate_factors(optimizer: torch.optim.Optimizer, peak: float) -> list[float]:
+    """Each group's share of the scheduled rate, from the rates that it was built with.
+
+    They are taken relative to --learning-rate if some group has that, and otherwise to the highest of them.
+    """
+    rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
+    unit = peak if peak in rates else max(rates)
+    return [rate / unit if unit else 1.0 for rate in rates]
 
 
 class _WithUnusedParameter(nn.Module):
