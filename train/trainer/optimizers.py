@@ -14,7 +14,7 @@ from .adafactor import Adafactor
 from .muon import Muon
 
 # The default rates for a model that is already trained. docs/fine-tuning.md says what they were tried on.
-FINE_TUNING_RATE, LORA_RATE = 3e-5, 1e-3
+FINE_TUNING_RATE, LORA_RATE = 3e-5, 3e-4
 
 
 def make_optimizer(
