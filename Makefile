@@ -6,7 +6,7 @@ LINK := $(VENV)/link
 MAKE_LINK := mkdir -p $(LINK) && ln -sfn "$(CURDIR)" $(LINK)/longzoo
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test lint format gpu-check
+.PHONY: install demo test test-quick lint format gpu-check
 
 install: $(VENV)/.installed
 
@@ -17,6 +17,15 @@ demo: $(VENV)/.installed
 test: $(VENV)/.dev $(VENV)/.oldest
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 	$(if $(GPU),LONGZOO_TEST_GPU=real $(BIN)/pytest)
+
+# For work in progress: the core of each part, without Triton, the papers' scripts or whole experiments.
+QUICK := $(foreach op,conv cross_entropy delta hsa norm scan ssd recurrence,kernels/test_$(op).py) \
+	$(foreach topic,bptt derived_decoding generation hybrid loading mamba mamba2 public_mixers state,models/test_$(topic).py) \
+	$(foreach topic,conversations formats holdout masks store,utils/data/test_$(topic).py) utils/test_tokenizer.py \
+	train/config $(foreach topic,defaults experiments mixtures,train/trainer/test_$(topic).py) \
+	eval/test_scoring.py formats test_notebook.py
+test-quick: $(VENV)/.dev
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(addprefix tests/,$(QUICK))
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -41,7 +41,8 @@ def python(name, monkeypatch, *arguments):
 
 
 def test_the_ablation_and_its_comparison(tmp_path, capsys):
-    shell("ablation.sh", "--data a.txt --max-steps 3 --seq-length 16 --global-batch-size 2 --set d_model=32 n_layer=2")
+    sizes = "--max-steps 3 --seq-length 16 --global-batch-size 2 --set d_model=32 n_layer=2"
+    shell("ablation.sh", f"--data a.txt --holdout 0.02 {sizes}")
     assert "warning" not in capsys.readouterr().err
     folder = tmp_path / "runs/ablation"
     assert (folder / "curves.pdf").read_bytes().startswith(b"%PDF")

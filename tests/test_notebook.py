@@ -67,6 +67,7 @@ def test_fit_is_the_command_and_leaves_the_process_and_the_model_alone(tmp_path,
     monkeypatch.setattr("sys.argv", ["longzoo"])
     (data := tmp_path / "a.txt").write_text(PROSE)
     model, flags = tiny("mamba"), dict(seq_length=16, global_batch_size=2, max_steps=3, sample_tokens=0, warmup_steps=0)
+    flags["learning_rate"] = 3e-3  # the default is another for weights that come from a folder
 
     def process():
         return torch.get_rng_state().tolist(), torch.get_num_threads(), signal.getsignal(signal.SIGTERM)

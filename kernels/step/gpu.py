@@ -130,7 +130,8 @@ def _link(op: Op) -> tuple[Any, ...]:
         rest = x.untyped_storage().nbytes() // x.itemsize - int(x.storage_offset())
         return x.as_strided((rest,), (1,)) if moves else x, *x.stride()
 
-    return onward(out, out_moves), onward(a, a_moves), _described(b), _described(c), out_moves, a_moves
+    others = [_described(x) for x in (b, c) if x is not None]  # Triton 3.6 does not take None inside a tuple
+    return onward(out, out_moves), onward(a, a_moves), out_moves, a_moves, *others
 
 
 def _described(x: Any) -> Any:

@@ -45,16 +45,16 @@ def elementwise(
     NAMES: tl.constexpr, links: tl.tuple, token: tl.tensor, rows: tl.tensor, middle: tl.tensor, n: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A link is (out, a, b, c, out's and a's move per token). It may read what an earlier one wrote."""
+    """A link is (out, a, out's move per token, a's), then b and c if it has them. It may read an earlier one's out."""
     element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     indices, inside = (element // n // middle, element // n % middle, element % n), element // n // middle < rows
     done = tl.load(token)
     for i in tl.static_range(len(links)):
-        a = tl.load(_at(links[i][1], indices) + done * links[i][5], inside, 0.0).to(tl.float32)
-        b = a if links[i][2] is None else _load(links[i][2], indices, inside)
-        c = a if links[i][3] is None else _load(links[i][3], indices, inside)
+        a = tl.load(_at(links[i][1], indices) + done * links[i][3], inside, 0.0).to(tl.float32)
+        b = _load(links[i][4], indices, inside) if len(links[i]) > 4 else a
+        c = _load(links[i][5], indices, inside) if len(links[i]) > 5 else a
         result = _function(_word(NAMES, i), a, b, c)
-        tl.store(_at(links[i][0], indices) + done * links[i][4], result, inside)
+        tl.store(_at(links[i][0], indices) + done * links[i][2], result, inside)
         tl.debug_barrier()
 
 

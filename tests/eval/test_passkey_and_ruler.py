@@ -117,7 +117,7 @@ def test_ruler_reports_each_task(ramba, text, tmp_path):
         (passkey, "--lengths 40", "cannot fit in a row of 40"),
         (passkey, "--lengths 10000000000", "--lengths must be from 1"),
         (passkey, "--depths 50", "--depths are shares"),
-        (passkey, "--trials 0", "--trials must be between 1 and"),
+        (passkey, "--trials 0", "--trials must be at least 1 and at most"),
         (passkey, "--max-tokens 100", "--interval 2000 makes 0 lengths"),
         (passkey, "--form text", "writes its own filler"),
         (ruler, "--lengths 150 --task-id 3", "too short"),

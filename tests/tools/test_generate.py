@@ -111,7 +111,7 @@ def test_a_sample_may_be_cut_inside_a_character_but_not_broken_within():
         ("mamba", ["--device", "abacus"], "--device abacus"),
         ("mamba", ["--output-file", "."], "cannot write"),
         ("mamba", ["--output-file", "out.csv"], "--output-file cannot be a .csv file"),
-        ("mamba", ["--num-samples", 10**9], "--num-samples must be between 1 and 65,536"),
+        ("mamba", ["--num-samples", 10**9], "--num-samples must be at least 1 and at most 65,536"),
         ("d3pm", ["--html", "steps.png"], "end its name in .html"),
         ("d3pm", ["--prompt", "x" * 32], "set --max-new-tokens"),
         ("d3pm", ["--steps", 0], "steps must be from 1"),

@@ -149,7 +149,7 @@ def test_a_document_longer_than_a_pack_loses_no_target(tmp_path):
 def test_training_says_how_many_examples_are_cut(tmp_path, capsys, packed):
     """With the end token they have 5, 17, 18, 40 and 9 tokens. A row holds 17, and the next one starts at its last."""
     file = write_jsonl(tmp_path / "a.jsonl", [{"prompt": "p", "completion": "c" * n} for n in (3, 15, 16, 38, 7)])
-    flags = ["--data", file, "--holdout", 0, "--seq-length", 16, *(["--document-resets"] if packed else [])]
+    flags = ["--data", file, "--holdout", 0, "--seq-length", 16, *([] if packed else ["--no-document-resets"])]
     with_data(make_recipe(LanguageModelling, ["--model", saved("llama", tmp_path / "m"), *flags]))
     said = "".join(capsys.readouterr())
     assert "2 of 5 examples are cut because they are longer than --seq-length allows (17 tokens)" in said
