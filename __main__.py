@@ -1,6 +1,7 @@
 """The `longzoo` command. It finds the scripts by their files, so that `--help` imports none of them."""
 
 import ast
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -32,7 +33,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     for command, file in commands.items():
         if typed[: len(command)] == command:
             sys.argv[0] = f"longzoo {' '.join(command)}"
-            importlib.import_module(f".{file.parent.name}.{file.stem}", __package__).main(words[len(command) :])
+            module = importlib.import_module(f".{file.parent.name}.{file.stem}", __package__)
+            if argv is None:
+                # What has been imported lives as long as the process, and searching it for garbage takes a second.
+                gc.freeze()
+            module.main(words[len(command) :])
             return
     group = {command: file for command, file in commands.items() if command[:1] == typed[:1]}
     rest = words[1:] if group else words
