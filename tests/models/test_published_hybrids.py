@@ -129,6 +129,7 @@ def test_each_trains_and_transformers_loads_the_result(kind, flags, tmp_path):
         tmp_path / "in", data, tokenizer="bytes", seq_length=32, global_batch_size=4, max_steps=24, warmup_steps=0,
         learning_rate=0.02, document_resets=True, sample_tokens=2, output_dir=tmp_path / "run", **flags,
     )  # fmt: skip
-    assert run.metrics[-1]["eval_loss"] < 0.9 * run.metrics[0]["eval_loss"]  # which is taken before the first update
+    first_loss = next(line["loss"] for line in run.metrics if "loss" in line)
+    assert run.metrics[-1]["eval_loss"] < 0.9 * first_loss
     stock = transformers.AutoModelForCausalLM.from_pretrained(run.folder)
     assert_same(stock(IDS, use_cache=False).logits, run.model(IDS).logits)
