@@ -45,7 +45,11 @@ def elementwise(
     NAMES: tl.constexpr, links: tl.tuple, token: tl.tensor, rows: tl.tensor, middle: tl.tensor, n: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A link is (out, a, out's move per token, a's), then b and c if it has them. It may read an earlier one's out."""
+    """Runs a chain of elementwise ops in order, so an op may read what an earlier one wrote.
+
+    Each link is one op: (out, a, out_moves, a_moves), then the operands b and c if it has them. A tensor comes with its
+    strides. The two numbers say by how many elements `out` and `a` advance with each token.
+    """
     element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     indices, inside = (element // n // middle, element // n % middle, element % n), element // n // middle < rows
     done = tl.load(token)
