@@ -8,10 +8,9 @@ import itertools
 import json
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -24,55 +23,35 @@ from longzoo.models.limits import MAX_BATCH, MAX_LENGTH
 from longzoo.train.papers.d3pm.pages import denoising_page
 from longzoo.utils.cli import script
 from longzoo.utils.command_line import parse
+from longzoo.utils.data.chat import Chat
 from longzoo.utils.data.text import as_document, read_text
 from longzoo.utils.errors import UserError
 from longzoo.utils.flags import flag, setting
-from longzoo.utils.generation import Reply, encode_prompt, extend
-from longzoo.utils.inference import (
-    SAMPLING,
-    Dtype,
-    banned_ids,
-    open_model,
-    require_extension,
-    sampling_options,
-    stop_strings,
-)
-from longzoo.utils.text import encodable, printable
+from longzoo.utils.generation import Reply, chat_prompt, encode_prompt, endings, extend, open_chat
+from longzoo.utils.generation_settings import GenerationSettings
+from longzoo.utils.inference import banned_ids, require_extension
+from longzoo.utils.text import encodable, printable, without_surrogates
 from longzoo.utils.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Settings(GenerationSettings):
     """Generate text with any model."""
 
-    model: str
-    """A model folder, a run, a checkpoint or a hub id."""
     prompt: tuple[str, ...] = ()
     """Texts to continue, as one batch. Write --prompt=TEXT for one that starts with a dash."""
     prompt_file: tuple[Path, ...] = ()
     """Text files to continue, of any length. They are read in slices, less newlines at either end."""
+    chat: bool = False
+    """Give each prompt to the chat template as a user's message, and print only the answer."""
     num_samples: int = setting(1, at_least=1, at_most=MAX_BATCH)
     """Continuations of each prompt."""
     max_new_tokens: int | None = setting(None, at_least=1, at_most=MAX_LENGTH)
     """Default: 256, or for a diffusion model what is left of the length that it was trained at."""
-    temperature: float | None = None
-    """0 is greedy. Default: as in the model's generation_config.json, like the next four, or else 1."""
-    top_k: int | None = None
-    """Draw from this many of the likeliest tokens."""
-    top_p: float | None = None
-    """Draw from the fewest tokens whose probabilities reach this sum."""
-    min_p: float | None = None
-    """Draw from the tokens that are at least this share as likely as the likeliest."""
-    repetition_penalty: float | None = None
-    """Above 1, make tokens that the text already holds less likely."""
-    seed: int | None = None
-    """The same seed gives the same text. Default: a new one each time."""
     ignore_eos: bool = False
     """Go on past the end token and the model's stop strings."""
-    slice_length: int = 4096
-    """Tokens of a prompt that the model reads at once."""
     steps: int | None = None
     """Diffusion: network calls, from 1 to the model's timesteps (the default)."""
     suffix: str | None = None
@@ -83,13 +62,6 @@ class Settings:
     """Diffusion: steps between the page's frames. Default: enough for 50 frames."""
     output_file: Path | None = None
     """Also write the continuations here, unescaped: .jsonl or .json with their ids, or .txt."""
-    tokenizer: str | None = None
-    """Default: the model's own."""
-    delta_ratio: float | None = None
-    """Scale the step size of a Mamba."""
-    device: str | None = None
-    """Default: a GPU if there is one."""
-    dtype: Dtype = "float32"
 
 
 @dataclass(frozen=True)
@@ -98,40 +70,46 @@ class Prompt:
     ids: Tokens
 
 
-def read_prompts(settings: Settings, model: LanguageModel, tokenizer: Tokenizer) -> list[Prompt]:
+def read_prompts(settings: Settings, model: LanguageModel, tokenizer: Tokenizer, chat: Chat | None) -> list[Prompt]:
     texts = settings.prompt if settings.prompt or settings.prompt_file else [""]
-    prompts = [Prompt(text, encode_prompt(_readable(text, tokenizer), tokenizer, model)) for text in texts]
-    head = tokenizer.prompt_start if model.causal else []
-    prompts += [Prompt("", _encode_file(path, tokenizer, head)) for path in settings.prompt_file]
+    if chat:
+        system = [{"role": "system", "content": _readable(settings.system, tokenizer)}] if settings.system else []
+        contents = [_readable(text, tokenizer) for text in texts]
+        contents += ["".join(_read_prompt_file(path)) for path in settings.prompt_file]
+        rendered = (chat_prompt(chat, [*system, {"role": "user", "content": content}]) for content in contents)
+        prompts = [Prompt("", _encode_long([text], tokenizer, [])) for text in rendered]
+    else:
+        prompts = [Prompt(text, encode_prompt(_readable(text, tokenizer), tokenizer, model)) for text in texts]
+        head = tokenizer.prompt_start if model.causal else []
+        prompts += [Prompt("", _encode_long(_read_prompt_file(path), tokenizer, head)) for path in settings.prompt_file]
     return [prompt for prompt in prompts for _ in range(settings.num_samples)]
 
 
 def _readable(text: str, tokenizer: Tokenizer) -> str:
-    """An argument that is not UTF-8 arrives with surrogates, which only a byte tokenizer can take."""
-    return text if tokenizer.is_bytes else text.encode(errors="surrogateescape").decode(errors="replace")
+    return text if tokenizer.is_bytes else without_surrogates(text)
 
 
-def _encode_file(path: Path, tokenizer: Tokenizer, head: list[int]) -> Tokens:
-    """The ids stay in a temporary file that is mapped into memory."""
-    dtype = np.min_scalar_type(tokenizer.vocab_size - 1)
+def _read_prompt_file(path: Path) -> Iterator[str]:
     # A document's last part is its closing newline, which editors add unasked.
     parts = (part for part, _ in itertools.pairwise(as_document(read_text(path))))
+    if (first := next(parts, None)) is None:
+        raise UserError(f"--prompt-file {path} holds no text")
+    return itertools.chain([first], parts)
+
+
+def _encode_long(parts: Iterable[str], tokenizer: Tokenizer, head: list[int]) -> Tokens:
+    """The ids stay in a temporary file that is mapped into memory."""
+    dtype = np.min_scalar_type(tokenizer.vocab_size - 1)
     with tempfile.TemporaryFile() as file:
         file.write(np.array(head, dtype).tobytes())
         for piece in tokenizer.encode_stream(parts):
             file.write(piece.astype(dtype).tobytes())
         file.flush()
-        if file.tell() == len(head) * dtype.itemsize:
-            raise UserError(f"--prompt-file {path} holds no text")
-        return np.memmap(file, dtype, "r")
-
-
-def sampling(settings: Settings, model: LanguageModel) -> dict[str, Any]:
-    return sampling_options(model, {name: value for name in SAMPLING if (value := getattr(settings, name)) is not None})
+        return np.memmap(file, dtype, "r") if file.tell() else []
 
 
 def continue_left_to_right(
-    settings: Settings, model: LanguageModel, tokenizer: Tokenizer, prompts: Sequence[Prompt]
+    settings: Settings, model: LanguageModel, tokenizer: Tokenizer, prompts: Sequence[Prompt], end_ids: list[int]
 ) -> Iterator[list[int | None]]:
     for name in ("steps", "suffix", "html", "stride"):
         if getattr(settings, name) is not None:
@@ -144,17 +122,17 @@ def continue_left_to_right(
         [prompt.ids for prompt in prompts],
         min(256, room) if settings.max_new_tokens is None else settings.max_new_tokens,
         seed=settings.seed,
-        eos_id=None if settings.ignore_eos else tokenizer.end_ids,
-        banned_ids=banned_ids(tokenizer, model),
+        eos_id=None if settings.ignore_eos else end_ids,
+        banned_ids=banned_ids(tokenizer, model) - {*end_ids},
         slice_length=settings.slice_length,
-        **sampling(settings, model),
+        **settings.sampling(model),
     )
 
 
 def fill_by_diffusion(
     settings: Settings, model: D3PM, tokenizer: Tokenizer, prompts: Sequence[Prompt]
 ) -> Iterator[list[int | None]]:
-    options = sampling(settings, model)
+    options = settings.sampling(model)
     if options.pop("repetition_penalty", 1) != 1:
         raise UserError(
             f"--repetition-penalty is for models that generate from left to right, and not a {model.family}"
@@ -219,18 +197,22 @@ def main(argv: Sequence[str] | None = None) -> None:
     require_extension(settings, "html", ".html", ".htm")
     require_extension(settings, "output_file", ".jsonl", ".ndjson", ".json", ".txt")
     claim(settings.html, settings.output_file, inputs=settings.prompt_file)
-    overrides = {} if settings.delta_ratio is None else {"delta_ratio": settings.delta_ratio}
-    model, tokenizer = open_model(
-        settings.model, settings.tokenizer, settings.device, getattr(torch, settings.dtype), **overrides
-    )
-    prompts = read_prompts(settings, model, tokenizer)
+    for name in ("system", "chat_template"):
+        if getattr(settings, name) is not None and not settings.chat:
+            raise UserError(f"{flag(name)} has no effect without --chat")
+    if settings.chat and not (settings.prompt or settings.prompt_file):
+        raise UserError("--chat needs a message in --prompt or --prompt-file; for a conversation, run longzoo chat")
+    model, tokenizer = settings.open_model()
+    chat = open_chat(model, tokenizer, settings.chat_template) if settings.chat else None
+    prompts = read_prompts(settings, model, tokenizer, chat)
+    end_ids, stops = endings(model, tokenizer, chat)
     if settings.seed is None:
         torch.seed()
     if isinstance(model, D3PM):
         columns = fill_by_diffusion(settings, model, tokenizer, prompts)
     else:
-        columns = continue_left_to_right(settings, model, tokenizer, prompts)
-    replies = [Reply(tokenizer, () if settings.ignore_eos else stop_strings(model)) for _ in prompts]
+        columns = continue_left_to_right(settings, model, tokenizer, prompts, end_ids)
+    replies = [Reply(tokenizer, () if settings.ignore_eos else stops, starts_text=settings.chat) for _ in prompts]
     show(columns, prompts, replies, settings.suffix or "")
     if settings.output_file:
         write_samples(settings.output_file, replies)

@@ -8,7 +8,7 @@ from typing import Any, overload
 from ..models import generation
 from ..models.base import LanguageModel
 from ..models.generation import Prompts
-from .data.chat import Chat
+from .data.chat import Chat, choose_templates
 from .data.conversation import make_conversation
 from .errors import UserError
 from .inference import banned_ids, sampling_options, stop_strings, text_tokenizer
@@ -51,11 +51,8 @@ def generate(
         raise UserError("prompts must be all text or all token ids")
     fitted, continues = text_tokenizer(model, tokenizer), options.get("state") is not None
     rows = [encode_prompt(prompt, fitted, model, continues, tools) for prompt in prompts]
-    ends, stops = fitted.end_ids, stop_strings(model)
-    if not any(isinstance(prompt, str) for prompt in prompts):
-        with contextlib.suppress(ValueError):  # some templates render only prompts, and never show how a turn ends
-            end_ids, end_texts = Chat(fitted.chat_templates, fitted).turn_ends()
-            ends, stops = ends + end_ids, stops + end_texts
+    is_chat = not any(isinstance(prompt, str) for prompt in prompts)
+    ends, stops = endings(model, fitted, Chat(fitted.chat_templates, fitted) if is_chat else None)
     replies = [Reply(fitted, () if "eos_id" in options else stops) for _ in rows]
     options = {"eos_id": ends, "banned_ids": banned_ids(fitted, model) - {*ends}} | options
     if options["eos_id"] is None:
@@ -65,15 +62,42 @@ def generate(
     return [reply.text for reply in replies]
 
 
+def open_chat(model: LanguageModel, tokenizer: Tokenizer, template: str | None) -> Chat:
+    """The chat template that --chat-template names, or else the model's own."""
+    if not model.causal:
+        raise UserError(f"chat needs a model that generates from left to right, and a {model.family} does not")
+    if not (templates := choose_templates(template, tokenizer)):
+        raise UserError(
+            "this model has no chat template; train it on conversations, or give --chat-template chatml or a Jinja file"
+        )
+    return Chat(templates, tokenizer)
+
+
+def chat_prompt(chat: Chat, messages: Conversation, with_header: bool = True) -> str:
+    """`Chat.prompt` for a command, where a conversation that the template refuses is the user's mistake."""
+    try:
+        return chat.prompt(make_conversation(list(messages)), with_header)
+    except ValueError as error:
+        raise UserError(str(error)) from None
+
+
+def endings(model: LanguageModel, tokenizer: Tokenizer, chat: Chat | None = None) -> tuple[list[int], list[str]]:
+    """The ids and the texts that end a continuation. With `chat`, those that end the assistant's turn do too."""
+    ids, texts = list[int](), list[str]()
+    with contextlib.suppress(ValueError):  # some templates render only prompts, and never show how a turn ends
+        ids, texts = chat.turn_ends() if chat else (ids, texts)
+    return list(dict.fromkeys(tokenizer.end_ids + ids)), list(dict.fromkeys(stop_strings(model) + texts))
+
+
 class Reply:
     """A continuation that grows by tokens and ends before any of the texts in `stops`.
 
-    Unlike `Tokenizer.decode`, it keeps the space before the first word.
+    Unlike `Tokenizer.decode`, it keeps the space that a tokenizer puts before the first word, unless it `starts_text`.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stops: Iterable[str] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, stops: Iterable[str] = (), starts_text: bool = False) -> None:
         self.ids: list[int] = []
-        self.has_ended = False
+        self.has_ended, self._starts_text = False, starts_text
         self._tokenizer, self._stops = tokenizer, [stop for stop in stops if stop]
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")  # holds back half a character
         self._final: list[str] = []
@@ -90,6 +114,8 @@ class Reply:
         new = [] if token is None else [token]
         self.ids += new
         text = self._pending + self._decoder.decode(self._tokenizer.to_bytes(new), final=token is None)
+        if self._starts_text and len(self.ids) == 1 and not self._tokenizer.decode(self.ids).startswith(" "):
+            text = text.removeprefix(" ")
         starts = [text.index(stop) for stop in self._stops if stop in text]
         self.has_ended = token is None or bool(starts)
         if not self.has_ended:

@@ -18,6 +18,11 @@ def encodable(text: str) -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
+def without_surrogates(text: str) -> str:
+    """An argument that is not UTF-8 arrives with surrogates, which only a byte tokenizer can take."""
+    return text.encode(errors="surrogateescape").decode(errors="replace")
+
+
 def csv_cell(text: str) -> str:
     """`text` as a cell that a spreadsheet will not run as a formula. Quoting is the csv module's job."""
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) or text.startswith(("\t", "\r")) else text

@@ -15,14 +15,17 @@ from ...files import write_file
 from ..errors import ModelError, require_known_format
 from ..state import from_named, named_tensors
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # written only with a conversation
 
 
-def write_state(file: Path, state: Any, model: Any) -> None:
-    if file.exists() and not _read_stamp(file):
+def write_state(file: Path, state: Any, model: Any, conversation: bytes | None = None) -> None:
+    """A conversation is stored as a tensor, since it may be longer than safetensors allows its metadata to be."""
+    if file.exists() and file.stat().st_size and not _read_stamp(file):
         raise ModelError(f"{file} exists and is not a saved state; choose another name")
     named = {name: x.detach().to("cpu", copy=True).contiguous() for name, x in named_tensors(state)}
-    stamp = json.dumps({"format": FORMAT_VERSION, "model": _describe(model)})
+    if conversation:
+        named["conversation"] = torch.frombuffer(bytearray(conversation), dtype=torch.uint8)
+    stamp = json.dumps({"format": FORMAT_VERSION if conversation else 1, "model": _describe(model)})
     write_file(file, save({**named, "weights": _sample(model.parameters())}, metadata={"longzoo_state": stamp}))
 
 
@@ -41,6 +44,13 @@ def read_state(file: Path, model: Any) -> Any:
         raise ModelError(f"{file} is another model's state: the config is the same, but the weights differ")
     device = next(model.parameters()).device
     return from_named({name: tensor.to(device) for name, tensor in named.items()}, model.zero_state(1))
+
+
+def read_conversation(file: Path) -> bytes | None:
+    """What was saved with a state that `read_state` has accepted."""
+    with safe_open(file, "pt") as handle:
+        names = handle.keys()
+        return handle.get_tensor("conversation").numpy().tobytes() if "conversation" in names else None
 
 
 def _read_stamp(file: Path) -> Any:

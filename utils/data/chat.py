@@ -45,10 +45,10 @@ class Chat:
         """The text, and in it the assistant's turns that are learned: without the header, with the end mark."""
         return find_answers(self._layout(*_opening(conversation)), conversation)
 
-    def prompt(self, conversation: Conversation) -> str:
-        """The text that the assistant's next turn follows."""
+    def prompt(self, conversation: Conversation, with_header: bool = True) -> str:
+        """The text that the assistant's next turn follows, with or without the header that opens that turn."""
         template = self._template(*_opening(conversation))
-        return template.render(template.fit(conversation.messages), conversation.tools, prompt=True)
+        return template.render(template.fit(conversation.messages), conversation.tools, prompt=with_header)
 
     def turn_ends(self) -> tuple[list[int], list[str]]:
         """What ends the assistant's turn: the ids of the marks that are one token, and the text of the others."""
