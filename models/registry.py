@@ -1,7 +1,9 @@
 """The names of families, mixers and tasks."""
 
+import contextlib
 import importlib
 import pkgutil
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,8 @@ class Registry:
 
     def __init__(self, kind: str, replaceable: tuple[str, ...] = ()) -> None:
         self._kind, self._items, self._replaceable = kind, dict[str, Any](), replaceable
+        self._built_in: dict[str, Any] = {}
+        _REGISTRIES.append(self)
 
     def add(self, name: str, item: Any) -> None:
         earlier = (self._items if _is_ours(item) else self.all()).get(name, item)
@@ -25,10 +29,32 @@ class Registry:
             owner = f"{earlier.__module__}.{earlier.__name__}"
             raise ModelError(f"the {self._kind} {name!r} is already {owner}; give {item.__name__} a name of its own")
         self._items[name] = item
+        if _is_ours(item):
+            self._built_in[name] = item
 
     def all(self) -> dict[str, Any]:
         _import_models()
         return dict(self._items)
+
+
+_REGISTRIES: list[Registry] = []
+
+
+@contextlib.contextmanager
+def registering_apart(is_shared: Callable[[Any], bool]) -> Iterator[None]:
+    """Names from outside are not seen inside, nor those from inside afterwards, unless they are ours or `is_shared`."""
+
+    def common(registry: Registry) -> dict[str, Any]:
+        return registry._built_in | {name: item for name, item in registry._items.items() if is_shared(item)}
+
+    outside = {registry: registry.all() for registry in list(_REGISTRIES)}
+    for registry in outside:
+        registry._items = common(registry)
+    try:
+        yield
+    finally:
+        for registry in _REGISTRIES:
+            registry._items = common(registry) | outside.get(registry, {})
 
 
 def _is_ours(item: Any) -> bool:
