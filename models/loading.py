@@ -200,7 +200,8 @@ class Source(NamedTuple):
                 self.model_class, override_config(self.config, overrides), self.folder if self.weights else None
             )
         except ModelError as error:
-            raise ModelError(f"{self.name}: {error}") from error
+            hint = self.folder.code_hint() if self.folder and "--import" in str(error) else ""
+            raise ModelError(f"{self.name}: {error}{hint}") from error
         if self.folder:
             files, kind = self.folder.tokenizer_files, self.folder.config.get("model_type")
             is_retyped = self.folder.family is None and kind not in (None, plan.model.export_config().get("model_type"))

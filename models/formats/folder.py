@@ -28,6 +28,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin.index.json",
 )
 GENERATION_CONFIG = "generation_config.json"
+CODE = "code"  # the folder in which a run or an export keeps copies of the user's files
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -73,6 +74,11 @@ class ModelFolder:
 
     def tensor(self, key: str) -> Tensor:
         return self._readers[key]()
+
+    def code_hint(self) -> str:
+        """Words to end an error about missing code with. The copies are only ever run at the user's request."""
+        home = self.home.parent.parent if self.home.parent.name == "checkpoints" else self.home
+        return f". There are copies in {home / CODE}" if any((home / CODE).glob("*.py")) else ""
 
     def adapt(self, folder: Path) -> None:
         """Have the weights read with the peft adapter in `folder` merged in."""

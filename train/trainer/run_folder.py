@@ -12,7 +12,7 @@ from ...files import adopt, claim, spelled, write_file, write_json
 from ...models.base import LanguageModel
 from ...models.errors import ModelError
 from ...models.formats.checkpoint import FROZEN
-from ...models.formats.folder import GENERATION_CONFIG, WEIGHT_FILES, read_generation_config
+from ...models.formats.folder import CODE, GENERATION_CONFIG, WEIGHT_FILES, read_generation_config
 from ...models.formats.json_file import read_json
 from ...models.formats.tokenizer_files import read_tokenizer_files
 from ...utils.errors import UserError
@@ -24,7 +24,6 @@ from ..config.settings import TrainSettings
 from .finished_model import refuse_changed_model
 from .identity import changed_settings, changes, differences, edits
 
-CODE = "code"  # the folder of the copies
 _SOFTWARE = ("versions", "git_commit", "project_commit")
 
 
