@@ -182,8 +182,11 @@ class LanguageModel(nn.Module):
 
     def save_weights(self, folder: str | os.PathLike[str], weights: Mapping[str, Tensor]) -> None:
         """`save_pretrained` with other weights, such as those gathered from this model's shards."""
-        exported = {self.export_name(name): weight for name, weight in weights.items()}
-        write_folder(folder, self.description(), exported)
+        write_folder(folder, self.description(), self.exported(weights))
+
+    def exported(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """This model's weights as a model folder holds them."""
+        return {self.export_name(name): weight for name, weight in weights.items()}
 
     def description(self) -> Description:
         config = {key: self.special_ids.get(key, value) for key, value in self.export_config().items()}

@@ -53,3 +53,16 @@ def shared():
     if not (folder / "reference").is_dir():
         pytest.skip("../shared, which holds the originals' outputs and the books, is absent")
     return folder
+
+
+@pytest.fixture(scope="session")
+def smollm2_instruct():
+    """The hub id of a small chat model, once it has been fetched."""
+    from longzoo.models.errors import ModelError
+    from longzoo.models.loading import plan_model
+
+    try:
+        plan_model(name := "HuggingFaceTB/SmolLM2-135M-Instruct")
+    except ModelError as error:
+        pytest.skip(f"the hub is out of reach: {error}")
+    return name

@@ -1,5 +1,6 @@
 """The manual's code runs, and its links lead somewhere."""
 
+import io
 import json
 import re
 import shlex
@@ -14,6 +15,7 @@ from launch import ROOT, updates
 from longzoo import fit, load_model
 from longzoo.__main__ import main
 from longzoo.kernels.runtime import FallbackWarning
+from longzoo.utils.data.chat import CHATML
 from longzoo.utils.tokenizer import load_tokenizer
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -130,6 +132,19 @@ def run_commands(page):
 def test_a_task_pages_commands(users_folder, capsys, page, run, printed):
     run_commands(f"docs/{page}.md")
     assert len(updates(f"runs/{run}")) == 2 and printed in capsys.readouterr().out
+
+
+def test_the_pages_on_chat_and_exporting(users_folder, monkeypatch, capsys):
+    model = load_model(HUB_MODEL)
+    model.tokenizer_files["chat_template.jinja"] = CHATML.encode()
+    model.save_pretrained(f"{HUB_MODEL}-Instruct")
+    (users_folder / "notes.txt").write_text("Some notes.")
+    monkeypatch.setattr(sys, "stdin", io.StringIO())
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(users_folder / "modules"))
+    run_commands("docs/chat.md")
+    run_commands("docs/exporting.md")
+    exec("\n".join(blocks("docs/exporting.md", "python")), {})
+    assert "['The state" in capsys.readouterr().out and (users_folder / "smol-gguf/model.gguf").is_file()
 
 
 def test_the_readmes_commands_and_code(users_folder, capsys):

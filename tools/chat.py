@@ -9,6 +9,7 @@ import copy
 import importlib
 import io
 import re
+import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -91,14 +92,17 @@ def print_answer(dialogue: Dialogue, message: str, settings: Settings) -> None:
 
 
 def save(dialogue: Dialogue, file: Path, settings: Settings) -> None:
-    claim(file, inputs=[settings.state, *settings.document])
-    dialogue.save(file)
-    note(f"Saved. To go on from here, give --state {file}")
+    try:
+        claim(file, inputs=[settings.state, *settings.document])
+        dialogue.save(file)
+    except OSError as error:
+        raise UserError(str(error)) from error
+    note(f"Saved. To go on from here, give --state {shlex.quote(str(file))}")
 
 
-def converse(start: Dialogue, settings: Settings) -> tuple[Dialogue, bool]:
-    """Returns the conversation as it ended, and whether all went well. In a terminal, a mistake does not end it."""
-    dialogue, is_terminal = copy.copy(start), sys.stdin.isatty()
+def converse(dialogue: Dialogue, settings: Settings) -> None:
+    """In a terminal, a mistake does not end the conversation."""
+    start, is_terminal = copy.copy(dialogue), sys.stdin.isatty()
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(errors="replace")
     if is_terminal:
@@ -111,11 +115,11 @@ def converse(start: Dialogue, settings: Settings) -> tuple[Dialogue, bool]:
             is_command = not is_fenced and re.match(r"/[a-z]+(\s|$)", message)
             match message.strip().split(maxsplit=1) if is_command else None:
                 case ["/exit" | "/quit"]:
-                    return dialogue, True
+                    return
                 case ["/help"]:
                     note(_HELP)
                 case ["/reset"]:
-                    dialogue = copy.copy(start)
+                    dialogue.return_to(start)
                 case ["/save", name]:
                     save(dialogue, Path(name).expanduser(), settings)
                 case [word, *_]:
@@ -123,15 +127,13 @@ def converse(start: Dialogue, settings: Settings) -> tuple[Dialogue, bool]:
                 case _ if message.strip():
                     print_answer(dialogue, message, settings)
         except EOFError:
-            return dialogue, True
+            return
         except KeyboardInterrupt:
             note("(Stopped. Ctrl-D leaves.)")
-        except BrokenPipeError:
-            raise
-        except (UserError, ModelError, OSError) as error:
-            note(f"error: {error}")
+        except (UserError, ModelError) as error:
             if not is_terminal:
-                return dialogue, False
+                raise
+            note(f"error: {error}")
 
 
 @script
@@ -149,11 +151,11 @@ def main(argv: Sequence[str] | None = None) -> None:
         dialogue.load(settings.state)
     if document or settings.system is not None:
         dialogue.open_with(settings.system and without_surrogates(settings.system), document)
-    dialogue, went_well = converse(dialogue, settings)
-    if settings.save_state:
-        save(dialogue, settings.save_state, settings)
-    if not went_well:
-        raise SystemExit(2)
+    try:
+        converse(dialogue, settings)
+    finally:
+        if settings.save_state:
+            save(dialogue, settings.save_state, settings)
 
 
 if __name__ == "__main__":

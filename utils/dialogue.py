@@ -5,7 +5,6 @@ has already read, and then only the rest is tokenized and read. If the template 
 conversation is read from its start. Either way the model sees exactly the tokens of the whole rendered text.
 """
 
-import os
 from collections.abc import Generator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -48,7 +47,7 @@ class _Saved(BaseModel, strict=True):
 
 
 class Dialogue:
-    """A turn that fails, or that is stopped before its answer begins, changes nothing. So a `copy` is a snapshot."""
+    """A turn that fails, or that is stopped before its answer begins, changes nothing."""
 
     def __init__(self, model: LanguageModel, tokenizer: Tokenizer, chat: Chat, slice_length: int = 4096) -> None:
         self.model, self.tokenizer, self.chat, self.slice_length = model, tokenizer, chat, slice_length
@@ -73,6 +72,10 @@ class Dialogue:
         self.messages, self._document = tuple(saved.messages), saved.document
         self._memory = _Memory(saved.text, saved.held, state)
         self._origin = None if saved.follows_a_state else _Memory("", [], None)
+
+    def return_to(self, earlier: "Dialogue") -> None:
+        """`earlier` is a `copy.copy` of this one. That is a snapshot, since no turn changes a value in place."""
+        vars(self).update(vars(earlier))
 
     def save(self, file: Path) -> None:
         text, held, state = self._memory
@@ -152,4 +155,6 @@ class Dialogue:
 
 
 def _shared_start(one: str, other: str) -> str:
-    return one if other.startswith(one) else os.path.commonprefix([one, other])
+    if other.startswith(one):
+        return one
+    return one[: next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))]

@@ -1,6 +1,7 @@
-"""The user's own code: running the files of --import, and finding the source that a run depends on."""
+"""The user's own code: running the files of --import or of an export, and finding the source that a run depends on."""
 
 import ast
+import contextlib
 import importlib.util
 import sys
 import traceback
@@ -10,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from ..models.registry import registering_apart
 from .definitions import describe
 from .errors import UserError
 
@@ -39,23 +41,55 @@ def _import_file(file: Path) -> None:
             if own in loaded and loaded[own].__name__ != "__main__":
                 del sys.modules[loaded.pop(own).__name__], _first_seen[own]
                 Path(importlib.util.cache_from_source(str(own))).unlink(missing_ok=True)
-    if path in loaded:
-        return
+    if path not in loaded:
+        sys.path.append(str(path.parent))  # for the files beside it
+        source, *_ = (_content_that_runs(own, loaded) for own in files)
+        _run(file, path, source, f"--import {file}")
+
+
+@contextlib.contextmanager
+def running_copies(folder: Path, names: Iterable[str]) -> Iterator[None]:
+    """Run these files of an exported model, so that it can be built inside the block.
+
+    They get the copies in `folder` when they import each other. What they register and import is forgotten afterwards,
+    so neither the user's own work nor another exported model is mixed up with a layer or a file of the same name.
+    """
+    tops = {path.stem for path in folder.glob("*")} - _NOT_THE_USERS
+
+    def take_out() -> dict[str, ModuleType]:
+        alike = [name for name in sys.modules if name.partition(".")[0] in tops]
+        return {name: sys.modules.pop(name) for name in alike if not _is_installed_module(name)}
+
+    hidden, writes_no_bytecode = take_out(), sys.dont_write_bytecode
+    sys.path.insert(0, str(folder))
+    sys.dont_write_bytecode = True  # the folder is somebody's upload, or the hub's cache
+    try:
+        with registering_apart(lambda item: _is_installed_module(item.__module__)):
+            for file in (folder / name for name in names):
+                _run(Path(f"exported_{file.name}"), file, file.read_bytes(), str(file))
+            yield
+    finally:
+        sys.path.remove(str(folder))
+        sys.dont_write_bytecode = writes_no_bytecode
+        take_out()
+        sys.modules.update(hidden)
+
+
+def _run(file: Path, path: Path, source: bytes, shown: str) -> None:
+    """Run `source`, which lies at `path`, as a module that is named after `file`."""
     name = file.stem
     while name in sys.modules:
         name += "_"  # the file must not hide a module of the same name
-    sys.path.append(str(path.parent))  # for the files beside it
     spec: Any = importlib.util.spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    source, *_ = (_content_that_runs(own, loaded) for own in files)
     try:
         # Not from Python's cache of bytecode, which misses an edit that keeps the file's size within one second.
         exec(spec.loader.source_to_code(source, str(path)), vars(module))
     except Exception as error:
         del sys.modules[name]
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
-        place = f"{file}, line {lines[-1]}" if lines else file
-        raise UserError(f"--import {place}: {type(error).__name__}: {error}") from error
+        place = f"{shown}, line {lines[-1]}" if lines else shown
+        raise UserError(f"{place}: {type(error).__name__}: {error}") from error
 
 
 def find_sources(files: Iterable[Path], definitions: Iterable[Any], refuse_edited: bool = False) -> dict[str, bytes]:
@@ -114,6 +148,12 @@ def _is_users(file: Path) -> bool:
     return file.parent != _OUR_SCRIPTS and not _is_installed(file.parent)
 
 
+def _is_installed_module(name: str) -> bool:
+    module = sys.modules.get(name)
+    places = [file.parent] if (file := _file_of(module)) else map(Path, getattr(module, "__path__", ()))
+    return any(map(_is_installed, places))
+
+
 def _is_installed(folder: Path) -> bool:
     """Whether a folder belongs to Python itself, or to a package that pip or the system has installed."""
     if {"site-packages", "dist-packages"} & {*folder.parts}:
@@ -135,11 +175,12 @@ def _with_imports(roots: list[tuple[str, Path]]) -> dict[str, Path]:
             while name in found:
                 name = f"_{name}"
             found[name] = file
-            waiting += _imported_files(file, [file.parent, *search])
+            # Imports come first, so that a file which is also a root gets the name by which it is imported.
+            waiting[:0] = _imported_files(file, name, [file.parent, *search])
     return found
 
 
-def _imported_files(file: Path, search: list[Path]) -> Iterator[tuple[str, Path]]:
+def _imported_files(file: Path, own_name: str, search: list[Path]) -> Iterator[tuple[str, Path]]:
     """The files in the folders `search` that `file` imports, at its top or inside a function. None of them is run."""
     try:
         tree = ast.parse(file.read_bytes())
@@ -150,12 +191,13 @@ def _imported_files(file: Path, search: list[Path]) -> Iterator[tuple[str, Path]
             continue
         level, package = (node.level, node.module) if isinstance(node, ast.ImportFrom) else (0, None)
         folders = file.parents[level - 1 : level] if level else search
+        prefix = "".join(f"{part}/" for part in own_name.split("/")[:-level])  # the package of a relative import
         for alias in node.names:
             parts = [part for part in f"{package or ''}.{alias.name}".split(".") if part]
             if not level and parts[0] in _NOT_THE_USERS:
                 continue
             for depth in range(1, len(parts) + 1):  # importing a.b runs a too
                 names = ("/".join(parts[:depth]) + ending for ending in ("/__init__.py", ".py"))
-                choices = [(name, folder / name) for name in names for folder in folders]
+                choices = [(prefix + name, folder / name) for name in names for folder in folders]
                 if found := next(((name, path.resolve()) for name, path in choices if path.is_file()), None):
                     yield found

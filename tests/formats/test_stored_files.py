@@ -1,6 +1,8 @@
 """Files that a release wrote keep opening. Never regenerate them: a new format version gets a folder of its own."""
 
+import io
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,9 @@ from launch import updates
 from safetensors.torch import load_file
 
 from longzoo import load_model
+from longzoo.tools import chat
 from longzoo.train.mamba_infinite import main
+from longzoo.utils.user_code import running_copies
 
 V1 = Path(__file__).parent / "v1"
 
@@ -19,6 +23,21 @@ def test_model_folders(kind):
     model, ids = load_model(V1 / "models" / kind), (torch.arange(20) * 7 % 15)[None]
     logits = (model(ids) if model.causal else model(ids, t=torch.tensor([500]))).logits
     torch.testing.assert_close(logits[:, -4:], load_file(V1 / "logits.safetensors")[kind], rtol=0, atol=1e-4)
+
+
+def test_a_folder_of_remote_code_and_a_saved_conversation(tmp_path, monkeypatch, capsys):
+    from transformers import AutoModelForCausalLM
+
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
+    model = AutoModelForCausalLM.from_pretrained(V1 / "remote-code", trust_remote_code=True)
+    logits = model(torch.tensor([list(b"stored")])).logits[0, -1, 97:100]
+    torch.testing.assert_close(logits, torch.tensor([-0.43383, -0.13574, -0.27452]), rtol=0, atol=1e-4)
+
+    monkeypatch.setattr(sys, "stdin", io.StringIO("d\n"))
+    flags = ["-m", V1 / "remote-code", "--chat-template", "chatml", "--temperature", 0, "--max-new-tokens", 6]
+    with running_copies(V1 / "remote-code/code", ["layer.py"]):
+        chat.main([*flags, "--state", V1.parent / "v2/conversation.safetensors"])
+    assert capsys.readouterr().out == "gytcit\n"
 
 
 def test_a_run_resumes_as_its_writer_would_have(tmp_path, capsys):

@@ -61,12 +61,12 @@ def test_a_narrower_dtype_and_a_tokenizer(tmp_path):
 
 def test_a_step_scale_that_cannot_be_folded_is_not_dropped(tmp_path, capsys):
     flags = ["-m", saved("mamba2", tmp_path / "model", delta_ratio=0.5), "--output-dir", tmp_path / "out", "--format"]
-    assert all("delta_ratio" in refusal(capsys, main, [*flags, name]) for name in ("transformers", "state-spaces"))
+    assert all("delta_ratio" in refusal(capsys, main, [*flags, name]) for name in ("gguf", "state-spaces"))
 
 
 def test_nothing_is_overwritten_or_left_half_made(tmp_path, capsys):
     source = saved("d3pm", tmp_path / "model")
     assert "not an empty folder" in refusal(capsys, main, ["-m", source, "--output-dir", source])
-    for name in ("transformers", "state-spaces"):
+    for name in ("transformers", "gguf", "state-spaces"):
         assert "d3pm" in refusal(capsys, main, ["-m", source, "--format", name, "--output-dir", tmp_path / "out"])
     assert [path.name for path in tmp_path.iterdir()] == ["model"]

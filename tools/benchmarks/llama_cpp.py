@@ -10,12 +10,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 
+from ..exporting.gguf_file import write_gguf
 from .case import Entrant, Work
-
-_MATRICES = ("ssm_in", "ssm_out", "ssm_x", "attn_q", "attn_k", "attn_v", "attn_output", "ffn", "token_embd", "output.")
 
 
 def entrants(model: Any, prompt: Tensor, tokens: Sequence[Tensor] = ()) -> list[Entrant]:
@@ -28,7 +26,7 @@ def entrants(model: Any, prompt: Tensor, tokens: Sequence[Tensor] = ()) -> list[
             engine = _Engine(model, prompt.shape[1] + len(tokens), **options)
             return engine.decoding(prompt, tokens) if tokens else Work(lambda: engine.read(prompt), engine.forget)
 
-        return Entrant(name, prepare, needs=("llama_cpp", "gguf"), device="cpu", same_result=not options)
+        return Entrant(name, prepare, needs=("llama_cpp",), device="cpu", same_result=not options)
 
     caches = [
         entrant("llama.cpp, float16 cache", half_cache=True),
@@ -49,7 +47,8 @@ class _Engine:
         self.api, self.vocab_size, loading = api, model.vocab_size, api.llama_model_default_params()
         loading.use_mmap = False  # a file's pages cannot be huge
         with tempfile.TemporaryDirectory() as folder:
-            weights = api.llama_model_load_from_file(bytes(_write_gguf(model, Path(folder), quantised)), loading)
+            write_gguf(file := Path(folder, "model.gguf"), model, None, "q8_0" if quantised else "float32")
+            weights = api.llama_model_load_from_file(bytes(file), loading)
         settings = api.llama_context_default_params()
         settings.n_ctx = settings.n_batch = length
         settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
@@ -81,51 +80,3 @@ class _Engine:
             before=lambda: self.api.llama_state_set_data(self.context, state, size),
             arrange=lambda results: torch.cat(list(results), 1),
         )
-
-
-def _write_gguf(model: Any, folder: Path, quantised: bool) -> Path:
-    import gguf
-
-    mixer, layers = model.backbone.mixers()[0], len(model.blocks())
-    c, writer = mixer.config, gguf.GGUFWriter(file := folder / "model.gguf", model.family)
-    sizes = dict(context_length=2**20, embedding_length=model.width, block_count=layers, vocab_size=model.vocab_size)
-    sizes |= dict(layer_norm_rms_eps=model.backbone.norm_f.eps, tokenizer_model="none")
-    if model.family == "llama":
-        sizes |= dict(head_count=c.heads, head_count_kv=c.kv_heads, rope_freq_base=c.rope.theta)
-        sizes |= dict(feed_forward_length=model.config.intermediate_size, rope_dimension_count=c.head_dim)
-    else:
-        sizes |= dict(feed_forward_length=0, head_count=0, ssm_inner_size=mixer.out_proj.in_features)
-        sizes |= dict(ssm_conv_kernel=mixer.conv1d.kernel_size[0], ssm_state_size=mixer.blank_state.ssm.shape[-1])
-        sizes |= dict(ssm_time_step_rank=len(mixer.D) if model.family == "mamba2" else c.rank)
-        sizes |= dict(ssm_group_count=c.n_groups) if model.family == "mamba2" else {}
-    for name, value in sizes.items():
-        getattr(writer, f"add_{name}")(value)
-
-    model.save_pretrained(folder / "ours")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[model.family.upper()], layers)
-    for key, weight in load_file(folder / "ours/model.safetensors").items():
-        name = names.get_name(key.replace("dt_bias", "dt_proj.bias"), try_suffixes=(".weight", ".bias"))
-        data, kind = _as_stored(name, weight, model.family, c).contiguous().numpy(), gguf.GGMLQuantizationType.F32
-        if quantised and data.ndim == 2 and data.shape[1] % 32 == 0 and any(part in name for part in _MATRICES):
-            kind = gguf.GGMLQuantizationType.Q8_0
-        writer.add_tensor(name, gguf.quantize(data, kind), raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return file
-
-
-def _as_stored(name: str, weight: Tensor, family: str, config: Any) -> Tensor:
-    match name.split(".")[2:]:
-        case ["attn_q" | "attn_k", _]:  # its rotary pairs are adjacent
-            return weight.view(-1, 2, config.head_dim // 2, weight.shape[1]).transpose(1, 2).flatten(0, 2)
-        case ["ssm_conv1d", "weight"]:
-            return weight.squeeze(1)
-        case ["ssm_a"]:
-            return -weight.exp().view(len(weight), -1)
-        case ["ssm_d"] if family == "mamba2":
-            return weight[:, None]
-        case ["ssm_norm", _]:
-            return weight.view(config.n_groups, -1)
-    return weight

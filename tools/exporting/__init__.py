@@ -1,0 +1,1 @@
+"""The formats that `longzoo convert` writes for other programs."""
