@@ -1,8 +1,6 @@
 """Files that a release wrote keep opening. Never regenerate them: a new format version gets a folder of its own."""
 
-import io
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,9 +9,11 @@ from launch import updates
 from safetensors.torch import load_file
 
 from longzoo import load_model
-from longzoo.tools import chat
 from longzoo.train.mamba_infinite import main
-from longzoo.utils.user_code import running_copies
+from longzoo.utils.data.chat import CHATML, Chat
+from longzoo.utils.dialogue import Dialogue
+from longzoo.utils.generation import chat_prompt
+from longzoo.utils.tokenizer import ByteTokenizer
 
 V1 = Path(__file__).parent / "v1"
 
@@ -25,7 +25,7 @@ def test_model_folders(kind):
     torch.testing.assert_close(logits[:, -4:], load_file(V1 / "logits.safetensors")[kind], rtol=0, atol=1e-4)
 
 
-def test_a_folder_of_remote_code_and_a_saved_conversation(tmp_path, monkeypatch, capsys):
+def test_a_folder_of_remote_code_and_a_saved_conversation(tmp_path, monkeypatch):
     from transformers import AutoModelForCausalLM
 
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
@@ -33,11 +33,15 @@ def test_a_folder_of_remote_code_and_a_saved_conversation(tmp_path, monkeypatch,
     logits = model(torch.tensor([list(b"stored")])).logits[0, -1, 97:100]
     torch.testing.assert_close(logits, torch.tensor([-0.43383, -0.13574, -0.27452]), rtol=0, atol=1e-4)
 
-    monkeypatch.setattr(sys, "stdin", io.StringIO("d\n"))
-    flags = ["-m", V1 / "remote-code", "--chat-template", "chatml", "--temperature", 0, "--max-new-tokens", 6]
-    with running_copies(V1 / "remote-code/code", ["layer.py"]):
-        chat.main([*flags, "--state", V1.parent / "v2/conversation.safetensors"])
-    assert capsys.readouterr().out == "gytcit\n"
+    tokenizer, lengths = ByteTokenizer(), []
+    dialogue = Dialogue(model.model, tokenizer, Chat({"default": CHATML}, tokenizer))
+    dialogue.load(file := V1.parent / "v2/conversation.safetensors")
+    assert [message["content"] for message in dialogue.messages] == ["abc", "gytcit"]
+    read = torch.tensor([list(b"<|im_start|>user\nabc<|im_end|>\n"[:-8])])
+    torch.testing.assert_close(model.model.load_state(file), model.model(read).state, rtol=0, atol=1e-4)
+    model.model.register_forward_pre_hook(lambda _, args: lengths.append(args[0].numel()))
+    list(dialogue.answer("d", 1, {}))
+    assert sum(lengths) == len(chat_prompt(dialogue.chat, dialogue.messages[:-1])) - read.numel()
 
 
 def test_a_run_resumes_as_its_writer_would_have(tmp_path, capsys):
