@@ -17,8 +17,10 @@ from ..kernels.linear import linear
 from .config import build_config
 from .errors import ModelError
 from .formats.folder import Description, Shapes, write_folder
+from .formats.pieces import Piece, divide
 from .formats.state_file import read_state, write_state
 from .layers.linear import is_plain
+from .layers.reports import Listener, Reports
 from .layers.split import Split
 from .registry import FAMILIES
 from .roles import Role, role_of
@@ -37,6 +39,8 @@ class Output(NamedTuple):
     count: Tensor | None = None  # type: ignore[assignment]
     # With `output_hidden_states=True`: the residual stream before each block, and last what the head reads.
     hidden_states: tuple[Tensor, ...] | None = None  # each (batch, length, width), with gradients
+    # With gradients on: the sums of what layers gave to `context.add_loss`, `log` and `count`, if they gave anything.
+    reports: Reports | None = None
 
     @property
     def loss(self) -> Tensor | None:
@@ -65,6 +69,7 @@ class LanguageModel(nn.Module):
     byte_ids: Mapping[str, int | None] | None = None  # the special ids of a model that always reads bytes
     caches_in_training: bool = True  # if False, a call in training mode need not return a state
     split: Split | None = None  # if set, a call in training mode gets this rank's segment of longer rows
+    listener: Listener | None = None  # if set, it gets what the layers report in each call
     pretrained: bool = False  # whether its weights were loaded, and not drawn at random
 
     prepare_inputs_for_generation = None  # peft looks for it on a causal model
@@ -130,6 +135,11 @@ class LanguageModel(nn.Module):
         """Forward and backward FLOPs per token, for rows of `length` tokens."""
         raise NotImplementedError
 
+    @property
+    def flops_estimated(self) -> bool:
+        """Whether some layer does not count its own FLOPs, so that only its weight matrices were counted."""
+        return False
+
     def get_output_embeddings(self) -> nn.Module | None:
         """The linear layer that gives the logits: by default the last one outside the blocks."""
         inner = {module for block in self.blocks() for module in block.modules()}
@@ -171,6 +181,18 @@ class LanguageModel(nn.Module):
         """A weight's key in a model folder."""
         return self.stored_name(name)
 
+    def pieces(self, name: str) -> Sequence[Piece]:
+        """How a model folder holds a weight: by default whole. One with no pieces is kept in checkpoints alone."""
+        return [Piece(self.export_name(name), ())]
+
+    def other_pieces(self, name: str) -> Sequence[Piece]:
+        """A second way in which other programs' files may hold a weight, for when the usual shapes are not there."""
+        return ()
+
+    def exported(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """This model's weights, given by name, as the tensors of its folder."""
+        return divide(weights, self.pieces)
+
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
         """Takes stored names too."""
         own, self.pretrained = {self.stored_name(name): name for name in self.state_dict()}, True
@@ -182,8 +204,7 @@ class LanguageModel(nn.Module):
 
     def save_weights(self, folder: str | os.PathLike[str], weights: Mapping[str, Tensor]) -> None:
         """`save_pretrained` with other weights, such as those gathered from this model's shards."""
-        exported = {self.export_name(name): weight for name, weight in weights.items()}
-        write_folder(folder, self.description(), exported)
+        write_folder(folder, self.description(), self.exported(weights))
 
     def description(self) -> Description:
         config = {key: self.special_ids.get(key, value) for key, value in self.export_config().items()}

@@ -8,9 +8,12 @@ from torch import Tensor, nn
 
 from .base import IGNORE, LanguageModel, Output, apply_head, check_inputs, check_shapes
 from .errors import ModelError
-from .layers import Context, Linear, Stack
+from .layers import Context, Linear, Mixer, Stack
+from .layers.combined import branches
+from .layers.mixer import Reporting
+from .layers.multipliers import scaled
+from .layers.reports import Reports
 from .layers.split import Split
-from .layers.stack import scaled
 from .layers.steps import Steps, has_steps
 from .state import fits, tensors
 
@@ -61,14 +64,28 @@ class CausalModel(LanguageModel):
             targets = None if targets is None else targets.masked_fill(~mask, IGNORE)
         length, last_only = hidden.shape[1], last_only and targets is None
         streams: list[Tensor] | None = [] if output_hidden_states else None
-        context = Context(reset, mask, fresh=state is None and not split, split=split, ids=input_ids, streams=streams)
+        reporting = self._reporting(hidden.shape[:2], mask)
+        fresh = state is None and not split
+        context = Context(reset, mask, fresh, split=split, ids=input_ids, streams=streams, reporting=reporting)
         hidden, state = self.read(hidden, state, context, last_only and streams is None, **options)
         output = apply_head(self.lm_head, hidden[:, -1:] if last_only else hidden, state, targets)
+        if reporting and any(reporting.reports):
+            output = output._replace(reports=reporting.reports)
+            if self.listener:
+                self.listener.calls.append(reporting.reports)
         if not streams:
             return output
         # `read` may have run the stack on one slice of the rows after another, and may have padded the last.
         count = len(self.backbone.layers) + 1
         return output._replace(hidden_states=tuple(torch.cat(streams[i::count], 1)[:, :length] for i in range(count)))
+
+    def _reporting(self, tokens: torch.Size, mask: Tensor | None) -> Reporting | None:
+        """Layers report only in a call that can be learned from."""
+        if not torch.is_grad_enabled():
+            return None
+        if self.listener and (real := self.listener.real) is not None and real.shape == tokens:
+            mask = real if mask is None else mask & real
+        return Reporting(Reports.blank(), tokens, mask)
 
     def _split_of_call(self, length: int, reset: Tensor | None, mask: Tensor | None) -> Split | None:
         if self.split is None or not self.training:
@@ -126,7 +143,7 @@ class CausalModel(LanguageModel):
                 )
 
     def check_split(self) -> None:
-        for mixer in self.backbone.mixers():
+        for mixer in self._branches():
             if not mixer.context_parallel:
                 raise ModelError(
                     f"the mixer {type(mixer).__name__} cannot split its rows over ranks: "
@@ -138,6 +155,14 @@ class CausalModel(LanguageModel):
 
     def flops_per_token(self, length: int) -> float:
         return self.backbone.flops_per_token(length) + 6.0 * self.width * self.vocab_size
+
+    @property
+    def flops_estimated(self) -> bool:
+        counts = [getattr(type(part), "flops_per_token", None) for part in (*self._branches(), *self.backbone.mlps())]
+        return None in counts or Mixer.flops_per_token in counts
+
+    def _branches(self) -> list[Mixer]:
+        return [branch for mixer in self.backbone.mixers() for branch in branches(mixer)]
 
 
 class _Steps(Steps):

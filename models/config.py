@@ -11,6 +11,7 @@ import re
 import reprlib
 import typing
 from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
@@ -39,12 +40,13 @@ _BOOKKEEPING = frozenset(
 _LIMITS = {
     r".*layers?|num_mamba_per_gca|num_upper_groups": MAX_DEPTH,
     r".*(hidden|intermediate|state)_size|.*d_(model|inner|intermediate|state|conv|head)|D_[GL]|P": MAX_WIDTH,
-    r".*(dim|width|heads|groups|expand|rank)|conv_kernel|chunk_topk|multiple_of|ffn_dim_multiplier": MAX_WIDTH,
+    r".*(dim|width|heads|groups|expand|rank|experts)|conv_kernel|chunk_topk|multiple_of|ffn_dim_multiplier": MAX_WIDTH,
     r"vocab_size|pad_vocab_size_multiple|V|N": MAX_VOCABULARY,
     r"window|sliding_window|.*chunk_size": MAX_WINDOW,
     r"seq_length|T_MAX": MAX_LENGTH,
     r"initializer_range": 1000,  # a standard deviation; far larger ones overflow float32 in the first pass
 }
+SIZE_KEYS = ("n_layer", "d_model")
 _STRICT = ConfigDict(strict=True, extra="forbid", arbitrary_types_allowed=True)
 
 
@@ -77,7 +79,40 @@ def override_config(config: Config, overrides: Mapping[str, Any]) -> Config:
     current = {field.name: getattr(config, field.name) for field in dataclasses.fields(typing.cast(Any, config))}
     if fixed := overrides.keys() & _BOOKKEEPING - current.keys():
         raise ModelError(f"{min(fixed)!r} is not a config field that can be overridden")
-    return build_config(type(config), {**current, **overrides})
+    listed = {key: _words(x) for key, x in overrides.items() if key in getattr(config, "listed_keys", ())}
+    return build_config(type(config), current | in_own_keys(config, {**overrides, **listed}))
+
+
+def in_own_keys(config: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """`overrides` with `n_layer` and `d_model`, which every family takes, as the keys of this family's config.
+
+    A config that has other names for them has a method `sized(key, size, values)`. That gives its own key first, and
+    then any keys that must change along with it, which yield to those that `overrides` changes itself.
+    """
+    if not hasattr(config, "sized"):
+        return dict(overrides)
+    changes = {key: value for key, value in overrides.items() if key not in SIZE_KEYS}
+    chosen = {key: value for key, value in changes.items() if value != getattr(config, key, None)}
+    for key in (key for key in SIZE_KEYS if key in overrides):
+        size = _checked(key, overrides[key], int, None)
+        require_positive(SimpleNamespace(**{key: size}), key)
+        hints = _field_types(typing.cast(Any, type(config)))
+        values = {
+            field.name: _checked(field.name, changes[field.name], hints[field.name], field.default)
+            if field.name in changes
+            else getattr(config, field.name)
+            for field in dataclasses.fields(config)
+        }
+        implied = config.sized(key, size, SimpleNamespace(**values))
+        if chosen.get(own := next(iter(implied)), implied[own]) != implied[own]:
+            raise ModelError(f"{key} sets {own} to {implied[own]}, but that is also given as {chosen[own]}; give one")
+        changes |= implied | chosen
+    return changes
+
+
+def _words(value: Any) -> Any:
+    """A list of names may be given as one string, with commas between them."""
+    return [word.strip() for word in value.split(",")] if isinstance(value, str) else value
 
 
 def build_options(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:

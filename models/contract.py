@@ -1,10 +1,12 @@
-"""What the trainer, generation and evaluation rely on in every model, as checks that anyone can run on a mixer."""
+"""What the trainer, generation and evaluation rely on in every model, as checks to run on a mixer or an MLP."""
 
+import contextlib
 import copy
 import itertools
 import math
 import tempfile
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,17 +14,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..kernels.runtime import FallbackWarning
 from .base import LanguageModel
 from .decoding import Decoder
 from .errors import ModelError
 from .generation import generate
-from .layers import Context, Mixer
+from .layers import Block, Context, Mixer
+from .layers.combined import SideBySide
 from .layers.split import ContextGroup, Split
 from .loading import ModelPlan, load_model
+from .near_ties import NearTies
 from .simulated_ranks import on_ranks
 from .state import detach, map_tensors, select, tensors
 
-__all__ = ["CHECKS", "check_mixer", "check_model"]
+__all__ = ["CHECKS", "check_mixer", "check_mlp", "check_model"]
 
 ROWS, LENGTH, CUTS = 3, 45, (1, 2, 9, 10, 31)
 CHUNKS = (16, 32, 64, 128, 256)  # the sizes that kernels usually cut a row into
@@ -44,9 +49,25 @@ def check_mixer(name: str, /, d_model: int = 32, **options: Any) -> None:
 
 
 def mixer_model(name: str, /, d_model: int = 32, **options: Any) -> LanguageModel:
+    return _small_hybrid(d_model, layers=[name], mlp_width=0, mixers={name: options})
+
+
+def check_mlp(name: str, /, d_model: int = 32, **options: Any) -> None:
+    """`check_model` on two layers with the registered MLP `name`, built with `options`, each behind a mixer of ours."""
+    check_model(mlp_model(name, d_model, **options))
+
+
+def mlp_model(name: str, /, d_model: int = 32, **options: Any) -> LanguageModel:
+    delta = {"gated_delta": {"key_dim": math.gcd(d_model, 32)}}
+    return _small_hybrid(
+        d_model, layers=["gated_delta"], mixers=delta, mlp=[name], mlp_width=2 * d_model, mlp_options=options
+    )
+
+
+def _small_hybrid(d_model: int, **keys: Any) -> LanguageModel:
     with torch.random.fork_rng([]):
         torch.default_generator.manual_seed(0)
-        return load_model("hybrid-tiny", layers=[name], n_layer=2, d_model=d_model, mlp_width=0, mixers={name: options})
+        return load_model("hybrid-tiny", n_layer=2, d_model=d_model, **keys)
 
 
 def check_model(model: LanguageModel, *names: str) -> dict[str, str]:
@@ -56,21 +77,43 @@ def check_model(model: LanguageModel, *names: str) -> dict[str, str]:
     """
     if unknown := [name for name in names if name not in CHECKS]:
         raise ModelError(f"there is no check {unknown[0]!r}; the checks are {', '.join(CHECKS)}")
-    skipped = {}
-    for name in names or CHECKS:
-        with torch.random.fork_rng([]), torch.no_grad():
-            torch.default_generator.manual_seed(0)
-            subject = copy.deepcopy(model).cpu().eval()
-            _add_noise(subject)
-            try:
-                if reason := CHECKS[name](subject, _random_ids(model, ROWS, LENGTH)):
-                    skipped[name] = reason
-            except AssertionError as error:
-                kind = NearMiss if isinstance(error, NearMiss) else AssertionError
-                raise kind(f"{name}: {error}") from None
-            except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
-                raise AssertionError(f"{name}: {_describe(error, subject)}") from error
-    return skipped
+    reasons = {name: _run_telling_ties(model, name) for name in names or CHECKS}
+    return {name: reason for name, reason in reasons.items() if reason}
+
+
+def _run_telling_ties(model: LanguageModel, name: str) -> str | None:
+    """A router's near tie can fall either way by rounding, and then changes a token's logits by far more than rounding
+    does. So a check that fails where there was such a tie is decided in float64.
+    """
+    try:
+        return _run(model, name)
+    except AssertionError:
+        with contextlib.suppress(AssertionError):
+            with NearTies() as ties, contextlib.suppress(AssertionError):
+                _run(model, name)
+            if ties.found and name != "bfloat16":
+                return in_float64(model, name)
+        raise
+
+
+def in_float64(model: LanguageModel, name: str) -> str | None:
+    """The check `name` with the same inputs and the same weights, where rounding errors shrink and mistakes stay."""
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # float64 has no kernels
+        return _run(copy.deepcopy(model).double(), name)
+
+
+def _run(model: LanguageModel, name: str) -> str | None:
+    with torch.random.fork_rng([]), torch.no_grad():
+        torch.default_generator.manual_seed(0)
+        subject = copy.deepcopy(model).cpu().eval()
+        _add_noise(subject)
+        try:
+            return CHECKS[name](subject, _random_ids(model, ROWS, LENGTH))
+        except AssertionError as error:
+            kind = NearMiss if isinstance(error, NearMiss) else AssertionError
+            raise kind(f"{name}: {error}") from None
+        except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+            raise AssertionError(f"{name}: {_describe(error, subject)}") from error
 
 
 def _add_noise(model: LanguageModel) -> None:
@@ -84,8 +127,10 @@ def _add_noise(model: LanguageModel) -> None:
 
 
 def _describe(error: Exception, model: LanguageModel) -> str:
-    """The error's first line, and the line of a mixer's own file that led to it, if one did."""
-    modules = {type(module).__module__ for module in model.modules() if isinstance(module, Mixer)}
+    """The error's first line, and the line of a mixer's or an MLP's own file that led to it, if one did."""
+    mlps = [block.mlp for block in model.modules() if isinstance(block, Block)]
+    modules = {type(module).__module__ for module in model.modules() if isinstance(module, Mixer) or module in mlps}
+    modules.discard(SideBySide.__module__)
     places = [
         f" at {Path(frame.f_code.co_filename).name}:{line}"
         for frame, line in traceback.walk_tb(error.__traceback__)
@@ -298,6 +343,25 @@ def _expect_split(model: Any, ranks: int, ids: Tensor, reset: Tensor | None) -> 
     _expect_gradients(sums, gradients, f"{claim} do not give the gradients of one rank")
 
 
+@_causal_check
+def reports(model: Any, ids: Tensor) -> None:
+    """What layers report adds up to the same sums, however the tokens are divided into rows and pieces, or padded."""
+    with torch.enable_grad():
+        if (whole := model(ids).reports) is None:
+            return
+        parts = []
+        for row in ids[:, None]:
+            padded = model(row[:, :20], mask=torch.arange(20)[None] < 12)
+            parts += [padded.reports, model(row[:, 12:], padded.state).reports]
+    for kind, sums in enumerate(whole):
+        for name, total in sums.items():
+            if not all(part and name in part[kind] for part in parts):
+                raise AssertionError(f"{name} is reported in some calls only; ranks would wait for each other")
+            added, scale = torch.stack([part[kind][name] for part in parts]).sum(0), total.abs().max() + 1e-6
+            complaint = f"{name} depends on how the batch is divided; a token's value may not involve other tokens'"
+            _expect(added / scale, total / scale, complaint)
+
+
 @_check
 def bfloat16(model: Any, ids: Tensor) -> None:
     """With 16-bit weights, and under autocast, logits stay near float32's and gradients finite."""
@@ -368,11 +432,11 @@ def meta_build(model: Any, ids: Tensor) -> None:
 
 @_check
 def gradients(model: Any, ids: Tensor) -> None:
-    """The loss is that of the logits, and reaches every parameter."""
+    """The loss is that of the logits, and with the layers' own losses it reaches every parameter."""
     targets = ids.roll(1, 0)
     with torch.enable_grad():
-        loss = _call(model, ids, targets=targets).loss_sum
-        loss.backward()
+        output = _call(model, ids, targets=targets)
+        sum(output.reports.losses.values() if output.reports else (), loss := output.loss_sum).backward()
     expected = torch.nn.functional.cross_entropy(_call(model, ids).logits.mT, targets, reduction="sum")
     _expect(loss, expected, "the fused loss is not that of the logits")
     for name, weight in model.named_parameters():

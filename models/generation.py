@@ -162,7 +162,7 @@ def require_room(model: LanguageModel, rows: int, length: int, at_once: int = 1)
     if isinstance(model, CausalModel):
         mixers = model.backbone.mixers()
         size += state_bytes([mixer.blank_state for mixer in mixers])
-        caches = [mixer.config for mixer in mixers if isinstance(mixer, Attention)]
+        caches = [part.config for mixer in mixers for part in mixer.modules() if isinstance(part, Attention)]
         cached = sum(2 * c.kv_heads * c.head_dim for c in caches if c.window is None)
         size += (cached * length + 4 * model.width * at_once) * weight.element_size()
     require_memory(rows * size, what, "ask for fewer or shorter ones", weight.device)

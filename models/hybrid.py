@@ -1,37 +1,47 @@
-"""A model built from the names of mixers, and the mixers that come with longzoo."""
+"""A model built from the names of mixers and MLPs."""
 
 import inspect
 import itertools
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import SimpleNamespace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .base import named_weights
 from .causal import CausalModel, blank_embeddings
-from .config import build_config, build_options, count_heads, require_positive
+from .config import build_options, require_positive
 from .errors import ModelError
-from .layers import MLP, Attention, AttentionConfig, Block, Linear, Mixer, RMSNorm, Stack, register_mixer
+from .layers import Block, Linear, Mixer, RMSNorm, Stack
+from .layers.combined import NoMixer, SideBySide
 from .layers.norms import ZeroCenteredRMSNorm
-from .layers.rope import Rope
-from .limits import MAX_WINDOW
-from .mamba import MambaConfig, MambaMixer, init_mamba_weight
-from .mamba2 import Mamba2Config, Mamba2Mixer, init_mamba2_weight
-from .mamba3 import Mamba3Config, Mamba3Mixer, init_mamba3_weight
-from .registry import MIXERS
+from .layers.stack import NormAfterBlock
+from .registry import MIXERS, MLPS, Registry
 from .roles import DECAYING
+
+NONE = "none"  # in place of the name of a mixer or an MLP
+Module = TypeVar("Module", bound=nn.Module)
+Place = Literal["before", "after"]
+
+
+class BlockSpec(NamedTuple):
+    """What one block is made of."""
+
+    mixers: tuple[str, ...]
+    mlp: str | None
+    norms: Place
 
 
 @dataclass(frozen=True)
 class HybridConfig:
-    layers: tuple[str, ...] = ("mamba2", "window")  # repeated to fill n_layer
+    """`layers`, `mlp` and `norms` are each repeated, or cut short, to give every block an entry."""
+
+    layers: tuple[str, ...] = ("mamba2", "window")  # a mixer's name, several joined by +, or none
     n_layer: int = 4
     d_model: int = 128
-    mlp_width: int = 256  # of the SwiGLU after each mixer; 0 for none
+    mlp_width: int = 256  # 0 for no MLPs at all
     mixers: Mapping[str, Any] = field(default_factory=dict)  # a mixer's name -> its keyword arguments
     vocab_size: int = 257
     norm_epsilon: float = 1e-5
@@ -44,19 +54,44 @@ class HybridConfig:
     embedding_multiplier: float = 1.0
     residual_multiplier: float = 1.0  # of what each mixer and MLP adds
     logit_multiplier: float = 1.0
+    mlp: tuple[str, ...] = ("swiglu",)  # an MLP's name, or none
+    mlp_options: Mapping[str, Any] = field(default_factory=dict)  # each goes to the MLPs that take it
+    norms: tuple[Place, ...] = ("before",)  # whether the input or the output of a mixer and an MLP is normalised
+
+    listed_keys: ClassVar = ("layers", "mlp", "norms")
 
     def __post_init__(self) -> None:
         require_positive(
             self, "n_layer", "d_model", "vocab_size", "embedding_multiplier", "residual_multiplier", "logit_multiplier"
         )
         require_positive(self, "mlp_width", "norm_epsilon", or_zero=True)
-        if not self.layers:
-            raise ModelError("layers must name at least one mixer")
-        try:  # a copy, and in the form that a saved config gives back
+        for key, entry in (("layers", "mixer"), ("mlp", "MLP"), ("norms", "place")):
+            if not getattr(self, key):
+                raise ModelError(f"{key} must name at least one {entry}")
+        try:  # copies, and in the form that a saved config gives back
             mixers = json.loads(json.dumps({name: {**options} for name, options in self.mixers.items()}))
+            mlp_options = json.loads(json.dumps({**self.mlp_options}))
         except TypeError as error:
-            raise ModelError(f"mixers must map each name to keyword arguments that JSON can hold: {error}") from None
+            raise ModelError(
+                f"mixers must map each name to keyword arguments that JSON can hold, as mlp_options must be: {error}"
+            ) from None
         object.__setattr__(self, "mixers", mixers)
+        object.__setattr__(self, "mlp_options", mlp_options)
+
+    def specs(self) -> list[BlockSpec]:
+        mlps = [None if name == NONE or not self.mlp_width else name for name in self.mlp]
+        columns = map(itertools.cycle, (map(mixer_names, self.layers), mlps, self.norms))
+        return [BlockSpec(*parts) for parts in itertools.islice(zip(*columns, strict=False), self.n_layer)]
+
+
+def mixer_names(entry: str) -> tuple[str, ...]:
+    """The mixers that an entry of `layers` stands for."""
+    if entry in MIXERS.all():
+        return (entry,)
+    names = () if entry == NONE else tuple(name.strip() for name in entry.split("+"))
+    if len({*names}) < len(names):
+        raise ModelError(f"{entry} has one mixer twice; to give it a second name, register a subclass of it")
+    return names
 
 
 class Hybrid(CausalModel):
@@ -66,15 +101,13 @@ class Hybrid(CausalModel):
 
     def __init__(self, config: Any) -> None:
         c = self.layout = self.lay_out(config)
-        known = MIXERS.all()
-        if unknown := {*c.layers, *c.mixers} - known.keys():
-            raise ModelError(
-                f"there is no mixer {min(unknown)!r} among {', '.join(known)}; "
-                "import the file that registers it, with --import FILE on a command line"
-            )
-        self._names = list(itertools.islice(itertools.cycle(c.layers), c.n_layer))
+        self.specs = c.specs()
+        _require_known("layers", MIXERS, [name for entry in c.layers for name in mixer_names(entry)])
+        _require_known("mixers", MIXERS, list(c.mixers))
+        _require_known("mlp", MLPS, [name for name in c.mlp if name != NONE])
+        _require_mlp_options_used(c)
         self._initial_weights: dict[str, Tensor] = {}  # of the block that is being initialised
-        blocks = [_block(c, name) for name in self._names]
+        blocks = [build_block(c, spec) for spec in self.specs]
         stack = Stack(blocks, _norm(c), blank_embeddings(c.vocab_size, c.d_model), True)
         super().__init__(config, stack, tied=c.tie_embeddings)
         self.embedding_multiplier, self.logit_multiplier = c.embedding_multiplier, c.logit_multiplier
@@ -84,8 +117,13 @@ class Hybrid(CausalModel):
         """A subclass may have a config of its own."""
         return config  # type: ignore[no-any-return]
 
+    def builders(self) -> list[Callable[..., nn.Module]]:
+        """The registered classes and functions that its mixers and MLPs come from."""
+        mixers = {name: MIXERS.all()[name] for spec in self.specs for name in spec.mixers}
+        return [*mixers.values(), *{spec.mlp: MLPS.all()[spec.mlp] for spec in self.specs if spec.mlp}.values()]
+
     def init_weight(self, name: str, weight: Tensor) -> None:
-        """A mixer initialises itself in its constructor, but this model may have been built on the meta device.
+        """A layer initialises itself in its constructor, but this model may have been built on the meta device.
 
         So the first request for a block's weight builds a new block on the CPU, and its weights are copied in turn.
         """
@@ -93,7 +131,7 @@ class Hybrid(CausalModel):
             case ["backbone", "layers", index, *_]:
                 if name not in self._initial_weights:
                     with torch.device("cpu"):
-                        block = _block(self.layout, self._names[int(index)])
+                        block = build_block(self.layout, self.specs[int(index)])
                     prefix = f"backbone.layers.{index}."
                     self._initial_weights |= {prefix + key: x.detach() for key, x in named_weights(block)}
                 weight.copy_(self._initial_weights.pop(name))
@@ -109,90 +147,85 @@ class Hybrid(CausalModel):
         return {"model_type": "longzoo_hybrid", **super().export_config()}
 
 
-def _block(c: HybridConfig, name: str) -> Block:
-    build, options = MIXERS.all()[name], c.mixers.get(name, {})
-    try:
-        inspect.signature(build).bind(c.d_model, **options)
-    except TypeError as error:
-        raise ModelError(f"the mixer {name!r} cannot be built from d_model and {options}: {error}") from None
-    try:
-        mixer = build(c.d_model, **build_options(build, options))
-    except ModelError as error:
-        raise ModelError(f"the mixer {name!r}: {error}") from error
+def build_block(c: HybridConfig, spec: BlockSpec) -> Block:
+    if not spec.mixers and not spec.mlp:
+        raise ModelError("a block has neither a mixer nor an MLP; where layers has none, mlp must name one")
+    mixers = {name: build_mixer(c, name) for name in spec.mixers}
+    mixer = SideBySide(mixers) if len(mixers) > 1 else next(iter(mixers.values()), NoMixer())
+    mlp = None if spec.mlp is None else _build_mlp(c, spec.mlp)
+    kind = Block if spec.norms == "before" else NormAfterBlock
+    return kind(_norm(c) if mixers else None, mixer, None if mlp is None else _norm(c), mlp, c.residual_multiplier)
+
+
+def build_mixer(c: HybridConfig, name: str) -> Mixer:
+    mixer = _build(MIXERS, name, {"d_model": c.d_model}, c.mixers.get(name, {}))
     if not isinstance(mixer, Mixer):
         raise ModelError(f"the mixer {name!r} must be a subclass of longzoo.models.layers.Mixer")
-    for module in mixer.modules():
+    return _prepared(mixer, f"the mixer {name!r}")
+
+
+def _build_mlp(c: HybridConfig, name: str) -> nn.Module:
+    options = {key: value for key, value in _mlp_options(c).items() if _takes(MLPS.all()[name], key)}
+    mlp = _build(MLPS, name, {"d_model": c.d_model, "width": c.mlp_width}, options)
+    if not isinstance(mlp, nn.Module) or not _accepts(mlp.forward, "x", "context"):
+        raise ModelError(f"the MLP {name!r} must be a torch module with a method forward(x, context)")
+    return _prepared(mlp, f"the MLP {name!r}")
+
+
+def _build(registry: Registry, name: str, sizes: Mapping[str, int], options: Mapping[str, Any]) -> Any:
+    build, title = registry.all()[name], f"the {registry.kind} {name!r}"
+    try:
+        inspect.signature(build).bind(*sizes.values(), **options)
+    except TypeError as error:
+        raise ModelError(f"{title} cannot be built from {', '.join(sizes)} and {options}: {error}") from None
+    try:
+        return build(*sizes.values(), **build_options(build, options))
+    except ModelError as error:
+        raise ModelError(f"{title}: {error}") from error
+
+
+def _prepared(layer: Module, title: str) -> Module:
+    for module in layer.modules():
         if type(module) is nn.Linear:  # ours is a subclass that differs only in choosing the fastest matmul
             module.__class__ = Linear
         if loose := [key for key, value in vars(module).items() if isinstance(value, Tensor)]:
-            raise ModelError(
-                f"the mixer {name!r} keeps the tensor {loose[0]} as an attribute; use register_buffer for it"
-            )
-    mlp = MLP(c.d_model, c.mlp_width, c.mlp_bias, joined="gate_up" if c.joined_mlp else None) if c.mlp_width else None
-    return Block(_norm(c), mixer, mlp and _norm(c), mlp, c.residual_multiplier)
+            raise ModelError(f"{title} keeps the tensor {loose[0]} as an attribute; use register_buffer for it")
+    return layer
 
 
 def _norm(c: HybridConfig) -> nn.Module:
     return (ZeroCenteredRMSNorm if c.zero_centered_norms else RMSNorm)(c.d_model, c.norm_epsilon)
 
 
-@register_mixer("mamba")
-def mamba(d_model: int, d_state: int = 16, d_conv: int = 4, expand: float = 2, delta_ratio: float = 1.0) -> Mixer:
-    sizes = dict(d_model=d_model, n_layer=1, d_state=d_state, d_conv=d_conv, expand=expand, delta_ratio=delta_ratio)
-    return _initialised(MambaMixer(build_config(MambaConfig, sizes)), init_mamba_weight)
+def _require_known(key: str, registry: Registry, names: Sequence[str]) -> None:
+    if unknown := {*names} - (known := registry.all()).keys():
+        raise ModelError(
+            f"{key}: there is no {registry.kind} {min(unknown)!r} among {', '.join(known)}; "
+            "import the file that registers it, with --import FILE on a command line"
+        )
 
 
-@register_mixer("mamba2")
-def mamba2(
-    d_model: int, d_state: int = 32, d_conv: int = 4, expand: float = 2, head_dim: int = 32, groups: int = 1,
-    **options: Any,
-) -> Mixer:  # fmt: skip
-    """`options` are fields of `Mamba2Config`, such as delta_ratio."""
-    _require_sizes(d_state=d_state, d_conv=d_conv, expand=expand, head_dim=head_dim, groups=groups)
-    heads = count_heads(int(expand * d_model), head_dim, "head_dim, or expand")
-    sizes = dict(hidden_size=d_model, state_size=d_state, conv_kernel=d_conv, expand=expand, num_heads=heads)
-    sizes |= dict(head_dim=head_dim, n_groups=groups)
-    return _initialised(Mamba2Mixer(build_config(Mamba2Config, options | sizes)), init_mamba2_weight)
+def _mlp_options(c: HybridConfig) -> dict[str, Any]:
+    return {key: True for key, is_set in (("bias", c.mlp_bias), ("joined", c.joined_mlp)) if is_set} | {**c.mlp_options}
 
 
-@register_mixer("mamba3")
-def mamba3(
-    d_model: int, d_state: int = 32, expand: float = 2, head_dim: int = 32, groups: int = 1, **options: Any
-) -> Mixer:
-    """`options` are fields of `Mamba3Config`, such as rope_fraction."""
-    _require_sizes(head_dim=head_dim, groups=groups)
-    sizes = dict(d_model=d_model, n_layer=1, d_state=d_state, expand=expand, headdim=head_dim, ngroups=groups)
-    return _initialised(Mamba3Mixer(build_config(Mamba3Config, sizes | options)), init_mamba3_weight)
+def _require_mlp_options_used(c: HybridConfig) -> None:
+    builders = {name: MLPS.all()[name] for name in c.mlp if name != NONE}
+    for key in _mlp_options(c):
+        if not any(_takes(build, key) for build in builders.values()):
+            hint = "; add mlp=experts" if _takes(MLPS.all()["experts"], key) else ""
+            raise ModelError(f"mlp_options.{key} is not an option of the MLP {' or '.join(c.mlp)}{hint}")
 
 
-@register_mixer("attention")
-def attention(d_model: int, head_dim: int = 32, rope_theta: float = 10_000.0, **options: Any) -> Mixer:
-    """`options` are fields of `AttentionConfig`."""
-    heads = options.get("heads") or count_heads(d_model, head_dim, "head_dim")
-    rope = Rope(rope_theta, precise=True)
-    sizes = dict(d_model=d_model, heads=heads, kv_heads=heads, head_dim=head_dim, rope=rope)
-    config = build_config(AttentionConfig, sizes | options)
-    if not config.causal:
-        raise ModelError("a hybrid's attention must be causal")
-    return Attention(config)
+def _takes(build: Callable[..., Any], option: str) -> bool:
+    """Whether an MLP has this option. One that collects `**options` may list them in `option_names`."""
+    named, is_open = inspect.signature(build).parameters, _accepts(build, "d_model", "width", **{option: None})
+    return option in list(named)[2:] or (is_open and option in getattr(build, "option_names", [option]))
 
 
-@register_mixer("window")
-def window(d_model: int, size: int = 128, **options: Any) -> Mixer:
-    """Attention over the last `size` tokens, the present one included."""
-    if not 1 <= size <= MAX_WINDOW:
-        raise ModelError(f"size must be positive and at most {MAX_WINDOW:,}, not {size:,}")
-    return attention(d_model, **build_options(attention, options | {"window": size}))
-
-
-def _require_sizes(**sizes: float) -> None:
-    """Checks options under the names that the user gave, before a family's config gets them under its own."""
-    require_positive(SimpleNamespace(**sizes), *sizes)
-
-
-@torch.no_grad()
-def _initialised(mixer: MambaMixer | Mamba2Mixer | Mamba3Mixer, init: Callable[[Any, str, Tensor], None]) -> Mixer:
-    for name, weight in mixer.named_parameters():
-        if not weight.is_meta:
-            init(mixer.config, name, weight)
-    return mixer
+def _accepts(function: Callable[..., Any], *args: Any, **kwargs: Any) -> bool:
+    try:
+        inspect.signature(function).bind_partial(*args, **kwargs)
+    except TypeError:
+        return False
+    return True

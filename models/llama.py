@@ -6,7 +6,7 @@ It is the model of Amber, and the Transformer that the other models are compared
 import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -55,6 +55,10 @@ class LlamaConfig:
         if self.rope_scaling is not None and self.rope_scaling.original_max_position_embeddings is None:
             full = dataclasses.replace(self.rope_scaling, original_max_position_embeddings=self.max_position_embeddings)
             object.__setattr__(self, "rope_scaling", full)
+
+    @staticmethod
+    def sized(key: str, size: int, c: Any) -> dict[str, Any]:
+        return {"num_hidden_layers" if key == "n_layer" else "hidden_size": size}
 
     @property
     def kv_heads(self) -> int:

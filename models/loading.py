@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -21,7 +21,9 @@ from .formats.foreign import import_config
 from .formats.hub import download
 from .formats.json_file import read_json
 from .formats.peft_adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Change
+from .formats.pieces import Piece, fill
 from .formats.tokenizer_files import TOKENIZER_CONFIG, TOKENIZER_FILES, read_tokenizer_files, with_class_named
+from .layers import ExpertLinear
 from .limits import require_memory
 from .registry import FAMILIES
 
@@ -41,7 +43,7 @@ class ModelPlan:
             raise ModelError("the config's sizes multiply to more than a tensor can hold; lower them") from error
         self._blanks = dict(named_weights(self.model))
         self._folder = folder
-        self._keys = self._match_keys(folder) if folder else {}
+        self._keys, self._pieces = self._match_keys(folder) if folder else ({}, {})
         self._changes = self._match_changes(folder) if folder else {}
 
     @classmethod
@@ -56,6 +58,8 @@ class ModelPlan:
         """One weight on the CPU, real numbers in float32: read from the folder, or drawn from torch's generator."""
         if self._folder is None:
             return self._drawn(name)
+        if name in self._pieces:
+            return fill(self._empty(name), pieces, self._piece) if (pieces := self._pieces[name]) else self._drawn(name)
         key, *tied = self._keys[name]
         weight = self._empty(name).copy_(self._folder.tensor(key))
         for other in tied:
@@ -67,7 +71,8 @@ class ModelPlan:
         """Tells trained weights from any others, whatever files hold them. None if the weights are drawn at random."""
         if self._folder is None:
             return None
-        checksums = {self.model.stored_name(name): zlib.crc32(self.weight(name).numpy().data) for name in self._keys}
+        read = [*self._keys, *(name for name, pieces in self._pieces.items() if pieces)]
+        checksums = {self.model.stored_name(name): zlib.crc32(self.weight(name).numpy().data) for name in read}
         return hashlib.sha256(repr(sorted(checksums.items())).encode()).hexdigest()[:32]
 
     def check_memory(self, dtype: torch.dtype | None = None, device: Device = None) -> None:
@@ -79,8 +84,9 @@ class ModelPlan:
         """`build`, if there is room. Each weight is cast and moved on its own, so no second copy of all is made."""
 
         def placed(name: str) -> Tensor:
-            weight = self.weight(name)
-            return weight.to(device, dtype if weight.is_floating_point() else None)
+            weight, (owner, _, own) = self.weight(name), name.rpartition(".")
+            is_exempt = own in getattr(self.model.get_submodule(owner), "keeps_float32", ())
+            return weight.to(device, dtype if weight.is_floating_point() and not is_exempt else None)
 
         self.check_memory(dtype, device)
         return self.build(placed)
@@ -104,7 +110,7 @@ class ModelPlan:
 
     def flops_per_token(self, length: int) -> float:
         """Of training. A frozen matrix needs no gradient of its own, which is a third of its cost."""
-        frozen = (layer.weight.numel() / stride for layer, stride in self._linears() if not layer.weight.requires_grad)
+        frozen = (layer.weight.numel() * uses for layer, uses in self._linears() if not layer.weight.requires_grad)
         return self._unfrozen_flops(length) - 2 * sum(frozen)
 
     def construct(self) -> LanguageModel:
@@ -115,15 +121,21 @@ class ModelPlan:
     def _unfrozen_flops(self, length: int) -> float:
         return self.model.flops_per_token(length)
 
-    def _linears(self) -> list[tuple[Any, int]]:
-        """Each linear layer, and the tokens that one of its positions stands for."""
+    def _linears(self) -> list[tuple[Any, float]]:
+        """Each linear layer, and how often a weight of it is used for each token."""
         blocks = zip(self.model.blocks(), self.model.block_strides(), strict=True)
         strides = {module: stride for block, stride in blocks for module in block.modules()}
-        return [(module, strides.get(module, 1)) for module in self.model.modules() if isinstance(module, nn.Linear)]
+        layers = [module for module in self.model.modules() if isinstance(module, nn.Linear | ExpertLinear)]
+        return [(layer, getattr(layer, "active_share", 1) / strides.get(layer, 1)) for layer in layers]
 
     def _empty(self, name: str) -> Tensor:
         blank = self._blanks[name]
         return torch.empty(blank.shape, dtype=torch.float32 if blank.is_floating_point() else blank.dtype, device="cpu")
+
+    def _piece(self, key: str) -> Tensor:
+        assert self._folder is not None
+        tensor = self._folder.tensor(key)
+        return self._changes[key](tensor.float()) if key in self._changes else tensor
 
     def _drawn(self, name: str) -> Tensor:
         self.model.init_weight(name, weight := self._empty(name))
@@ -140,10 +152,16 @@ class ModelPlan:
         return {name: firsts[weight] for name, weight in named_weights(self.model, remove_duplicate=False)}
 
     def _match_changes(self, folder: ModelFolder) -> dict[str, Change]:
-        """An adapter on one of two tied weights leaves the other as it is, so the model is then built untied."""
-        names, firsts, changes = self._names(), self._first_names(), {}
+        """By a weight's name, or for a piece of one by its key in the folder.
+
+        An adapter on one of two tied weights leaves the other as it is, so the model is then built untied.
+        """
+        names, firsts, changes, of_pieces = self._names(), self._first_names(), {}, {}
+        piece_keys = {self.model.import_name(x.key): x.key for pieces in self._pieces.values() for x in pieces}
         for key, change in folder.changes.items():
-            if (stored := self.model.import_name(key)) is not None:
+            if (stored := self.model.import_name(key)) in piece_keys:
+                of_pieces[piece_keys[stored]] = change
+            elif stored is not None:
                 if stored not in names and key not in names:
                     raise ModelError(f"{change.where} is not among the base model's weights")
                 changes[names.get(stored, key)] = change
@@ -151,28 +169,42 @@ class ModelPlan:
             with torch.device("meta"):
                 self.model = type(self.model)(untied(self.model.config))
             self._blanks = dict(named_weights(self.model))
-            self._keys = {name: self._keys[firsts[name]] for name in self._blanks}
-        return changes
+            self._keys = {name: self._keys[firsts[name]] for name in self._blanks if firsts[name] in self._keys}
+        return changes | of_pieces
 
-    def _match_keys(self, folder: ModelFolder) -> dict[str, list[str]]:
+    def _match_keys(self, folder: ModelFolder) -> tuple[dict[str, list[str]], dict[str, list[Piece]]]:
+        """The keys of the weights that the folder holds whole, and the pieces of the others."""
         firsts = self._first_names()
         names = {stored: firsts[name] for stored, name in self._names().items()}
         keys: dict[str, list[str]] = {}
-        unexpected = []
-        for key, shape in folder.shapes.items():
-            if (stored := self.model.import_name(key)) is None:
-                continue
-            if stored not in names:
-                unexpected.append(key)
-            elif shape != (wanted := tuple(self._blanks[names[stored]].shape)):
-                raise ModelError(f"{key} has shape {shape}, but the config calls for {wanted}")
-            else:
+        others = {}  # by stored name
+        for key in folder.shapes:
+            if (stored := self.model.import_name(key)) in names:
+                _require_shape(folder, key, self._blanks[names[stored]].shape)
                 keys.setdefault(names[stored], []).append(key)
-        missing = [self.model.export_name(name) for name in self._blanks if name not in keys]
+            elif stored is not None:
+                others[stored] = key
+        pieces = {name: list[Piece]() for name in self._blanks if name not in keys}
+        missing, shapes = set(), {self.model.import_name(key): shape for key, shape in folder.shapes.items()}
+        for name, found in pieces.items():
+            other = self.model.other_pieces(name)
+            is_other = other and all(shapes.get(self.model.import_name(x.key)) == x.shape for x in other)
+            for piece in other if is_other else self.model.pieces(name):
+                if (own := others.get(self.model.import_name(piece.key) or "")) is None:
+                    missing.add(piece.key)
+                else:
+                    _require_shape(folder, own, piece.shape)
+                    found.append(piece._replace(key=own))
+        unexpected = {*others.values()} - {piece.key for found in pieces.values() for piece in found}
         if missing or unexpected:
             faults = [f"{kind} {_some(k)}" for kind, k in (("missing", missing), ("unexpected", unexpected)) if k]
             raise ModelError(f"the weights do not fit the config: {'; '.join(faults)}")
-        return keys
+        return keys, pieces
+
+
+def _require_shape(folder: ModelFolder, key: str, wanted: Sequence[int]) -> None:
+    if folder.shapes[key] != tuple(wanted):
+        raise ModelError(f"{key} has shape {folder.shapes[key]}, but the config calls for {tuple(wanted)}")
 
 
 def untied(config: Any) -> Any:

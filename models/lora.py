@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from ..kernels.experts import expert_linear
 from ..kernels.linear import linear
 from .base import LanguageModel, named_weights
 from .errors import ModelError
 from .formats.checkpoint import StoredAdapter
+from .layers import ExpertLinear
 from .loading import ModelPlan, untied
 
 
@@ -33,7 +35,7 @@ class AdaptedPlan(ModelPlan):
         if name in self._base._blanks:
             return self._base.weight(name)
         factor = self._blanks[name].new_zeros(self._blanks[name].shape, device="cpu")
-        return factor.uniform_(-(bound := factor.shape[1] ** -0.5), bound) if name.endswith("lora_A") else factor
+        return factor.uniform_(-(bound := factor.shape[-1] ** -0.5), bound) if name.endswith("lora_A") else factor
 
     @property
     def pretrained(self) -> bool:
@@ -43,8 +45,8 @@ class AdaptedPlan(ModelPlan):
         return self._base.digest()
 
     def _unfrozen_flops(self, length: int) -> float:
-        adapted = [(layer, stride) for layer, stride in self._linears() if hasattr(layer, "lora_A")]
-        factors = sum((layer.lora_A.numel() + layer.lora_B.numel()) / stride for layer, stride in adapted)
+        adapted = [(layer, uses) for layer, uses in self._linears() if hasattr(layer, "lora_A")]
+        factors = sum((layer.lora_A.numel() + layer.lora_B.numel()) * uses for layer, uses in adapted)
         return float(self._base._unfrozen_flops(length) + 6 * factors)
 
     def construct(self) -> LanguageModel:
@@ -53,9 +55,10 @@ class AdaptedPlan(ModelPlan):
             parameter.requires_grad_(name in self._trained)
         for name, (rank, scale) in self._adapters.items():
             layer: Any = model.get_submodule(name)
-            layer.lora_A = nn.Parameter(layer.weight.new_empty(rank, layer.in_features))
-            layer.lora_B = nn.Parameter(layer.weight.new_empty(layer.out_features, rank))
-            layer.lora_scale, layer.forward = scale, MethodType(_adapted, layer)
+            experts = layer.weight.shape[:-2]  # each expert gets an adapter of its own
+            layer.lora_A = nn.Parameter(layer.weight.new_empty(*experts, rank, layer.in_features))
+            layer.lora_B = nn.Parameter(layer.weight.new_empty(*experts, layer.out_features, rank))
+            layer.lora_scale, layer.forward = scale, MethodType(_adapted_experts if experts else _adapted, layer)
         if any(name != adapter.weight for name, adapter in stored_adapters(model).items()):
             # A frozen head can go on sharing the embeddings. Once merged it is a matrix of its own.
             model.config = untied(model.config)
@@ -66,8 +69,13 @@ def _adapted(layer: Any, x: Tensor) -> Any:
     return type(layer).forward(layer, x) + linear(linear(x, layer.lora_A) * layer.lora_scale, layer.lora_B)
 
 
+def _adapted_experts(layer: Any, x: Tensor, chosen: Tensor, summed: bool = False) -> Any:
+    low = expert_linear(x, layer.lora_A, chosen) * layer.lora_scale
+    return type(layer).forward(layer, x, chosen, summed) + expert_linear(low, layer.lora_B, chosen, summed=summed)
+
+
 def linear_layers(model: nn.Module) -> dict[str, Any]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    return {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear | ExpertLinear)}
 
 
 def find_targets(model: LanguageModel, endings: Sequence[str]) -> list[str]:

@@ -13,7 +13,7 @@ There are H heads of P channels and G groups of adjacent heads, and N = state_si
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -68,7 +68,7 @@ class Mamba2Config:
         require_positive(self, *sizes, *others, "delta_ratio")
         require_positive(self, "layer_norm_epsilon", "initializer_range", "time_step_floor", or_zero=True)
         require_multiple(self, "num_heads", "n_groups")
-        if self.inner_size != int(self.expand * self.hidden_size):
+        if self.inner_size != int(self.expand * self.hidden_size + 1e-9):  # 0.29 × 100 is a little below 29
             raise ModelError(
                 f"num_heads × head_dim ({self.num_heads} × {self.head_dim}) must equal "
                 f"expand × hidden_size ({self.expand} × {self.hidden_size})"
@@ -77,6 +77,14 @@ class Mamba2Config:
             raise ModelError(f"time_step_min ({self.time_step_min}) exceeds time_step_max ({self.time_step_max})")
         if not 0 <= self.time_step_limit[0] <= self.time_step_limit[1]:
             raise ModelError(f"time_step_limit must be [low, high] with 0 <= low <= high, not {self.time_step_limit}")
+
+    @staticmethod
+    def sized(key: str, size: int, c: Any) -> dict[str, Any]:
+        """The heads must go on filling the width."""
+        if key == "n_layer":
+            return {"num_hidden_layers": size}
+        head_dim = math.gcd(inner := int(c.expand * size), c.head_dim) or 1
+        return {"hidden_size": size, "head_dim": head_dim, "num_heads": inner // head_dim}
 
     @property
     def inner_size(self) -> int:

@@ -51,6 +51,13 @@ class MegabyteConfig:
         if self.variant == "paper" and (self.T_MAX or 0) < self.P:
             raise ModelError(f"the paper variant needs a position table: T_MAX must be at least P, not {self.T_MAX}")
 
+    @staticmethod
+    def sized(key: str, size: int, c: Any) -> dict[str, Any]:
+        """Both are the global stack's."""
+        if key == "d_model" and size % max(c.P, 1):
+            raise ModelError(f"d_model is the width of a patch of P bytes, so {c.P} must divide it, but it is {size}")
+        return {"g_nlayers": size} if key == "n_layer" else {"D_G": size // max(c.P, 1)}
+
 
 def _small(patch: int, widths: tuple[int, int], layers: tuple[int, int], heads: tuple[int, int]) -> MegabyteConfig:
     """Adafactor's steps are a share of the weights, so narrow models learn slowly from the usual 0.02."""
@@ -98,7 +105,7 @@ def _transformer(width: int, layers: int, heads: int, alibi: bool, window: int |
     positions: Any = "alibi" if alibi else "none"
     attention = AttentionConfig(width, heads, 1, width // heads, positions, window=window, projections=("q", "kv"))
     return Stack(
-        Block(LayerNorm(width), Attention(attention), LayerNorm(width), MLP(width, 4 * width, bias=True, gated=False))
+        Block(LayerNorm(width), Attention(attention), LayerNorm(width), MLP(width, 4 * width, True, "gelu"))
         for _ in range(layers)
     )
 

@@ -1,12 +1,15 @@
-"""The names of families, mixers and tasks."""
+"""The names of families, mixers, MLPs and tasks."""
 
 import importlib
 import pkgutil
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from .errors import ModelError
+
+Item = TypeVar("Item")
 
 
 class Registry:
@@ -16,15 +19,26 @@ class Registry:
     """
 
     def __init__(self, kind: str, replaceable: tuple[str, ...] = ()) -> None:
-        self._kind, self._items, self._replaceable = kind, dict[str, Any](), replaceable
+        self.kind, self._items, self._replaceable = kind, dict[str, Any](), replaceable
 
     def add(self, name: str, item: Any) -> None:
         earlier = (self._items if _is_ours(item) else self.all()).get(name, item)
         yields = name in self._replaceable and _is_ours(earlier)
         if not yields and (earlier.__name__, _is_ours(earlier)) != (item.__name__, _is_ours(item)):
             owner = f"{earlier.__module__}.{earlier.__name__}"
-            raise ModelError(f"the {self._kind} {name!r} is already {owner}; give {item.__name__} a name of its own")
+            raise ModelError(f"the {self.kind} {name!r} is already {owner}; give {item.__name__} a name of its own")
         self._items[name] = item
+
+    def decorator(self, name: str, called: str) -> Callable[[Item], Item]:
+        """What `@called(name)` applies to a class or a function."""
+        if not isinstance(name, str):
+            raise ModelError(f'{called} needs the {self.kind}\'s name: write @{called}("name")')
+
+        def register(item: Item) -> Item:
+            self.add(name, item)
+            return item
+
+        return register
 
     def all(self) -> dict[str, Any]:
         _import_models()
@@ -42,5 +56,6 @@ def _import_models() -> None:
 
 
 FAMILIES = Registry("family")
-# No published model is read through these mixers, and people copy their files, so a user's own may take their names.
+# People copy the files of these mixers, so a user's own may take their names.
 MIXERS = Registry("mixer", ("gla", "kda", "rwkv7", "mlstm", "slstm", "delta_product", "ttt_linear", "short_conv"))
+MLPS = Registry("MLP")

@@ -32,3 +32,6 @@ class ShortConv(Mixer):
 
     def zero_state(self, batch: int, device: torch.device) -> Tensor:
         return self.conv.zero_state(batch, device)
+
+
+register_mixer("lfm2_conv")(ShortConv)  # for LFM2's checkpoints, since a user's own copy may take the other name

@@ -1,14 +1,11 @@
-"""Check that a mixer of your own keeps the contract that training and generation rely on, and say how fast it is."""
+"""Check that a mixer or an MLP of your own keeps the contract that training and generation rely on, and time it."""
 
-import copy
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from longzoo.kernels.runtime import FallbackWarning
 from longzoo.models.base import LanguageModel
-from longzoo.models.contract import CHECKS, NearMiss, check_model, mixer_model
+from longzoo.models.contract import CHECKS, NearMiss, check_model, in_float64, mixer_model, mlp_model
 from longzoo.tools.checking.speed import describe_speed
 from longzoo.utils.cli import script
 from longzoo.utils.command_line import parse
@@ -19,24 +16,27 @@ from longzoo.utils.text import printable
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Check a mixer: longzoo check --import mingru.py --mixer mingru. The status is 1 if any check fails."""
+    """Check a layer: longzoo check --import mingru.py --mixer mingru. The status is 1 if any check fails."""
 
-    mixer: str
-    """The name that it is registered under."""
+    mixer: str | None = None
+    """The name that a mixer is registered under."""
+    mlp: str | None = None
+    """The name of an MLP to check instead."""
     d_model: int = 32
     """The width of the two layers that are checked and timed."""
     set: tuple[str, ...] = ()
-    """The mixer's options, as KEY=VALUE or, as training takes them, mixers.NAME.KEY=VALUE."""
+    """Its options, as KEY=VALUE or, as training takes them, mixers.NAME.KEY=VALUE or mlp_options.KEY=VALUE."""
     speed: bool = True
-    """End with the time of a training step and of decoding, beside a built-in mixer's."""
+    """End with the time of a training step and of decoding, beside a built-in layer's."""
 
 
 def read_options(settings: Settings) -> dict[str, Any]:
-    options = {}
+    options, prefix = {}, "mlp_options." if settings.mlp else f"mixers.{settings.mixer}."
     for change in settings.set:
-        key, equals, text = change.removeprefix(f"mixers.{settings.mixer}.").partition("=")
+        key, equals, text = change.removeprefix(prefix).partition("=")
         if not equals or not (key := key.replace("-", "_")).isidentifier():
-            raise UserError(f"--set takes KEY=VALUE, where KEY is an option of {settings.mixer}, not {change!r}")
+            name = settings.mlp or settings.mixer
+            raise UserError(f"--set takes KEY=VALUE, where KEY is an option of {name}, not {change!r}")
         if key == "d_model":
             raise UserError(f"give the width as --d-model {text}")
         options[key] = read_value(text)
@@ -48,9 +48,8 @@ def run_check(model: LanguageModel, name: str) -> str:
     try:
         reason = check_model(model, name).get(name)
     except NearMiss as miss:
-        try:  # rounding errors shrink in float64, and mistakes stay
-            with warnings.catch_warnings(action="ignore", category=FallbackWarning):  # float64 has no kernels
-                check_model(copy.deepcopy(model).double(), name)
+        try:
+            in_float64(model, name)
         except AssertionError:
             raise miss from None
         return f"ok      {name}, in float64; in float32 it misses narrowly, by rounding"
@@ -60,7 +59,9 @@ def run_check(model: LanguageModel, name: str) -> str:
 @script
 def main(argv: Sequence[str] | None = None) -> None:
     settings, failed = parse(Settings, argv), False
-    model = mixer_model(settings.mixer, settings.d_model, **read_options(settings))
+    if (layer := settings.mixer or settings.mlp) is None or (settings.mixer and settings.mlp):
+        raise UserError("name the layer to check, with either --mixer NAME or --mlp NAME")
+    model = (mlp_model if settings.mlp else mixer_model)(layer, settings.d_model, **read_options(settings))
     for name in CHECKS:
         try:
             print(run_check(model, name), flush=True)
@@ -69,7 +70,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             print(printable(f"FAILED  {error}"), flush=True)
     if settings.speed:
         try:
-            print(f"\n{describe_speed(model, settings.mixer, settings.d_model)}")
+            print(f"\n{describe_speed(model, layer, settings.d_model, is_mlp=bool(settings.mlp))}")
         except Exception:
             if not failed:
                 raise

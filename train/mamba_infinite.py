@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from longzoo.kernels.runtime import default_backend
+from longzoo.models.config import in_own_keys
 from longzoo.models.loading import ModelPlan, find_source
 from longzoo.train import lm
 from longzoo.train.trainer import train
@@ -134,13 +135,9 @@ def starting_model(s: Settings) -> ModelPlan:
 
 
 def sized(config: Any, **sizes: int) -> dict[str, Any]:
-    """The size flags as keys of `config`. Mamba-2 has other names for them, and its heads must fill its width."""
-    names = {"d_model": "hidden_size", "n_layer": "num_hidden_layers", "d_state": "state_size"}
-    changes = {key if hasattr(config, key) else names[key]: size for key, size in sizes.items()}
-    if "hidden_size" in changes and hasattr(config, "expand"):
-        inner = int(config.expand * changes["hidden_size"])
-        changes |= {"head_dim": (head := math.gcd(inner, config.head_dim)), "num_heads": inner // head}
-    return changes
+    """The size flags as keys of `config`. Mamba-2 has other names for them."""
+    own = {"state_size" if key == "d_state" and not hasattr(config, key) else key: size for key, size in sizes.items()}
+    return in_own_keys(config, own)
 
 
 def common_row_length(corpus: Corpus) -> int | None:

@@ -30,7 +30,7 @@ def backward_windows(
     """Add to each parameter the gradient of `scale` times the summed loss of one pass over the whole rows.
 
     `model`, which may be wrapped, needs a state of fixed size. `backward` is called once per window. Returns the final
-    state, the summed loss and its count, all detached.
+    state, the summed loss and its count, all detached. The layers' own losses are in the gradient, but not in that sum.
     """
     if window < 1:
         raise ModelError(f"window must be at least 1 token, not {window}")
@@ -54,7 +54,8 @@ def backward_windows(
         output = read(index, entering, targets=targets[:, spans[index]])
         loss_sum.add_(output.loss_sum.detach())
         count.add_(output.count)
-        return output.loss_sum * scale, output.state
+        of_layers = output.reports.losses.values() if output.reports else ()
+        return sum(of_layers, output.loss_sum) * scale, output.state
 
     final = backward_through_time(len(spans), state, advance, score, backward, device)
     return Output(None, final, loss_sum, count)

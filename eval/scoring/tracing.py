@@ -13,6 +13,7 @@ from ...models.base import LanguageModel
 from ...models.errors import ModelError
 from ...models.generation import evaluating
 from ...models.layers import Attention, Context, Mixer
+from ...models.layers.combined import SideBySide, branches
 from ...models.state import memories
 from ...utils.generation import encode_prompt
 from ...utils.inference import text_tokenizer
@@ -100,20 +101,15 @@ def trace(
     hidden, inputs = defaultdict[int, list[Tensor]](list), defaultdict[int, list[Any]](list)
 
     def keep_output(index: int, _: nn.Module, __: Any, output: Any) -> None:
-        stream = output if isinstance(output, Tensor) else output[0] + output[1] if len(output) == 3 else None
+        stream = output if isinstance(output, Tensor) else output[0] + output[1] if len(output) > 2 else None
         if stream is not None:  # else a layer that leaves the stream alone
             hidden[index].append(stream.reshape(len(ids), -1, stream.shape[-1]))
 
-    mixers = [next((m for m in block.modules() if isinstance(m, Mixer)), block) for block in model.blocks()]
+    mixers = [_traced_part(block) for block in model.blocks()]
     with contextlib.ExitStack() as hooks, evaluating(model):
         for index, (block, mixer) in enumerate(zip(model.blocks(), mixers, strict=True)):
             hooks.enter_context(block.register_forward_hook(partial(keep_output, index)))
-            if (
-                isinstance(mixer, Mixer)
-                and not isinstance(mixer, Attention)
-                and mixer.fixed_state
-                and memories(mixer.blank_state, mixer)
-            ):
+            if _is_recurrent(mixer):
                 hooks.enter_context(mixer.register_forward_pre_hook(lambda _, args, at=index: inputs[at].append(args)))
         output = model(ids, state=state, last_only=True, **options) if model.causal else model(ids, **options)
         hooks.close()
@@ -126,6 +122,18 @@ def trace(
             for index, parts in hidden.items()
         ]
     return Trace(layers, torch.tensor([*range(every, length, every), length]) - 1, output.state)
+
+
+def _traced_part(block: nn.Module) -> nn.Module:
+    """A block's mixer. Of several side by side, it is the first recurrent one."""
+    mixer = next((module for module in block.modules() if isinstance(module, Mixer)), None)
+    return block if mixer is None else next(filter(_is_recurrent, branches(mixer)), mixer)
+
+
+def _is_recurrent(part: nn.Module) -> bool:
+    if not isinstance(part, Mixer) or isinstance(part, Attention | SideBySide):
+        return False
+    return part.fixed_state and bool(memories(part.blank_state, part))
 
 
 def _replay(mixer: Any, calls: list[Any], every: int) -> tuple[Tensor | None, Tensor | None]:

@@ -1,4 +1,4 @@
-"""`gpu.py` follows `runtime.Kernel`. A CPU has no kernel here, since SDPA is fused there whatever the bias."""
+"""Attention in which each query sees one span of keys. `cpu.py` and `gpu.py` follow `runtime.Kernel`."""
 
 from typing import Any
 

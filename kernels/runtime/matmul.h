@@ -105,6 +105,15 @@ __attribute__((noinline)) void multiply_tile(const Matrix& a, const float* panel
     }
 }
 
+// The form of `multiply_tile` for this many columns, from 1 to PANEL.
+INLINE auto tile_for(Index columns) {
+    const Index vectors = ceil_div(columns, LANES);
+    return vectors == VECTORS ? multiply_tile<VECTORS>
+           : vectors == 1     ? multiply_tile<1>
+           : vectors == 2     ? multiply_tile<2>
+                              : multiply_tile<3>;
+}
+
 // Rows [top, bottom) and columns [left, right) of the product.
 inline void multiply_packed(const Product& x, Index top, Index bottom, Index left, Index right) {
     const Index deep = min(DEPTH, round_up(ceil_div(x.k, ceil_div(x.k, DEPTH)), LANES));
@@ -125,11 +134,8 @@ inline void multiply_packed(const Product& x, Index top, Index bottom, Index lef
                         next.fetch(share);
                         Matrix out{x.out.at(i0 + i, j0 + j), x.out.down, 1};
                         Matrix bias{x.bias ? (float*)x.bias + j0 + j : nullptr, 0, 1};
-                        Index columns = min(PANEL, width - j), vectors = ceil_div(columns, LANES);
-                        auto tile = vectors == VECTORS ? multiply_tile<VECTORS>
-                                    : vectors == 1     ? multiply_tile<1>
-                                    : vectors == 2     ? multiply_tile<2>
-                                                       : multiply_tile<3>;
+                        const Index columns = min(PANEL, width - j);
+                        const auto tile = tile_for(columns);
                         tile({a.at(i, 0), a.down, a.across}, panels + j * depth, p0 || x.accumulate ? out : bias, out,
                              min(ROWS, height - i), columns, depth);
                     }

@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-OPS = ("scan", "conv", "norm", "cross_entropy", "ssd", "delta", "hsa", "recurrence", "step", "attention", "nsa")
-GPU_ONLY = ("attention", "nsa")
+OPS = (
+    "scan", "conv", "norm", "cross_entropy", "ssd", "delta", "hsa", "recurrence", "experts", "step", "attention", "nsa",
+)  # fmt: skip
+GPU_ONLY = ("nsa",)
 # The largest error over the largest value. Kernels with matmuls round their operands to the 16-bit types too.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 REPEATS = 4

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.selfcheck import Case, Draw
-from .op import Program
+from .op import Program, Sinks
 from .reference import FUNCTIONS, arity
 
 _NEED_POSITIVE = ("sqrt", "rsqrt", "log", "log1p")
@@ -26,6 +26,8 @@ def _tokens(
     ]
     results += [p.reduce(kind, x.view(shape)) for kind in ("sum", "max") for shape in ((4, 20, 1), (2, 8, 5))]
     results.append(p.gather(x.view(-1), torch.arange(79, 0, -3, dtype=torch.int32, device=x.device)))
+    chosen = p.top(x[:, :5], 3)  # of four experts, so that a place may name none
+    results += [chosen, p.pick(x, chosen), p.experts(x[:, None], weight.view(4, 10, 40), chosen)]
     results.append(p.apply("copy", x.view(2, 2, 4, 5).permute(3, 2, 1, 0)))
     heads = p.norm(p.convolve(p.own(state[:, 0, :, :3].repeat(1, 4, 1)), x, taps).view(2, 4, 10), 1e-5)
     gates, shared = p.apply("sigmoid", heads), p.apply("mul", heads[:, :2], 0.3)
@@ -35,6 +37,8 @@ def _tokens(
     p.put(cache, shared)
     positions = torch.arange(cache.shape[2], device=x.device)[None]
     results.append(p.attend(heads, cache, cache, 0.3, None, None, positions, None))
+    sinks = Sinks(gates, torch.tensor([3, 267], device=x.device), 4)  # the second row's are just leaving its window
+    results.append(p.attend(heads, cache, cache, 0.3, 20, None, positions, None, sinks=sinks))
     spoiled = cache.clone()  # what a query may not see must not reach it, even as NaN
     visible = visible | (positions >= cache.shape[2] - p.length)
     spoiled.masked_fill_(~visible[:, None, :, None], torch.nan)

@@ -96,10 +96,15 @@ def _prepare(chain: Sequence[Op], token: Tensor) -> Callable[[], object]:
         case "linear" if len(out) > FEW_ROWS:
             _, x, weight, bias = operands
             return lambda: out.copy_(torch.nn.functional.linear(x.to(weight.dtype), weight, bias))
-        case "linear":
-            across = block_for(operands[2].shape[1], 16, TILE)
-            constants = {"N": out.shape[1], "K": operands[2].shape[1], "OUTPUTS": 4 * TILE // across, "BLOCK": across}
-            units, sizes = len(out) * cdiv(out.shape[1], constants["OUTPUTS"]), (len(out),)
+        case "linear" | "experts":
+            *experts, outputs, inputs = operands[2].shape
+            across = block_for(inputs, 16, TILE)
+            constants = {"N": outputs, "K": inputs, "OUTPUTS": 4 * TILE // across, "BLOCK": across}
+            constants |= {"SLOTS": out.shape[1], "EXPERTS": experts[0]} if experts else {}
+            units, sizes = out.shape[:-1].numel() * cdiv(outputs, constants["OUTPUTS"]), () if experts else (len(out),)
+        case "top" | "pick":
+            count, n = out.shape[1], operands[1].shape[1]
+            constants = {"COUNT": count, "N": n, "BLOCK": block_for(n if name == "top" else count, 16)}
         case "norm" | "rotate":
             constants = {"HEADS": out.shape[1], "N": out.shape[2], "BLOCK": block_for(out.shape[2], 16)}
             constants |= {"PAIRS": operands[2].shape[2]} if name == "rotate" else {"num_warps": 8}

@@ -63,21 +63,43 @@ def elementwise(
 
 
 @jit
+def _products(
+    x: tl.tensor, matrix: tl.tensor, j: tl.tensor, wanted: tl.tensor, K: tl.constexpr, BLOCK: tl.constexpr
+) -> tl.tensor:
+    """The `wanted` rows j of a contiguous (any, K) matrix, each times the vector x. Both come as pointers."""
+    totals = tl.zeros((j.shape[0], BLOCK), tl.float32)
+    for base in range(0, K, BLOCK):
+        k = base + tl.arange(0, BLOCK)[None, :]
+        weights = tl.load(matrix + j[:, None].to(tl.int64) * K + k, wanted[:, None] & (k < K), 0.0)
+        totals += weights.to(tl.float32) * tl.load(x + k, k < K, 0.0)
+    return tl.sum(totals, 1)
+
+
+@jit
 def linear(
     out: tl.tuple, x: tl.tuple, weight: tl.tuple, bias: tl.tuple, rows: tl.tensor,
     N: tl.constexpr, K: tl.constexpr, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Rows are the fastest index, so that their programs find the same weights in the cache."""
     block, row = peel(tl.program_id(0), rows)
-    j, totals = block * OUTPUTS + tl.arange(0, OUTPUTS), tl.zeros((OUTPUTS, BLOCK), tl.float32)
-    for base in range(0, K, BLOCK):
-        k = base + tl.arange(0, BLOCK)[None, :]
-        weights = tl.load(weight[0] + j[:, None].to(tl.int64) * K + k, (j < N)[:, None] & (k < K), 0.0)
-        totals += weights.to(tl.float32) * _load(x, (row, k), k < K)
-    total = tl.sum(totals, 1)
+    j = block * OUTPUTS + tl.arange(0, OUTPUTS)
+    total = _products(_at(x, (row,)), weight[0], j, j < N, K, BLOCK)
     if bias is not None:
         total += _load(bias, (j,), j < N)
     tl.store(_at(out, (row, j)), total, j < N)
+
+
+@jit
+def experts(
+    out: tl.tuple, x: tl.tuple, weight: tl.tuple, chosen: tl.tuple, SLOTS: tl.constexpr, EXPERTS: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, OUTPUTS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    rest, block = peel(tl.program_id(0), (N + OUTPUTS - 1) // OUTPUTS)
+    row, slot = peel(rest, SLOTS)
+    j, expert = block * OUTPUTS + tl.arange(0, OUTPUTS), tl.load(_at(chosen, (row, slot))).to(tl.int32)
+    wanted = j < tl.where((expert >= 0) & (expert < EXPERTS), N, 0)
+    total = _products(_at(x, (row, slot)), _at(weight, (expert,)), j, wanted, K, BLOCK)
+    tl.store(_at(out, (row, slot, j)), tl.where(wanted, total, 0.0), j < N)
 
 
 @jit
@@ -117,6 +139,26 @@ def reduce(
 def gather(out: tl.tuple, x: tl.tuple, index: tl.tuple, N: tl.constexpr, BLOCK: tl.constexpr) -> None:
     i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     tl.store(_at(out, (i,)), _load(x, (tl.load(_at(index, (i,)), i < N, 0),), i < N), i < N)
+
+
+@jit
+def top(out: tl.tuple, x: tl.tuple, COUNT: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    row, c = tl.program_id(0), tl.arange(0, BLOCK)
+    left = tl.where(c < N, tl.maximum(_load(x, (row, c), c < N), -3e38), float("-inf"))  # only what is out is −∞
+    for rank in range(COUNT):
+        place = tl.minimum(tl.argmax(left, 0), N - 1)
+        tl.store(_at(out, (row, rank)), place.to(tl.float32))
+        left = tl.where(c == place, float("-inf"), left)
+
+
+@jit
+def pick(
+    out: tl.tuple, x: tl.tuple, places: tl.tuple, COUNT: tl.constexpr, N: tl.constexpr, BLOCK: tl.constexpr
+) -> None:
+    row, i = tl.program_id(0), tl.arange(0, BLOCK)
+    place = _load(places, (row, i), i < COUNT).to(tl.int32)
+    value = tl.load(_at(x, (row, place)), (i < COUNT) & (place >= 0) & (place < N), float("nan"))
+    tl.store(_at(out, (row, i)), value, i < COUNT)
 
 
 @jit
@@ -210,23 +252,28 @@ def _absorb(
     return mixed * kept + tl.sum(weights * values, 0), top, total * kept + tl.sum(weights * counts)
 
 
-@jit(do_not_specialize=["reach", "length", "count", "slots"])
+@jit(do_not_specialize=["sinks", "reach", "length", "count", "slots"])
 def attend(
     parts: tl.tuple, q: tl.tuple, keys: tl.tuple, values: tl.tuple, visible: tl.tuple, positions: tl.tuple,
-    slopes: tl.tuple, scale: tl.tensor, reach: tl.tensor, length: tl.tensor, count: tl.tensor, slots: tl.tensor,
-    token: tl.tensor, HEADS: tl.constexpr, GROUPS: tl.constexpr, D: tl.constexpr, BLOCK: tl.constexpr,
-    KEYS: tl.constexpr,
+    slopes: tl.tuple, sink_q: tl.tuple, first_sink: tl.tuple, sinks: tl.tensor, scale: tl.tensor, reach: tl.tensor,
+    length: tl.tensor, count: tl.tensor, slots: tl.tensor, token: tl.tensor, HEADS: tl.constexpr, GROUPS: tl.constexpr,
+    D: tl.constexpr, BLOCK: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A program takes KEYS keys for one query. Heads are the fastest index, so a group finds its keys in the cache."""
     rest, head = peel(tl.program_id(0), HEADS)
     row, part = peel(rest, count)
     own, group, c = slots - length + tl.load(token), head // (HEADS // GROUPS), tl.arange(0, BLOCK)
-    start = tl.maximum(0, own + 1 - reach) + part * KEYS
-    query = _load(q, (row, head, c), c < D)[None, :] * scale
+    earliest = tl.maximum(0, own + 1 - reach)
+    start, stop, query = earliest + part * KEYS, own + 1, _load(q, (row, head, c), c < D)
+    if sink_q is not None:  # noqa: SIM102 (this test is made when the kernel is compiled, and the next when it runs)
+        if part == count - 1:
+            start = tl.load(_at(first_sink, (row,)))
+            stop, query = tl.minimum(start + sinks, earliest), _load(sink_q, (row, head, c), c < D)
+    query = query[None, :] * scale
     mixed, best, total = tl.zeros((BLOCK,), tl.float32), tl.full((), -1e30, tl.float32), tl.zeros((), tl.float32)
-    for first in range(0, tl.minimum(KEYS, own + 1 - start).to(tl.int32), 32):
+    for first in range(0, tl.minimum(KEYS, stop - start).to(tl.int32), 32):
         slot = start + first + tl.arange(0, 32)[:, None]
-        seen = slot <= own
+        seen = slot < stop
         cells, inside = (row, group, slot, c[None, :]), seen & (c < D)[None, :]
         scores = tl.sum(query * _load(keys, cells, inside), 1, keep_dims=True)
         if slopes is not None:

@@ -40,6 +40,11 @@ def _fixed(r: Recorder, x: Tensor | None) -> Any:
     return x if (x := r.read(x)).is_contiguous() else r.compute(Tensor.contiguous, x)
 
 
+def _rows(r: Recorder, x: Tensor) -> Any:
+    """(..., n) as a contiguous float32 (rows, n)."""
+    return r.dense(x, x.dim()).view(-1, x.shape[-1])
+
+
 def _sequence(r: Recorder, y: Tensor, like: Tensor) -> Any:
     return r.variable(y.view(like.shape))
 
@@ -91,6 +96,22 @@ def _cat(r: Recorder, parts: Sequence[Tensor], dim: int = 0) -> Any:
     return r.variable(out)
 
 
+@form("aten.topk")
+def _topk(r: Recorder, x: Tensor, k: int, dim: int = -1, largest: bool = True, *_: Any) -> Any:
+    if dim % x.dim() != x.dim() - 1 or not largest or not x.is_floating_point():
+        return NotImplemented
+    rows, shape = _rows(r, x), (*x.shape[:-1], k)
+    places = r.program.top(rows, k)
+    return r.variable(r.program.pick(rows, places).view(shape)), r.variable(places.view(shape), torch.int64)
+
+
+@form("aten.gather")
+def _gather(r: Recorder, x: Tensor, dim: int, index: Tensor, **_: Any) -> Any:
+    if dim % x.dim() != x.dim() - 1 or index.shape[:-1] != x.shape[:-1] or not x.is_floating_point():
+        return NotImplemented
+    return r.variable(r.program.pick(_rows(r, x), _rows(r, index)).view(index.shape))
+
+
 # Our kernels. The `op.py` of each gives the shapes. The first argument is the backend, and the last is `save`.
 
 
@@ -104,6 +125,12 @@ def _norm(
         total = r.variable(v)
     v = r.dense(v, v.dim()) if gate is None else p.apply("gate", v, r.read(gate))
     return _sequence(r, p.norm(v.view(-1, groups, x.shape[-1] // groups), eps, False, _fixed(r, weight)), x), total
+
+
+@form("longzoo.experts")
+def _experts(r: Recorder, _: str, x: Tensor, weight: Tensor, chosen: Tensor, summed: bool) -> Any:
+    y = r.program.experts(r.dense(x), _fixed(r, weight), _rows(r, chosen))
+    return r.variable(r.program.reduce("sum", y) if summed else y)
 
 
 @form("longzoo.conv")

@@ -31,6 +31,14 @@ class Op(NamedTuple):
     operands: tuple[Any, ...]  # the result first
 
 
+class Sinks(NamedTuple):
+    """Keys that a query still sees when its window has moved past them. They form the last part of attention."""
+
+    q: Tensor  # (rows, heads, d): the query as these keys see it
+    first: Tensor  # (rows) int64: the slot of the first of them
+    size: int  # how many they are, at most KEYS
+
+
 def can_run(*weights: Tensor) -> bool:
     """Whether a fast backend is in use, and can read these weights where they lie."""
     if not untraced(*weights) or len(devices := {x.device for x in weights}) > 1:
@@ -116,6 +124,18 @@ class Program:
         self._record("gather", index.numel(), 4 * index.numel(), out.view(-1), x, index.view(-1))
         return out
 
+    def top(self, x: Tensor, count: int) -> Tensor:
+        """The places of the `count` largest values in each row of (any, n), largest first. They are floats too."""
+        out = self.buffer(len(x), count)
+        self._record("top", len(x), count * x.numel(), out, x)
+        return out
+
+    def pick(self, x: Tensor, places: Tensor) -> Tensor:
+        """From each row of (any, n), the values at `places`, (any, count). A place outside the row gives NaN."""
+        out = self.buffer(*places.shape)
+        self._record("pick", len(x), 4 * out.numel(), out, x, places)
+        return out
+
     def take(self, table: Tensor) -> Tensor:
         """This token's entry of (rows, length, n)."""
         out = self.buffer(self.rows, table.shape[2])
@@ -134,6 +154,16 @@ class Program:
             raise ValueError(f"a weight of shape {(outputs, inputs)} does not fit its input or its bias")
         out = self.buffer(rows := x.shape[0], outputs)
         self._record("linear", -(-outputs // 16), rows * outputs * inputs, out, x, weight, bias)
+        return out
+
+    def experts(self, x: Tensor, weight: Tensor, chosen: Tensor) -> Tensor:
+        """(rows, slots or 1, inputs) times the `chosen` (rows, slots) of the matrices (experts, outputs, inputs).
+
+        Only the chosen matrices are read. The result is (rows, slots, outputs).
+        """
+        out, (_, outputs, inputs) = self.buffer(*chosen.shape, weight.shape[1]), weight.shape
+        operands = x.expand(*chosen.shape, inputs), weight, chosen
+        self._record("experts", chosen.numel() * -(-outputs // 16), out.numel() * inputs, out, *operands)
         return out
 
     def norm(self, x: Tensor, eps: float, centred: bool = False, weight: Tensor | None = None) -> Tensor:
@@ -185,16 +215,16 @@ class Program:
 
     def attend(
         self, q: Tensor, keys: Tensor, values: Tensor, scale: float, window: int | None, visible: Tensor | None,
-        positions: Tensor, slopes: Tensor | None, out: Tensor | None = None,
+        positions: Tensor, slopes: Tensor | None, out: Tensor | None = None, sinks: Sinks | None = None,
     ) -> Tensor:  # fmt: skip
         """(rows, heads, d) over caches that `put` fills, as far as this token. `visible` and `positions` go by slot."""
         rows, kv_heads, slots, d = keys.shape
         reach = min(slots, window or slots)
-        count, heads = -(-reach // KEYS), q.shape[1]
+        count, heads = -(-reach // KEYS) + (sinks is not None), q.shape[1]
         parts, out = self.buffer(rows, heads, count, d + 2), self.buffer(rows, heads, d) if out is None else out
         operands = q.expand_as(out), keys, values.expand_as(keys), visible, positions.expand(rows, slots), slopes
-        work = 2 * out.numel() * reach
-        self._record("attend", rows * kv_heads * count, work, parts, *operands, float(scale), reach, self.length)
+        work, numbers = 2 * out.numel() * reach, (float(scale), reach, self.length)
+        self._record("attend", rows * kv_heads * count, work, parts, *operands, *(sinks or (None, None, 0)), *numbers)
         self._record("merge", rows * heads, parts.numel(), out, parts)
         return out
 

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..experts.reference import expert_linear
 from ..runtime import functions
 
 # Beside the general functions are some that save a pass, or keep more digits.
@@ -31,7 +32,8 @@ def build(ops: Sequence[Any]) -> Callable[[int], None]:
                 inputs = [x.float() for x in (_moved(a, token * a_moves), *others) if x is not None]
                 _moved(out, token * out_moves).copy_(FUNCTIONS[name](*inputs))
             else:
-                out.copy_(_OPS[name](*operands, token) if name == "attend" else _OPS[name](*operands))
+                more = {"attend": [token], "top": [out.shape[-1]]}.get(name, [])
+                out.copy_(_OPS[name](*operands, *more))
 
     return run
 
@@ -60,6 +62,19 @@ def gather(x: Tensor, index: Tensor) -> Tensor:
     return x[index]
 
 
+def top(x: Tensor, count: int) -> Tensor:
+    return x.sort(descending=True, stable=True).indices[:, :count]
+
+
+def pick(x: Tensor, places: Tensor) -> Tensor:
+    inside = places.clamp(0, x.shape[1] - 1)
+    return x.gather(1, inside.long()).where(inside == places, torch.nan)
+
+
+def experts(x: Tensor, weight: Tensor, chosen: Tensor) -> Tensor:
+    return expert_linear(x, weight.float(), chosen.long(), summed=False)
+
+
 def convolve(state: Tensor, x: Tensor, taps: Tensor) -> Tensor:
     window = torch.cat((state, x[..., None]), -1)
     state.copy_(window[..., 1:])
@@ -85,18 +100,22 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, adjacent: bool) -> Tensor:
 
 def attend(
     q: Tensor, keys: Tensor, values: Tensor, visible: Tensor | None, positions: Tensor, slopes: Tensor | None,
-    scale: float, reach: int, length: int, token: int,
+    sink_q: Tensor | None, first_sink: Tensor | None, sinks: int, scale: float, reach: int, length: int, token: int,
 ) -> Tensor:  # fmt: skip
     """A part holds weighted values, the top score and the weights' sum. Here every part is the whole result."""
-    own = keys.shape[2] - length + token
-    seen = slice(max(0, own + 1 - reach), own + 1)
-    keys, values = (_by_head(x[:, :, seen].float(), q.shape[1]) for x in (keys, values))
-    scores = (keys * q[:, :, None]).sum(-1) * scale
+    own, slot = keys.shape[2] - length + token, torch.arange(keys.shape[2], device=q.device)[None]
+    keys, values = (_by_head(x.float(), q.shape[1]) for x in (keys, values))
+    scores, seen = (keys * q[:, :, None]).sum(-1) * scale, (own - reach < slot) & (slot <= own)
+    if sink_q is not None and first_sink is not None:
+        is_sink = (first_sink[:, None] <= slot) & (slot < first_sink[:, None] + sinks) & (slot <= own - reach)
+        scores, seen = (
+            torch.where(is_sink[:, None], (keys * sink_q[:, :, None]).sum(-1) * scale, scores),
+            seen | is_sink,
+        )
     if slopes is not None:
-        scores -= slopes[:, None] * (positions[:, None, own, None] - positions[:, None, seen])
-    if visible is not None:
-        scores = scores.masked_fill(~visible[:, None, seen], -math.inf)
-        values = values.where(visible[:, None, seen, None], 0)
+        scores -= slopes[:, None] * (positions[:, None, own, None] - positions[:, None])
+    seen = seen if visible is None else seen & visible
+    scores, values = scores.masked_fill(~seen[:, None], -math.inf), values.where(seen[:, None, :, None], 0)
     return F.pad(scores.softmax(-1)[:, :, None] @ values, (0, 2), value=1.0)
 
 
@@ -106,5 +125,6 @@ def merge(parts: Tensor) -> Tensor:
 
 
 _OPS: dict[str, Callable[..., Tensor]] = {
-    op.__name__: op for op in (linear, norm, reduce, gather, convolve, recur, delta_rule, rotate, attend, merge)
+    op.__name__: op
+    for op in (linear, experts, norm, reduce, gather, top, pick, convolve, recur, delta_rule, rotate, attend, merge)
 }

@@ -114,6 +114,36 @@ OP(gather, Gather) {
     for (Index i = first; i < end; i++) *x.out.at(i) = *x.in.at(*x.index.at<int32_t>(i));
 }
 
+// A unit is a row. Of equal values, the first counts as the larger.
+struct Top {
+    Tensor out, in;
+};
+
+OP(top, Top) {
+    for (Index row = first; row < end; row++) {
+        const float* in = x.in.at(row);
+        auto beats = [=](Index i, Index j) { return in[i] > in[j] || (in[i] == in[j] && i < j); };
+        for (Index rank = 0, last = -1; rank < x.out.size[1]; rank++) {
+            Index best = -1;
+            for (Index i = 0; i < x.in.size[1]; i++)
+                if ((best < 0 || in[i] > in[best]) && (last < 0 || beats(last, i))) best = i;
+            *x.out.at(row, rank) = last = max(best, 0);  // NaN beats nothing, and must still give a place in the row
+        }
+    }
+}
+
+struct Pick {
+    Tensor out, in, places;
+};
+
+OP(pick, Pick) {
+    for (Index row = first; row < end; row++)
+        for (Index i = 0; i < x.out.size[1]; i++) {
+            const float place = *x.places.at(row, i);
+            *x.out.at(row, i) = 0 <= place && place < x.in.size[1] ? *x.in.at(row, Index(place)) : __builtin_nanf("");
+        }
+}
+
 // A unit is 16 outputs. All that counts is to read the weights from memory once and in order, which the processor
 // then fetches ahead faster by itself than when it is told to. One such stream serves a Zen 5; a Zen 3 needs
 // several, far apart.
@@ -167,6 +197,28 @@ OP(linear, Linear) {
                 for (Index i = row; i < rows; i++) multiply_tile<Type, 1, 1, 4>(x, i, j);
         }
     });
+}
+
+// A unit is 16 outputs of one slot of one row.
+struct Experts {
+    Tensor out, in, weight, chosen;
+};
+
+OP(experts, Experts) {
+    const Index outputs = x.weight.size[1], inputs = x.weight.size[2], each = ceil_div(outputs, 16);
+    for (Index number = first / each; number * each < end; number++) {
+        const Index row = number / x.chosen.size[1], slot = number % x.chosen.size[1];
+        const Index from = max(0, first - number * each), to = min(each, end - number * each);
+        const float expert = *x.chosen.at(row, slot);
+        if (!(0 <= expert && expert < x.weight.size[0])) {
+            for (Index j = 16 * from; j < min(16 * to, outputs); j++) *x.out.at(row, slot, j) = 0;
+            continue;
+        }
+        const Tensor out{x.out.row(row, slot).data, F32, {1, outputs}, {0, 1}};
+        const Tensor in{x.in.row(row, slot).data, F32, {1, inputs}, {0, 1}};
+        const Tensor weight{x.weight.row(Index(expert)).data, x.weight.type, {outputs, inputs}, {inputs, 1}};
+        op_linear({out, in, weight, {}}, from, to, token);
+    }
 }
 
 struct Norm {
@@ -276,16 +328,17 @@ OP(rotate, Rotate) {
 // A unit is KEYS keys of one KV head. Each query gets a part: the weighted values, the top score and the weights' sum.
 
 struct Attend {
-    Tensor parts, q, keys, values, visible, positions, slopes;
+    Tensor parts, q, keys, values, visible, positions, slopes, sink_q, first_sink;
+    Index sinks;
     double scale;
     Index reach, length;
 };
 
 template <class Type>
-void attend_part(const Attend& x, Index b, Index h, Index shared, float* part, Index start, Index keys, Index own) {
+void attend_part(const Attend& x, const float* q, Index b, Index h, Index shared, float* part, Index start, Index keys,
+                 Index own) {
     const Index d = x.keys.size[3], key_step = x.keys.stride[2], value_step = x.values.stride[2];
     char *key = x.keys.row(b, shared, start).data, *value = x.values.row(b, shared, start).data;
-    const float* q = x.q.at(b, h);
     alignas(64) float scores[KEYS];
     Vec top = splat(-INF), total{};
     EACH_VECTOR(j, keys) {
@@ -327,9 +380,12 @@ OP(attend, Attend) {
     with_type(x.keys.type, [&](auto type) {
         for (Index unit = first; unit < end; unit++) {
             const Index part = unit % parts, shared = unit / parts % kv_heads, b = unit / parts / kv_heads;
-            const Index start = earliest + part * KEYS, keys = min(KEYS, own + 1 - start);
+            const bool of_sinks = x.sinks && part == parts - 1;
+            const Index start = of_sinks ? *x.first_sink.at<Index>(b) : earliest + part * KEYS;
+            const Index keys = of_sinks ? min(x.sinks, earliest - start) : min(KEYS, own + 1 - start);
+            const Tensor& q = of_sinks ? x.sink_q : x.q;
             for (Index h = shared * group; h < (shared + 1) * group; h++)
-                attend_part<decltype(type)>(x, b, h, shared, x.parts.at(b, h, part), start, keys, own);
+                attend_part<decltype(type)>(x, q.at(b, h), b, h, shared, x.parts.at(b, h, part), start, keys, own);
         }
     });
 }

@@ -38,6 +38,10 @@ class D3PMConfig:
     reverse_form: ReverseForm = "mixture"
     seq_length: int = 256  # of training; only a default for sampling and evaluation
 
+    @staticmethod
+    def sized(key: str, size: int, c: Any) -> dict[str, Any]:
+        return {"n_layers" if key == "n_layer" else "dim": size}
+
     def __post_init__(self) -> None:
         require_positive(self, "N", "dim", "n_layers", "n_heads", "multiple_of", "norm_eps", "seq_length")
         require_positive(self, "ffn_dim_multiplier")

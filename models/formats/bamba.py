@@ -9,7 +9,7 @@ from ..config import require_positive
 from ..errors import ModelError
 from ..hybrid import HybridConfig
 from .folder import Shapes
-from .hybrids import PublishedHybrid, WithMamba2
+from .hybrids import PublishedHybrid, WithMamba2, repeated
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +23,12 @@ class BambaConfig(WithMamba2):
     attn_layer_indices: tuple[int, ...] | None = None
     mlp_bias: bool = False
     pad_token_id: int | None = 0
+
+    @classmethod
+    def sized(cls, key: str, size: int, c: Any) -> dict[str, Any]:
+        attends = repeated([index in (c.attn_layer_indices or ()) for index in range(c.num_hidden_layers)], size)
+        indices = {"attn_layer_indices": [index for index, flag in enumerate(attends) if flag]}
+        return super().sized(key, size, c) | (indices if key == "n_layer" else {})
 
     def as_hybrid(self) -> HybridConfig:
         require_positive(self, "intermediate_size")

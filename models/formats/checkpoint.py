@@ -37,7 +37,9 @@ class StoredAdapter(NamedTuple):
     scale: float
 
     def merged(self, read: Callable[[str], Tensor]) -> Tensor:
-        return read(self.weight).addmm(read(self.B), read(self.A), alpha=self.scale)
+        weight = read(self.weight)
+        add_product = weight.addmm if weight.dim() == 2 else weight.baddbmm  # experts have an adapter each
+        return add_product(read(self.B), read(self.A), alpha=self.scale)
 
 
 class Checkpoint:

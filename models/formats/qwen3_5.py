@@ -1,14 +1,11 @@
 """Qwen3.5's text model: the gated delta rule, with gated attention in every fourth layer."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from ..causal import BYTES
 from ..config import require_multiple, require_positive
-from ..errors import ModelError
 from ..hybrid import HybridConfig
-from .folder import Shapes
 from .hybrids import PublishedConfig, PublishedHybrid
 
 _MIXERS = {"linear_attention": "gated_delta", "full_attention": "attention"}
@@ -54,20 +51,21 @@ class Qwen35Config(PublishedConfig):
         )
 
 
+TINY: dict[str, Any] = dict(
+    **BYTES, hidden_size=128, intermediate_size=256, num_hidden_layers=4, num_attention_heads=4, head_dim=32,
+    num_key_value_heads=2, linear_key_head_dim=32, linear_value_head_dim=32, linear_num_key_heads=4,
+    linear_num_value_heads=4, tie_word_embeddings=True,
+)  # fmt: skip
+
+
 class Qwen35(PublishedHybrid):
     family = "qwen3_5"
-    config_class = Qwen35Config
-    model_types = ("qwen3_5_text", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text")
+    config_class: ClassVar[type[Any]] = Qwen35Config
+    model_types: ClassVar[tuple[str, ...]] = ("qwen3_5_text", "qwen3_5")
     architecture = "Qwen3_5ForCausalLM"
     mixer_names: ClassVar = {"gated_delta": "linear_attn", "attention": "self_attn"}
     renames: ClassVar = {"mlp_norm": "post_attention_layernorm", "norm_f": "norm"}
-    presets: ClassVar = {
-        "qwen3.5-tiny": Qwen35Config(
-            **BYTES, hidden_size=128, intermediate_size=256, num_hidden_layers=4, num_attention_heads=4, head_dim=32,
-            num_key_value_heads=2, linear_key_head_dim=32, linear_value_head_dim=32, linear_num_key_heads=4,
-            linear_num_value_heads=4, tie_word_embeddings=True,
-        ),
-    }  # fmt: skip
+    presets: ClassVar = {"qwen3.5-tiny": Qwen35Config(**TINY)}
     ignored_keys = frozenset(
         {
             "attn_output_gate",
@@ -77,14 +75,6 @@ class Qwen35(PublishedHybrid):
             "mtp_use_dedicated_embeddings",
         }
     )
-
-    @classmethod
-    def import_config(cls, raw: Mapping[str, Any], shapes: Shapes) -> Any:
-        if "moe" in str(raw.get("model_type")):
-            raise ModelError(
-                f"mixtures of experts are not supported, and this is a {raw['model_type']}; use a dense model"
-            )
-        return super().import_config(raw, shapes)
 
     def export_config(self) -> dict[str, Any]:
         kinds = {mixer: kind for kind, mixer in _MIXERS.items()}

@@ -1,11 +1,11 @@
-"""What models share. A model is a `Stack` of `Block`s, each around one `Mixer`."""
+"""What models share. A model is a `Stack` of `Block`s, each around a `Mixer` and an MLP."""
 
 from .attention import Attention, AttentionConfig
 from .conv import CausalConv1d
-from .linear import Linear
+from .linear import ExpertLinear, Linear
 from .linear_attention import linear_attention
 from .mixer import Context, Mixer, register_mixer
-from .mlp import MLP
+from .mlp import MLP, register_mlp
 from .norms import GatedRMSNorm, LayerNorm, RMSNorm
 from .recurrence import recurrence
 from .stack import Block, Stack
@@ -17,6 +17,7 @@ __all__ = [
     "Block",
     "CausalConv1d",
     "Context",
+    "ExpertLinear",
     "GatedRMSNorm",
     "LayerNorm",
     "Linear",
@@ -26,4 +27,5 @@ __all__ = [
     "linear_attention",
     "recurrence",
     "register_mixer",
+    "register_mlp",
 ]

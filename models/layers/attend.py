@@ -1,6 +1,8 @@
 """Softmax attention with grouped heads, ALiBi, windows, packed documents and padding, over SDPA or our kernel."""
 
+from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -70,7 +72,8 @@ def attend(
     if timeline is None and window is None and slopes is None and (not causal or queries in (1, keys)):
         return _sdpa(q, k, v, None, scale, causal=causal and queries > 1)
     if q.shape[3] == v.shape[3] <= MAX_HEAD_DIM and runs_on_triton("attention", q):
-        return _attend_spans(q, k, v, timeline, causal, window, slopes, scale)
+        spans = find_spans(timeline, (len(q), keys), queries, causal, window, q.device)
+        return attend_spans(q, k, v, spans, slopes, scale)[0]
     if causal and queries > MAX_BLOCK:
         attend_unpacked = partial(attend, window=window, slopes=slopes, scale=scale)
         if timeline is None and window is not None and (1 if slopes is None else q.shape[1]) * window**2 <= BIAS_BUDGET:
@@ -134,36 +137,54 @@ def _attend_blocks(
     return torch.cat([output.transpose(1, 2) for output in outputs], 1).transpose(1, 2)  # as merge_heads wants it
 
 
-def _attend_spans(
-    q: Tensor, k: Tensor, v: Tensor, timeline: Timeline | None, causal: bool, window: int | None,
-    slopes: Tensor | None, scale: float | None,
-) -> Tensor:  # fmt: skip
-    """The GPU path. Each query sees one span of keys, from `first` to `stop`, which are (batch, queries).
+class Spans(NamedTuple):
+    """Each query sees the real keys from `first` to before `stop`."""
 
-    Document numbers and counts of real tokens (`ranks`) never fall along a row, so a binary search finds the bounds of
-    a query's document and of its window. That needs no synchronisation with the host.
+    first: Tensor  # (batch, queries)
+    stop: Tensor
+    counts: Tensor  # (batch, keys): the real tokens up to and including each
+    ranks: Tensor  # (batch, keys): one less, or −1 on padding
+    flags: tuple[Tensor, Tensor] | None  # `reset` and `mask`, if the keys have several documents or any padding
+    causal: bool
+
+
+def find_spans(
+    timeline: Timeline | None, shape: Sequence[int], queries: int, causal: bool, window: int | None,
+    device: torch.device,
+) -> Spans:  # fmt: skip
+    """For the last `queries` of (batch, keys).
+
+    Document numbers and counts of real tokens never fall along a row, so a binary search finds the bounds of a query's
+    document and of its window. That needs no synchronisation with the host.
     """
-    batch, queries, keys = len(q), q.shape[2], k.shape[2]
-    index = torch.arange(keys, device=q.device).repeat(batch, 1)
-    ranks, first, stop = index, torch.zeros_like(index[:, -queries:]), index[:, -queries:] + 1
-    stop = stop if causal else torch.full_like(stop, keys)
+    batch, keys = shape
+    counts = torch.arange(1, keys + 1, device=device).repeat(batch, 1)
+    first = torch.zeros_like(counts[:, -queries:])
+    stop = counts[:, -queries:] if causal else torch.full_like(first, keys)
     documents, limits = None if timeline is None else timeline.documents, []
     if documents is not None:
-        ranks = (documents != PADDING).cumsum(1) - 1
+        counts = (documents != PADDING).cumsum(1)
         limits.append((documents.cummax(1).values, 0))  # padding counts with the document before it
-    for order, reach in limits if window is None else [*limits, (ranks, window)]:
+    for order, reach in limits if window is None else [*limits, (counts, window)]:
         own = order[:, -queries:]
         first = first.maximum(torch.searchsorted(order, own - reach))
         stop = stop if causal else stop.minimum(torch.searchsorted(order, own + reach, right=True))
-    if documents is not None:
-        ranks = ranks.masked_fill(documents == PADDING, -1)
+    if documents is None:
+        return Spans(first, stop, counts, counts - 1, None, causal)
+    return Spans(first, stop, counts, counts.where(documents != PADDING, 0) - 1, _reset_and_mask(documents), causal)
+
+
+def attend_spans(
+    q: Tensor, k: Tensor, v: Tensor, spans: Spans, slopes: Tensor | None = None, scale: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """`attend` by our kernels. It also gives the log-sum-exp of each query's scores, (batch, heads, queries)."""
     q, k, v = (x.transpose(1, 2) for x in (q.to(matmul_dtype(q)), k, v))
-    reset, mask = (None, None) if documents is None else _reset_and_mask(documents)
-    y, _ = span_attention(
-        q, k, v, first, stop, ranks=None if documents is None and slopes is None else ranks, slopes=slopes,
-        scale=scale, reset=reset, mask=mask, causal=causal,
+    reset, mask = spans.flags or (None, None)
+    y, lse = span_attention(
+        q, k, v, spans.first, spans.stop, ranks=None if mask is None and slopes is None else spans.ranks,
+        slopes=slopes, scale=scale, reset=reset, mask=mask, causal=spans.causal,
     )  # fmt: skip
-    return y.transpose(1, 2)
+    return y.transpose(1, 2), lse.transpose(1, 2)
 
 
 def _attend_windows(q: Tensor, k: Tensor, v: Tensor, window: int, slopes: Tensor | None, scale: float | None) -> Tensor:

@@ -1,12 +1,15 @@
-"""The one attention layer: grouped heads, RoPE or ALiBi or neither, a window, QK norm and an output gate."""
+"""The one attention layer: grouped heads, RoPE or ALiBi or neither, a window with sinks, QK norm and an output gate."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...kernels.step import Program
+from ...kernels.step.op import KEYS as MAX_SINKS
+from ...kernels.step.op import Sinks
 from ...kernels.tracing import Untraceable
 from ..config import require_positive
 from ..errors import ModelError
@@ -16,6 +19,7 @@ from .linear import Linear
 from .mixer import Context, Mixer, matrix_flops
 from .norms import LayerNorm, RMSNorm, ZeroCenteredRMSNorm
 from .rope import Rope, Rotation
+from .sinks import SinkSpans, attend_with_sinks, caches_across_ranks
 from .split import Split
 
 
@@ -30,13 +34,15 @@ class AttentionConfig:
     window: int | None = None  # the tokens that a query sees, its own included
     causal: bool = True
     scale: float | None = None  # multiplies the scores, in place of 1/√head_dim
-    qk_norm: Literal["rms", "zero_centered", "layer"] | None = None  # RMSNorm per head, or LayerNorm over all heads
+    # An RMSNorm of each head (rms, zero_centered), or one norm over all the heads (wide_rms, layer).
+    qk_norm: Literal["rms", "zero_centered", "wide_rms", "layer"] | None = None
     norm_epsilon: float = 1e-6  # of the RMSNorms
     # Multiply the heads' outputs by sigmoid(g_proj x). With "q_proj", that matrix gives each head [query | gate].
     gate: bool | Literal["q_proj"] = False
     bias: bool = False
     out_bias: bool = False
     projections: tuple[str, ...] = ("q", "k", "v")  # ("q", "kv") and ("qkv",) join them in fewer matrices
+    sinks: int = 0  # the first tokens of a document, which stay visible when the window has moved past them
 
     def __post_init__(self) -> None:
         require_positive(self, "heads", "kv_heads", "head_dim", "window", "scale")
@@ -45,12 +51,21 @@ class AttentionConfig:
             raise ModelError(f"kv_heads ({self.kv_heads}) must divide heads ({self.heads})")
         if "".join(self.projections) != "qkv" or not all(self.projections):
             raise ModelError(f'projections must divide "qkv" in order, like ["q", "kv"], not {list(self.projections)}')
+        if not 0 <= self.sinks <= MAX_SINKS:
+            raise ModelError(f"sinks must be from 0 to {MAX_SINKS}, not {self.sinks}")
+        if self.sinks and (self.window is None or not self.causal or self.positions == "alibi"):
+            raise ModelError("sinks are for a causal window, with positions rope or none")
         if self.positions != "rope":
             return
         if not 0 < self.rope.fraction <= 1:
             raise ModelError(f"rope.fraction must be above 0 and at most 1, not {self.rope.fraction}")
         if (rotary_dim := self.rope.width(self.head_dim)) % 2 or not rotary_dim:
             raise ModelError(f"rotary positions need an even width, not {rotary_dim} of a head_dim of {self.head_dim}")
+
+    @property
+    def slots(self) -> int:
+        """The tokens that a window's cache holds."""
+        return 0 if self.window is None else self.sinks + self.window - 1
 
 
 class Attention(Mixer):
@@ -69,11 +84,7 @@ class Attention(Mixer):
         self.g_proj = Linear(c.d_model, q_width, bias=c.bias) if c.gate is True else None
         self.o_proj = Linear(q_width, c.d_model, bias=c.out_bias)
         if c.qk_norm is not None:
-            rms = RMSNorm if c.qk_norm == "rms" else ZeroCenteredRMSNorm
-            norms = (
-                LayerNorm(n) if c.qk_norm == "layer" else rms(c.head_dim, c.norm_epsilon) for n in (q_width, kv_width)
-            )
-            self.q_norm, self.k_norm = norms
+            self.q_norm, self.k_norm = _qk_norm(c, q_width), _qk_norm(c, kv_width)
 
     def forward(self, x: Tensor, state: Any, context: Context) -> tuple[Tensor, KVCache | WindowCache]:
         q, k, v, gate = self._project(x)
@@ -91,6 +102,7 @@ class Attention(Mixer):
         If there are fewer queries than new keys, the queries are those of the last tokens.
         """
         c = self.config
+        rope = partial(c.rope.at, head_dim=c.head_dim) if c.positions == "rope" else None
         timeline, rotary, slopes = context.once(c, lambda: self._positions(k.transpose(1, 2), state, context))
         if c.window is None:  # this cache holds rotated keys, so only the new ones are rotated
             k = rotary.apply(k) if rotary else k
@@ -100,7 +112,10 @@ class Attention(Mixer):
         else:  # this one holds unrotated keys, so that positions can restart in every call and never grow large
             if not context.fresh:
                 k, v = torch.cat((state.keys.to(k.dtype), k), 2), torch.cat((state.values.to(v.dtype), v), 2)
-            state = keep_recent(k, v, timeline, c.window - 1, padded=context.mask is not None)
+            state = keep_recent(k, v, timeline, c.slots, padded=context.mask is not None, sinks=c.sinks)
+            if c.sinks:
+                spans = context.once((c, "spans"), lambda: SinkSpans.of(timeline, q.shape[2], c.slots, c.sinks, rope))
+                return merge_heads(attend_with_sinks(q, k, v, spans, rotary, c.scale)), state
             k = rotary.apply(k) if rotary else k
         q = rotary.apply(q) if rotary else q
         max_distance = None if c.window is None else c.window - 1
@@ -115,6 +130,9 @@ class Attention(Mixer):
         Full attention gathers the keys and values of all earlier segments, and returns no cache. A sliding window needs
         only the window − 1 tokens before the segment, its halo, which it reads as if they were a cache.
         """
+        if self.config.sinks:
+            incoming, final = caches_across_ranks(k, v, state, self.config.sinks, split)
+            return self._attend(q, k, v, incoming, context)[0], final
         kv = _stack_kv(k, v)
         if (window := self.config.window) is None:
             k, v = _unstack_kv(split.whole(kv)[:, : split.stop])
@@ -146,15 +164,21 @@ class Attention(Mixer):
         The cache is extended now by `p.length` blank tokens, and each run of the program fills in one of them.
         """
         caches, context = extras
-        c, state = self.config, caches[index]
+        c, state, sinks = self.config, caches[index], None
+        if c.sinks:
+            state = keep_recent(state.keys, state.values, state.timeline, c.slots, padded=False, sinks=c.sinks)
         blank = state.keys.new_zeros(()).expand(p.rows, c.kv_heads, p.length, c.head_dim)
         keys, values = (append(past, blank, 2) if past.shape[2] else blank.clone() for past in state[:2])
         timeline, rotary, slopes = context.once(c, lambda: self._positions(blank.transpose(1, 2), state, context))
         if isinstance(state, KVCache):
             caches[index] = KVCache(keys, values, timeline)
         else:  # a window's cache holds unrotated keys, so attention reads a rotated copy
-            filled = (state.filled + p.length).clamp(max=state.keys.shape[2])
-            caches[index] = WindowCache(keys[:, :, p.length :], values[:, :, p.length :], filled)
+            # With sinks it is cut back to its size when the next program begins, since only then are its keys known.
+            dropped = 0 if c.sinks else p.length
+            filled = (state.filled + p.length).clamp(max=keys.shape[2] - dropped)
+            caches[index] = WindowCache(keys[:, :, dropped:], values[:, :, dropped:], filled)
+            if c.sinks:
+                sinks = self._decoding_sinks(p, q, c.slots - state.filled, timeline, context)
             if rotary:
                 p.put(keys, k)
                 keys = rotary.apply(keys).contiguous()
@@ -166,7 +190,17 @@ class Attention(Mixer):
         p.put(keys, k)
         p.put(values, v)
         visible = None if timeline.documents is None else timeline.documents == timeline.open_document
-        p.attend(q, keys, values, c.scale or c.head_dim**-0.5, c.window, visible, timeline.positions, slopes, out=y)
+        p.attend(q, keys, values, c.scale or c.head_dim**-0.5, c.window, visible, timeline.positions, slopes, y, sinks)
+
+    def _decoding_sinks(self, p: Program, q: Tensor, first: Tensor, timeline: Timeline, context: Context) -> Sinks:
+        """`first` (batch, 1) is the slot of each document's first token, which is also the position that it has."""
+        c = self.config
+        if c.positions == "rope":
+            nearer = timeline.positions[:, -p.length :].minimum(first + c.slots)
+            tables = context.once((c, "sinks"), lambda: c.rope.at(nearer, c.head_dim).cos_sin())
+            cos, sin = (p.take(table[:, 0])[:, None] for table in tables)
+            q = p.rotate(q, cos, sin, c.rope.adjacent)
+        return Sinks(q, first[:, 0], c.sinks)
 
     def _project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
         """q, k and v are (batch, heads, length, head_dim); the gate is (batch, length, ...)."""
@@ -179,7 +213,7 @@ class Attention(Mixer):
         if c.gate == "q_proj":
             q, gate = q.unflatten(-1, (c.heads, 2, c.head_dim)).unbind(-2)
             q = q.flatten(2)
-        if c.qk_norm == "layer":
+        if c.qk_norm in ("wide_rms", "layer"):
             q, k = self.q_norm(q), self.k_norm(k)
         q, k, v = (split_heads(part, c.head_dim) for part in (q, k, v))
         if c.qk_norm in ("rms", "zero_centered"):
@@ -201,7 +235,7 @@ class Attention(Mixer):
 
     def zero_state(self, batch: int, device: torch.device) -> KVCache | WindowCache:
         c = self.config
-        keys, values = (torch.zeros(batch, c.kv_heads, (c.window or 1) - 1, c.head_dim, device=device) for _ in "kv")
+        keys, values = (torch.zeros(batch, c.kv_heads, c.slots, c.head_dim, device=device) for _ in "kv")
         if c.window is None:
             return KVCache(keys, values, empty_timeline(batch, device))
         return WindowCache(keys, values, torch.zeros(batch, 1, dtype=torch.int64, device=device))
@@ -212,13 +246,22 @@ class Attention(Mixer):
 
     def flops_per_token(self, length: int) -> float:
         c = self.config
-        window = min(c.window or length, length)
+        window = length if c.window is None else min(c.window + c.sinks, length)
         keys = window - window**2 / (2 * length) if c.causal else window  # the mean number that a query sees
         return matrix_flops(self) + 12 * c.heads * c.head_dim * keys
 
     def shared_bytes(self, length: int, itemsize: int) -> int:
         c = self.config
+        if c.sinks:
+            return 4 * (2 * c.kv_heads * c.head_dim * c.slots + 1)
         return 2 * c.kv_heads * c.head_dim * (length * itemsize if c.window is None else 4 * min(length, c.window - 1))
+
+
+def _qk_norm(c: AttentionConfig, width: int) -> nn.Module:
+    if c.qk_norm == "layer":
+        return LayerNorm(width)
+    kind = ZeroCenteredRMSNorm if c.qk_norm == "zero_centered" else RMSNorm
+    return kind(width if c.qk_norm == "wide_rms" else c.head_dim, c.norm_epsilon)
 
 
 def _stack_kv(keys: Tensor, values: Tensor) -> Tensor:

@@ -96,9 +96,12 @@ class KVCache(NamedTuple):
 
 
 class WindowCache(NamedTuple):
-    """The current document's latest tokens, aligned right. It holds no position, so a stream may be of any length."""
+    """The current document's sinks and then its latest tokens, aligned right, as if they were the whole document.
 
-    keys: Tensor  # (batch, kv_heads, window − 1, head_dim), not rotated
+    It holds no position, so a stream may be of any length.
+    """
+
+    keys: Tensor  # (batch, kv_heads, sinks + window − 1, head_dim), not rotated
     values: Tensor
     filled: Tensor  # (batch, 1): the slots in use. The others hold zeros
 
@@ -119,13 +122,14 @@ class RecordedCache:
     uses: int = 0
 
 
-def keep_recent(keys: Tensor, values: Tensor, timeline: Timeline, slots: int, padded: bool) -> WindowCache:
-    """The last `slots` real tokens. `padded` says whether the timeline may hold padding."""
+def keep_recent(
+    keys: Tensor, values: Tensor, timeline: Timeline, slots: int, padded: bool, sinks: int = 0
+) -> WindowCache:
+    """The open document's first `sinks` tokens, and its last ones. `padded` says whether there may be padding."""
     first, documents = max(0, keys.shape[2] - slots), timeline.documents
-    if padded and documents is not None:  # a stable sort moves the padding to the front
-        order = (documents != PADDING).byte().argsort(dim=1, stable=True)[:, first:]
-        keys, values = (x.take_along_dim(order[:, None, :, None], 2) for x in (keys, values))
-        documents, first = documents.gather(1, order), 0
+    if sinks or (padded and documents is not None):
+        numbers = torch.zeros_like(timeline.positions) if documents is None else documents
+        return keep_ends(keys, values, numbers == timeline.open_document, slots, sinks)
     keys, values = keys[:, :, first:], values[:, :, first:]
     filled = timeline.next_position.clamp(max=slots)
     if documents is not None:
@@ -135,3 +139,17 @@ def keep_recent(keys: Tensor, values: Tensor, timeline: Timeline, slots: int, pa
     # `pad` copies, so the state does not keep the whole call's keys alive.
     keys, values = (pad(x, (0, 0, slots - x.shape[2], 0)) for x in (keys, values))
     return WindowCache(keys, values, filled)
+
+
+def keep_ends(keys: Tensor, values: Tensor, is_open: Tensor, slots: int, sinks: int) -> WindowCache:
+    """Of the tokens that `is_open` (batch, tokens) marks, the first `sinks` and as many of the last as fill `slots`."""
+    places = is_open.cumsum(1)  # counted from 1
+    is_kept = is_open & ((places <= sinks) | (places > places[:, -1:] - (slots - sinks)))
+    order = is_kept.byte().argsort(dim=1, stable=True)[:, max(0, keys.shape[2] - slots) :]  # the others go in front
+    is_kept = is_kept.gather(1, order)
+
+    def kept(x: Tensor) -> Tensor:
+        x = x.take_along_dim(order[:, None, :, None], 2).where(is_kept[:, None, :, None], 0)
+        return pad(x, (0, 0, slots - x.shape[2], 0))
+
+    return WindowCache(kept(keys), kept(values), is_kept.sum(1, keepdim=True))

@@ -50,7 +50,7 @@ class Deriver:
             raise Untraceable("it is hooked or patched")
         if user_modules:
             for part in (*roots, *(part for module in modules if _is_built_in(module) for part in module.children())):
-                if part in user_modules and not isinstance(part, Mixer):
+                if part in user_modules and not isinstance(part, Mixer) and part is not getattr(roots[0], "mlp", None):
                     raise Untraceable(f"it has a {type(part).__name__} where decoding expects one of longzoo's modules")
         if not can_run(*(x for x in weights if x.is_floating_point())):
             raise Untraceable("its weights are not all plain, contiguous and of at most 32 bits")

@@ -1,20 +1,28 @@
-"""The interface of every layer that mixes tokens."""
+"""The interface of every layer that mixes tokens, and the context that mixers and MLPs are called with."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import ModelError
 from ..registry import MIXERS
 from ..state import state_bytes, tensors
+from .reports import Reports, add_to, token_sum
 from .split import Split
 
 T = TypeVar("T")
 Builder = TypeVar("Builder", bound=Callable[..., "Mixer"])
+
+
+class Reporting(NamedTuple):
+    """Where the reports of one call go, and which of its tokens count in them."""
+
+    reports: Reports
+    tokens: torch.Size  # (batch, length)
+    real: Tensor | None
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,7 @@ class Context:
     split: Split | None = field(default=None, kw_only=True)  # set if these tokens are one rank's segment of the rows
     ids: Tensor | None = field(default=None, kw_only=True)  # (batch, length), unless the model was given embeddings
     streams: list[Tensor] | None = field(default=None, kw_only=True)  # if set, the stack adds its hidden states to it
+    reporting: Reporting | None = field(default=None, kw_only=True)  # None if nothing is learning, as in decoding
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
@@ -34,6 +43,29 @@ class Context:
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]  # type: ignore[no-any-return]
+
+    def add_loss(self, name: str, values: Tensor) -> None:
+        """Add (batch, length) to the objective: summed over the real tokens, and divided by the update's targets."""
+        if to := self.reporting:
+            add_to(to.reports.losses, name, token_sum("add_loss", name, values, to.real, to.tokens, 2))
+
+    def log(self, name: str, values: Tensor) -> None:
+        """Have the mean of (batch, length) logged, over the update's real tokens and the layers that give `name`."""
+        if to := self.reporting:
+            total = token_sum("log", name, values, to.real, to.tokens, 2).detach()
+            count = total.new_full((), to.tokens.numel()) if to.real is None else to.real.sum().to(total)
+            add_to(to.reports.logs, name, torch.stack((total, count)))
+
+    def count(self, name: str, values: Tensor) -> None:
+        """Sum (batch, length, n) over the update's real tokens, for the `after_update` methods of this block."""
+        if to := self.reporting:
+            add_to(to.reports.counts, name, token_sum("count", name, values, to.real, to.tokens, 3).detach())
+
+    def with_own_reports(self) -> "Context":
+        """The context for one block, whose reports start empty."""
+        if (to := self.reporting) is None:
+            return self
+        return replace(self, reporting=Reporting(Reports.blank(), to.tokens, to.real))
 
 
 class Mixer(nn.Module):
@@ -83,7 +115,16 @@ class Mixer(nn.Module):
 
 def matrix_flops(module: nn.Module) -> float:
     """FLOPs per token: 2 for each weight of a matrix in forward, and 4 in backward."""
-    return 6.0 * sum(weight.numel() for weight in module.parameters() if weight.dim() > 1)
+    return 6.0 * sum(size for weight, size in active_sizes(module).items() if weight.dim() > 1)
+
+
+def active_sizes(module: nn.Module) -> dict[Tensor, float]:
+    """How many numbers of each parameter one token uses. A layer of experts gives their part as `active_share`."""
+    return {
+        weight: weight.numel() * getattr(part, "active_share", 1)
+        for part in module.modules()
+        for weight in part.parameters(recurse=False)
+    }
 
 
 def mixer_of(layer: nn.Module) -> Mixer:
@@ -93,11 +134,4 @@ def mixer_of(layer: nn.Module) -> Mixer:
 
 def register_mixer(name: str) -> Callable[[Builder], Builder]:
     """Let hybrids use, as `name`, a `Mixer` class or a function that builds one from `d_model` and options."""
-    if not isinstance(name, str):
-        raise ModelError('register_mixer needs the mixer\'s name: write @register_mixer("name")')
-
-    def register(builder: Builder) -> Builder:
-        MIXERS.add(name, builder)
-        return builder
-
-    return register
+    return MIXERS.decorator(name, "register_mixer")

@@ -1,13 +1,20 @@
-"""The feed-forward layer."""
+"""The usual feed-forward layers, and the registration of others."""
 
-from typing import Any, Literal
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import gelu, silu
 
 from ...kernels.linear import linear
+from ..registry import MLPS
 from .linear import Linear, is_plain
+from .mixer import Context, matrix_flops
+from .multipliers import with_multipliers
+
+Activation = Literal["swiglu", "gelu", "relu2"]
+Builder = TypeVar("Builder", bound=Callable[..., nn.Module])
 
 
 class _GateAndProject(torch.autograd.Function):
@@ -31,9 +38,10 @@ class _GateAndProject(torch.autograd.Function):
 
 
 class MLP(nn.Module):
-    """SwiGLU (Shazeer 2020), down(SiLU(gate x) ⊙ up x); or, if not `gated`, down(GELU(up x)).
+    """down(f(x)), where f is SiLU(gate x) ⊙ up x for `swiglu` (Shazeer 2020), GELU(up x) for `gelu`, and ReLU(up x)²
+    for `relu2` (So et al. 2021).
 
-    If `joined`, one matrix gives both gate and up, in the order that its value names.
+    If a SwiGLU is `joined`, one matrix gives both gate and up, in the order that the value names.
     """
 
     def __init__(
@@ -41,27 +49,64 @@ class MLP(nn.Module):
         width: int,
         inner_width: int,
         bias: bool = False,
-        gated: bool = True,
+        activation: Activation = "swiglu",
         joined: Literal["gate_up", "up_gate"] | None = None,
     ) -> None:
         super().__init__()
-        self.joined = joined
+        self.activation, self.joined = activation, joined if activation == "swiglu" else None
         if self.joined:
             self.joined_proj = Linear(width, 2 * inner_width, bias=bias)
         else:
-            self.gate_proj = Linear(width, inner_width, bias=bias) if gated else None
+            if activation == "swiglu":
+                self.gate_proj = Linear(width, inner_width, bias=bias)
             self.up_proj = Linear(width, inner_width, bias=bias)
         self.down_proj = Linear(inner_width, width, bias=bias)
 
-    def forward(self, x: Tensor) -> Any:
+    def forward(self, x: Tensor, context: Context | None = None) -> Any:
         down = self.down_proj
+        if self.activation != "swiglu":
+            return down(activate(self.activation, self.up_proj(x)))
         if self.joined:
             first, second = self.joined_proj(x).chunk(2, -1)
             gate, up = (first, second) if self.joined == "gate_up" else (second, first)
-        elif self.gate_proj is not None:
-            gate, up = self.gate_proj(x), self.up_proj(x)
         else:
-            return down(gelu(self.up_proj(x)))
+            gate, up = self.gate_proj(x), self.up_proj(x)
         if torch.is_grad_enabled() and not torch.compiler.is_compiling() and is_plain(down) and down.bias is None:
             return _GateAndProject.apply(gate, up, down.weight)
         return down(silu(gate) * up)
+
+    def flops_per_token(self, length: int) -> float:
+        return matrix_flops(self)
+
+
+def activate(activation: Activation, x: Tensor) -> Tensor:
+    """For `swiglu`, the first half of the channels is the gate."""
+    if activation == "swiglu":
+        gate, up = x.chunk(2, -1)
+        return silu(gate) * up
+    return gelu(x) if activation == "gelu" else x.relu().square()
+
+
+def register_mlp(name: str) -> Callable[[Builder], Builder]:
+    """Let hybrids use, as `name`, a module's class or a function that builds one from `d_model`, `width` and options.
+
+    It is called as `mlp(x, context)`, and must treat each token of (batch, length, d_model) on its own.
+    """
+    return MLPS.decorator(name, "register_mlp")
+
+
+@register_mlp("swiglu")
+def swiglu(
+    d_model: int, width: int, bias: bool = False, joined: bool = False, multipliers: dict[str, Any] | None = None
+) -> nn.Module:
+    return with_multipliers(MLP(d_model, width, bias, joined="gate_up" if joined else None), multipliers)
+
+
+@register_mlp("gelu")
+def gelu_mlp(d_model: int, width: int, bias: bool = False) -> nn.Module:
+    return MLP(d_model, width, bias, "gelu")
+
+
+@register_mlp("relu2")
+def relu2_mlp(d_model: int, width: int, bias: bool = False) -> nn.Module:
+    return MLP(d_model, width, bias, "relu2")

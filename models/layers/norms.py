@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import layer_norm
+from torch.nn.functional import layer_norm, silu
 
 from ...kernels.norm import add_rms_norm, rms_norm
 from ...kernels.runtime import widened
@@ -56,3 +56,17 @@ class GatedRMSNorm(nn.Module):
     @recomputable
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
         return rms_norm(x, self.weight, eps=self.eps, gate=gate, groups=self.groups)
+
+
+class GateAfterNorm(GatedRMSNorm):
+    """The RMSNorm of x, times silu(gate)."""
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        return rms_norm(x, self.weight, eps=self.eps, groups=self.groups) * silu(gate)
+
+
+class GateAlone(nn.Module):
+    """x·silu(gate), in the place of a gated norm."""
+
+    def forward(self, x: Tensor, gate: Tensor) -> Tensor:
+        return x * silu(gate)

@@ -10,29 +10,46 @@ from ...kernels.runtime import compute_dtype
 from ...kernels.runtime.registration import untraced
 from .fusions import FUSIONS
 from .mixer import Context, Mixer, matrix_flops, mixer_of
+from .multipliers import scaled
 from .recompute import run_recomputing
+from .reports import Reports
 
 
 class Block(nn.Module):
-    """x += mixer(norm(x)), and then, if there is an MLP, x += mlp(mlp_norm(x)). Each is scaled by `multiplier`."""
+    """x += mixer(norm(x)), and then x += mlp(mlp_norm(x)). Each addition is scaled by `multiplier`.
+
+    A block without an MLP has no `mlp_norm`. One without a mixer has no `norm`, and a `NoMixer` for its empty state.
+    """
 
     def __init__(
         self,
-        norm: nn.Module,
+        norm: nn.Module | None,
         mixer: Mixer,
         mlp_norm: nn.Module | None = None,
         mlp: nn.Module | None = None,
         multiplier: float = 1.0,
     ) -> None:
         super().__init__()
-        self.norm, self.mixer, self.mlp_norm, self.mlp, self.multiplier = norm, mixer, mlp_norm, mlp, multiplier
+        self.norm: Any = norm
+        self.mixer = mixer
+        self.mlp_norm: Any = mlp_norm
+        self.mlp, self.multiplier = mlp, multiplier
 
-    def forward(self, hidden: Tensor, residual: Tensor, state: Any, context: Context) -> tuple[Tensor, Tensor, Any]:
-        hidden, residual, state = self._mix(hidden, residual, state, context)
-        if self.mlp_norm is not None and self.mlp is not None:
-            hidden, residual = self.mlp_norm(scaled(hidden, self.multiplier), residual)
-            hidden = self.mlp(hidden)
-        return scaled(hidden, self.multiplier), residual, state
+    def forward(
+        self, hidden: Tensor, residual: Tensor, state: Any, context: Context
+    ) -> tuple[Tensor, Tensor, Any, Reports | None]:
+        """The stream, the mixer's next state, and what the mixer and the MLP have reported."""
+        context = context.with_own_reports()
+        return *self.run(hidden, residual, state, context), context.reporting.reports if context.reporting else None
+
+    def run(self, hidden: Tensor, residual: Tensor, state: Any, context: Context) -> tuple[Tensor, Tensor, Any]:
+        if self.norm is not None:
+            hidden, residual, state = self._mix(hidden, residual, state, context)
+            hidden = scaled(hidden, self.multiplier)
+        if self.mlp is not None:
+            hidden, residual = self.mlp_norm(hidden, residual)
+            hidden = scaled(self.mlp(hidden, context), self.multiplier)
+        return hidden, residual, state
 
     def _mix(self, hidden: Tensor, residual: Tensor, state: Any, context: Context) -> tuple[Tensor, Tensor, Any]:
         """The norm and the mixer.
@@ -49,9 +66,18 @@ class Block(nn.Module):
         return hidden, residual, state
 
 
-def scaled(x: Tensor, factor: float) -> Tensor:
-    """A factor of one costs nothing."""
-    return x if factor == 1 else x * factor
+class NormAfterBlock(Block):
+    """x += norm(mixer(x)), and then x += mlp_norm(mlp(x)), as in OLMo 2."""
+
+    def run(self, hidden: Tensor, residual: Tensor, state: Any, context: Context) -> tuple[Tensor, Tensor, Any]:
+        if self.norm is not None:
+            residual = hidden + residual
+            hidden, state = run_recomputing(self.mixer, residual.to(hidden.dtype), state, context)
+            hidden = scaled(self.norm(hidden), self.multiplier)
+        if self.mlp is not None:
+            residual = hidden + residual
+            hidden = scaled(self.mlp_norm(self.mlp(residual.to(hidden.dtype), context)), self.multiplier)
+        return hidden, residual, state
 
 
 class Stack(nn.Module):
@@ -73,10 +99,13 @@ class Stack(nn.Module):
         dtype = compute_dtype(hidden) if self.residual_in_fp32 else hidden.dtype
         residual = hidden.new_zeros(hidden.shape[-1], dtype=dtype).expand_as(hidden)
         after = []
-        for layer, own in zip(self.layers, state or self.zero_state(len(hidden), hidden.device), strict=True):
+        before = state or self.zero_state(len(hidden), hidden.device)
+        for index, (layer, own) in enumerate(zip(self.layers, before, strict=True)):
             if context.streams is not None:
                 context.streams.append(hidden + residual)
-            hidden, residual, own, context = self.run_layer(layer, hidden, residual, own, context)
+            hidden, residual, own, reports, context = self.run_layer(layer, hidden, residual, own, context)
+            if context.reporting and reports:
+                context.reporting.reports.include(reports, index)
             if keep_state:
                 after.append(own)
         hidden = self.finish(hidden, residual)
@@ -94,8 +123,13 @@ class Stack(nn.Module):
     def mixers(self) -> list[Mixer]:
         return [mixer_of(layer) for layer in self.layers]
 
+    def mlps(self) -> list[Any]:
+        return [block.mlp for block in self.modules() if isinstance(block, Block) and block.mlp is not None]
+
     def zero_state(self, batch: int, device: torch.device) -> tuple[Any, ...]:
         return tuple(mixer.zero_state(batch, device) for mixer in self.mixers())
 
     def flops_per_token(self, length: int) -> float:
-        return matrix_flops(self.layers) + sum(m.flops_per_token(length) - matrix_flops(m) for m in self.mixers())
+        """A mixer or an MLP may count its own. Of everything else, the weight matrices count."""
+        counting = [part for part in (*self.mixers(), *self.mlps()) if hasattr(part, "flops_per_token")]
+        return float(matrix_flops(self.layers) + sum(x.flops_per_token(length) - matrix_flops(x) for x in counting))

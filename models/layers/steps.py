@@ -20,7 +20,8 @@ from .cache import KVCache, RecordedCache, WindowCache
 from .derive import Deriver
 from .linear import is_plain
 from .mixer import Context
-from .stack import Stack, scaled
+from .multipliers import scaled
+from .stack import Stack
 
 FIRST_CAPACITY = {"cpu": 256, "cuda": 2048}  # the tokens that the first program's caches have room for
 MAX_CAPACITY = 2048  # each later program has room for twice as many as the last, up to this
@@ -102,7 +103,7 @@ class Steps:
             before = _replace_leaves(state, iter(variables), iter(placeholders))
             with recorder.paused():
                 context = replace(self.make_context(self.dtype), ids=recorder.unknown(self.ids))
-            hidden, residual, after, next_context = self.stack.run_layer(layer, hidden, residual, before, context)
+            hidden, residual, after, _, next_context = self.stack.run_layer(layer, hidden, residual, before, context)
             if next_context is not context or context._shared:
                 raise Untraceable("it leaves something in the context for other layers")
             results = [x for x in _leaves(after) if isinstance(x, Tensor)]
@@ -124,7 +125,7 @@ class Steps:
         return self._stream[0].to(self.dtype, copy=True), self._stream[1].to(residual_dtype, copy=True)
 
     def _call_layer(self, index: int) -> None:
-        *stream, self.states[index], self.context = self.stack.run_layer(
+        *stream, self.states[index], _, self.context = self.stack.run_layer(
             self.stack.layers[index], *self._copy_stream(), self.states[index], self.context
         )
         for buffer, x in zip(self._stream, stream, strict=True):

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from ..config import require_multiple, require_positive
 from ..errors import ModelError
@@ -60,6 +61,10 @@ class CommonConfig:
             if getattr(self, name) < -1:
                 raise ModelError(f"{name} must be positive, or −1 for off, not {getattr(self, name)}")
         self.mamba2  # noqa: B018 - checks the blocks' own fields
+
+    @staticmethod
+    def sized(key: str, size: int, c: Any) -> dict[str, Any]:
+        return Mamba2Config.sized(key, size, c)
 
     @property
     def mamba_blocks(self) -> int:
@@ -122,6 +127,16 @@ class RambaConfig(CommonConfig):
                 f"({self.chunk_size}), or tokens would see the future"
             )
 
+    @staticmethod
+    def sized(key: str, size: int, c: Any) -> dict[str, Any]:
+        """The upper part gets half of the blocks, rounded up. HSA layers come as often as before, if they still fit."""
+        if key != "n_layer":
+            return CommonConfig.sized(key, size, c)
+        upper = size - size // 2
+        groups = math.gcd(upper, c.num_upper_groups)
+        spacing = {"num_upper_groups": groups, "num_mamba_per_gca": math.gcd(upper // groups, c.num_mamba_per_gca)}
+        return {"num_upper_layers": upper, "num_lower_layers": size - upper, **spacing}
+
     @property
     def mamba_blocks(self) -> int:
         return self.num_lower_layers + self.num_upper_layers
@@ -177,6 +192,17 @@ class MambaNSAConfig(CommonConfig):
     rotary_emb_base: float = 10_000.0
     slc_only: bool = False  # NSA outputs its selected branch alone
     enable_rope: bool = False  # sliding-window layers use rotary positions instead of ALiBi
+
+    @staticmethod
+    def sized(key: str, size: int, c: Any) -> dict[str, Any]:
+        """The attention layers keep their places, as shares of the depth."""
+        if key != "n_layer":
+            return CommonConfig.sized(key, size, c)
+
+        def moved(places: tuple[int, ...]) -> list[int]:
+            return sorted({math.ceil(place * size / max(1, c.num_hidden_layers)) for place in places})
+
+        return {"num_hidden_layers": size, "nsa_layers": moved(c.nsa_layers), "sw_layers": moved(c.sw_layers)}
 
     def __post_init__(self) -> None:
         require_positive(self, "num_hidden_layers", "rotary_emb_base")

@@ -42,7 +42,7 @@ class RetrievalStack(Stack):
         if not isinstance(mixer_of(layer), Chunking | Selection):
             return super().run_layer(layer, hidden, residual, state, context)
         found, state = layer((hidden + residual).to(context.dtype), state, context)
-        return hidden, residual, state, dataclasses.replace(context, found=found)
+        return hidden, residual, state, None, dataclasses.replace(context, found=found)
 
 
 class RetrievalModel(PiecewiseModel):

@@ -47,8 +47,8 @@ class SwaHsa(RetrievalModel, SwaFormat):
 class _ThroughMLP(Block):
     """x += mlp(mlp_norm(x + mixer(norm(x)))): what is retrieved reaches the stream through the MLP alone."""
 
-    def forward(self, hidden: Tensor, residual: Tensor, state: Any, context: Context) -> tuple[Tensor, Tensor, Any]:
-        assert self.mlp is not None and self.mlp_norm is not None
+    def run(self, hidden: Tensor, residual: Tensor, state: Any, context: Context) -> tuple[Tensor, Tensor, Any]:
+        assert self.mlp is not None
         hidden, residual = self.norm(hidden, residual)
         retrieved, state = self.mixer(hidden, state, context)
-        return self.mlp(self.mlp_norm(retrieved, residual)[0]), residual, state
+        return self.mlp(self.mlp_norm(retrieved, residual)[0], context), residual, state

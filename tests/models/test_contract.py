@@ -7,7 +7,7 @@ import pytest
 import torch
 from launch import ROOT
 from torch import nn
-from zoo import KINDS, tiny
+from zoo import EVERY_KIND, tiny
 
 from longzoo.models.contract import CHECKS, check_mixer, check_model, mixer_model
 from longzoo.models.errors import ModelError
@@ -15,7 +15,7 @@ from longzoo.models.layers import Mixer, register_mixer
 from longzoo.models.loading import families
 from longzoo.models.registry import MIXERS
 
-OURS = [name for name, build in MIXERS.all().items() if build.__module__.startswith("longzoo.")]
+OURS = [name for name, build in MIXERS.all().items() if build.__module__.startswith("longzoo.") and name != "lfm2_conv"]
 VARIANTS = [
     ("ramba", dict(segment_size=8, enable_gumbel_noise=True, offloading_to_cpu=True, enable_qk_norm=True)),
     ("mamba-nsa", dict(segment_size=8, enable_rope=True, inference_segment=7)),
@@ -30,11 +30,11 @@ OPTIONS = [
 
 def test_every_family_is_here():
     ours = {name for name, family in families().items() if family.__module__.startswith("longzoo.")}
-    assert {tiny(kind).family for kind in KINDS} == ours
+    assert {tiny(kind).family for kind in EVERY_KIND} == ours
 
 
 @pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize(("kind", "changes"), [*((kind, {}) for kind in KINDS), *VARIANTS])
+@pytest.mark.parametrize(("kind", "changes"), [*((kind, {}) for kind in EVERY_KIND), *VARIANTS])
 def test_families(kind, changes, check):
     check_model(tiny(kind, **changes), check)
 

@@ -119,7 +119,7 @@ def test_nan_that_an_earlier_document_left_in_the_cache_is_not_decoded(kind):
 def test_layer_norms_multipliers_and_gelu(native_calls):
     multipliers = {"embedding_multiplier": 3, "residual_multiplier": 0.3, "logit_multiplier": 0.5}
     hybrid = tiny("hybrid", **multipliers)
-    hybrid.blocks()[0].mlp = MLP(32, 50, bias=True, gated=False)
+    hybrid.blocks()[0].mlp = MLP(32, 50, bias=True, activation="gelu")
     for model in hybrid, tiny("mamba", rms_norm=False, bias=True, conv_bias=False, tie_embeddings=False):
         assert_decodes(shaken(model))
     assert len(native_calls) == 2 * 17

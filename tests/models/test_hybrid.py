@@ -93,7 +93,7 @@ def test_a_mixer_keeps_its_constructors_weights_and_buffers(tmp_path):
     [
         ({"layers": ["mamab"]}, "no mixer 'mamab' among .*mamba2.*--import"),
         ({"layers": []}, "at least one"),
-        ({"layers": "mamba"}, "'layers' must be tuple"),
+        ({"layers": 3}, "'layers' must be tuple"),
         ({"mixers": {"windows": {}}}, "no mixer 'windows'"),
         ({"mixers": {"window": {"sise": 4}}}, "unknown config key 'sise'"),
         ({"mixers": {"window": {"size": 0}}}, "size must be positive"),

@@ -8,6 +8,7 @@ from longzoo.kernels.conv import gpu as conv_gpu
 from longzoo.kernels.cross_entropy import gpu as cross_entropy_gpu
 from longzoo.kernels.cross_entropy.options import Options
 from longzoo.kernels.delta import gpu as delta_gpu
+from longzoo.kernels.experts import gpu as experts_gpu
 from longzoo.kernels.hsa import gpu as hsa_gpu
 from longzoo.kernels.norm import gpu as norm_gpu
 from longzoo.kernels.nsa import gpu as nsa_gpu
@@ -18,6 +19,7 @@ from longzoo.kernels.runtime.gpu_isolation import fill_nan
 from longzoo.kernels.scan import gpu as scan_gpu
 from longzoo.kernels.ssd import gpu as ssd_gpu
 from longzoo.kernels.step import Program
+from longzoo.kernels.step.op import Sinks
 from longzoo.kernels.step.reference import FUNCTIONS, arity
 
 WORKLOADS = {}
@@ -140,6 +142,15 @@ def attention(dtype):
 
 
 @workload
+def experts(dtype):
+    x, chosen = empty(8192, 1, 2048, dtype=dtype), empty(8192, 10, dtype=torch.int64)  # Qwen3-Next
+    weight = empty(512, 1024, 2048, dtype=dtype)
+    y = experts_gpu.product(x, weight, chosen, False)
+    experts_gpu.product(y, weight.mT, chosen, True)
+    experts_gpu.outer(y, x, chosen, 512)
+
+
+@workload
 def nsa(dtype):
     run_blocks(dtype, 16, 1, 64)
 
@@ -163,6 +174,9 @@ def step(dtype):
     p.put(cache, p.rotate(shared, shared[..., :64], shared[..., :64], False))
     positions = empty(1, 4096, dtype=torch.int64)
     p.attend(heads, cache, cache, 0.1, None, positions > 0, positions, empty(32))
+    p.attend(heads, cache, cache, 0.1, 64, None, positions, None, sinks=Sinks(heads, positions[:, 0], 4))
+    chosen = p.top(x[:, :512], 10)
+    p.pick(x, chosen), p.experts(x[:, None, :2048], empty(512, 1024, 2048, dtype=dtype), chosen)
     p.run()
 
 

@@ -43,5 +43,5 @@ SCRIPTS = {script.name: script for script in (Smoothed, Elaborate)}
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     for name, *flags in json.loads(sys.argv[1]):
-        train(SCRIPTS[name], flags)
+        train(SCRIPTS.get(name, LanguageModelling), flags)
     dist.destroy_process_group()

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ...models.base import IGNORE, LanguageModel
 from ...models.decoding import Decoder
+from ...models.layers.mixer import active_sizes
 from . import llama_cpp
 from .case import Case, Entrant, Setup, Work, on_default_matmul, training_step
 
@@ -143,9 +144,8 @@ def decoding_case(
 
     # A tied embedding is read as the head. Of an untied one, only a row is.
     vocabulary_sized = sum(w.nbytes for w in model.parameters() if w.dim() == 2 and len(w) == model.vocab_size)
-    weight_bytes = (
-        sum(w.nbytes for w in model.parameters()) - vocabulary_sized + _head_size(model) * setup.dtype.itemsize
-    )
+    active = sum(int(size) * w.itemsize for w, size in active_sizes(model).items())  # of experts, the chosen ones
+    weight_bytes = active - vocabulary_sized + _head_size(model) * setup.dtype.itemsize
     ours = Entrant("longzoo", lambda: _our_decoding(model, prompt, tokens))
     narrow = []
     if setup.dtype == torch.float32:

@@ -14,6 +14,7 @@ from ...kernels.attention import span_attention
 from ...kernels.conv import causal_conv1d
 from ...kernels.cross_entropy import cross_entropy, linear_cross_entropy
 from ...kernels.delta import gated_delta_rule
+from ...kernels.experts import expert_linear
 from ...kernels.hsa import hsa, select_chunks
 from ...kernels.norm import add_rms_norm, rms_norm
 from ...kernels.nsa import block_attention
@@ -101,6 +102,11 @@ def _spans(draw: Draw, batch: int, length: int, heads: int, groups: int, d: int)
     return {"q": draw.activation(batch, length, heads, d), **keys, "first": first, "stop": places + 1}
 
 
+def _experts(draw: Draw, tokens: int, experts: int, active: int, inputs: int, outputs: int) -> Arguments:
+    weight, chosen = draw.activation(experts, outputs, inputs) / inputs**0.5, draw.integers(0, experts, tokens, active)
+    return {"x": draw.activation(tokens, 1, inputs), "weight": weight, "chosen": chosen}
+
+
 def _token(draw: Draw, rows: int, slots: int, heads: int, d: int) -> Arguments:
     return {
         "inputs": draw.parameter(rows, 3, heads * d), "taps": draw.activation(heads * d, 4),
@@ -153,6 +159,7 @@ _CALLS: dict[str, list[tuple[Callable[..., Any], Callable[..., Arguments], list[
         (select_chunks, _select, [(4, 4096, 64, 1024), (1, 2, 65536, 1024)]),
     ],
     "attention": [(span_attention, _spans, [(1, 4096, 16, 4, 128), (2, 2048, 16, 16, 64), (3, 256, 8, 2, 128)])],
+    "experts": [(expert_linear, _experts, [(8192, 64, 6, 1536, 1024), (512, 256, 8, 2048, 512)])],
     "step": [(decoding, _token, [(1, 4096, 32, 128), (8, 1024, 80, 64)])],
     "nsa": [(block_attention, partial(_blocks, False), [(2, 2048, 16, 1, 64), (3, 512, 16, 1, 64)])],
 }

@@ -1,4 +1,4 @@
-"""How fast a mixer trains and decodes beside a built-in one, and whether a Python loop is what slows it."""
+"""How fast a mixer or an MLP trains and decodes beside a built-in one, and whether a Python loop is what slows it."""
 
 import math
 import sys
@@ -12,12 +12,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ...models.base import LanguageModel
-from ...models.contract import mixer_model
+from ...models.contract import mixer_model, mlp_model
 from ...models.generation import generate
 from ...models.layers.steps import Steps, has_steps
 from ..benchmarks.meters import seconds_per_call
 
-BASELINE = "gated_delta"
 LENGTH, NEW_TOKENS = 1024, 256  # of the row that is trained on, and of the text that is decoded
 TURNS, BUDGET = 7, 2.0  # each time is the best of this many turns, or of as many as fit in these seconds
 SLOW = 1.5  # times the baseline, from which a loop over chunks is worth a remark
@@ -25,16 +24,17 @@ _KERNELS, _TORCH = Path(__file__).parents[2] / "kernels", Path(torch.__file__).p
 _LAYERS = _KERNELS.parent / "models" / "layers"
 
 
-def describe_speed(model: LanguageModel, name: str, d_model: int) -> str:
-    """`model` is a `mixer_model` of the mixer `name`."""
-    baseline = mixer_model(BASELINE, d_model, key_dim=math.gcd(d_model, 32))
+def describe_speed(model: LanguageModel, name: str, d_model: int, is_mlp: bool = False) -> str:
+    """`model` is the `mixer_model` or the `mlp_model` of `name`."""
+    rival = "swiglu" if is_mlp else "gated_delta"
+    baseline = mlp_model(rival, d_model) if is_mlp else mixer_model(rival, d_model, key_dim=math.gcd(d_model, 32))
     training = _best_seconds([_training_step(model), _training_step(baseline)])
     decoding = _best_seconds([_decoding(model), _decoding(baseline)])
     rows = [
         (f"training step, 1 × {LENGTH:,} tokens", "ms", [1e3 * seconds for seconds in training]),
         ("decoding, a token", "µs", [1e6 * seconds / NEW_TOKENS for seconds in decoding]),
     ]
-    lines = [f"Speed of two layers of width {d_model} on the CPU, beside {BASELINE}:"]
+    lines = [f"Speed of two layers of width {d_model} on the CPU, beside {rival}:"]
     for what, unit, (own, other) in rows:
         lines.append(f"  {what:<32}{own:>9,.1f} {unit} against {other:>7,.1f} {unit}: {own / other:.1f}× the time")
     if cause := find_loop(model, is_slow=training[0] > SLOW * training[1]):

@@ -7,7 +7,7 @@ An update's rows are divided three times, and only this file knows it:
     a window   into one segment for each rank of a context-parallel group.
 
 The loss is called on one segment at a time. Its sums are added over all of them and all ranks, and divided by the total
-of its counts, so no division changes the result.
+of its counts, so no division changes the result. What the model's layers report is summed in the same way.
 """
 
 import math
@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from ...models.base import IGNORE
+from ...models.layers.reports import Listener, Reports, add_to
 from ...models.layers.split import ContextGroup, Split
 from ...utils.bptt import backward_through_time
 from ...utils.errors import UserError
@@ -57,6 +58,7 @@ class Gradient:
         # Backward needs a scale before the loss has counted anything. The targets are nearly always what it will count.
         self._expected_count = targets or 1.0
         self._sums: dict[str, Tensor] = {}  # name -> (sum, count)
+        self._layers = Reports.blank()
         self._engine.begin(sum(len(self._cut(batch)) for batch in batches))
         return int(tokens)
 
@@ -71,13 +73,18 @@ class Gradient:
             return state
 
         def score(index: int, state: Any) -> tuple[Tensor, Any]:
-            loss = self._loss(engine.model, self._segment(windows[index]), state)
+            segment = self._segment(windows[index])
+            listener = engine.module.listener = Listener(segment.real)
+            loss = self._loss(engine.model, segment, state)
+            engine.module.listener = None
             if not isinstance(loss, Loss) or not isinstance(loss.sum, Tensor) or loss.sum.dim():
                 raise UserError("a loss must return Loss(sum, count, carry), where sum is a tensor of one number")
             is_spare = bool(engine.module.split and engine.module.split.spare)  # it repeats another rank's segment
             self._record(loss, is_spare)
+            self._record_layers(listener.calls, is_spare)
+            total = sum((own for call in listener.calls for own in call.losses.values()), loss.sum)
             scale = self._ranks.world_size / self._expected_count  # engines average over ranks
-            return loss.sum * (0.0 if is_spare else scale), loss.carry
+            return total * (0.0 if is_spare else scale), loss.carry
 
         if len(windows) > 1:
             return backward_through_time(len(windows), carry, advance, score, engine.backward, engine.device)
@@ -87,11 +94,39 @@ class Gradient:
 
     def apply(self, learning_rate: float) -> tuple[float, dict[str, float], float]:
         """Update the weights. Returns the gradient's norm, the means of the loss and its metrics, and its count."""
-        names = ["loss", *sorted(self._sums.keys() - {"loss"})]  # the same order on every rank
-        totals = dict(zip(names, self._ranks.sum(torch.stack([self._sums[n] for n in names])).tolist(), strict=True))
-        count = totals["loss"][1]
+        totals, layers = self._over_ranks(self._sums), Reports(*map(self._over_ranks, self._layers))
+        pairs = {name: pair.tolist() for name, pair in totals.items()}
+        count = pairs["loss"][1]
         norm = self._engine.step(learning_rate, rescale=self._expected_count / count if count else 1.0)
-        return norm, {name: totals[name][0] / (totals[name][1] or math.nan) for name in self._sums}, count
+        reported: dict[str, Any] = {f"loss/{name}": (total.item(), count) for name, total in layers.losses.items()}
+        reported |= {name: pair.tolist() for name, pair in layers.logs.items()}
+        if math.isfinite(norm):
+            reported |= {name: (value, 1) for name, value in self._after_update(layers.counts).items()}
+        if taken := [name for name in reported if name in pairs or _is_reserved(name)]:
+            raise UserError(f"a layer reports {taken[0]!r}, which the trainer or the loss logs too; rename the layer's")
+        return norm, {name: total / (size or math.nan) for name, (total, size) in (pairs | reported).items()}, count
+
+    def _over_ranks(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The totals of `sums`, in one exchange."""
+        if not (names := sorted(sums)):  # the same order on every rank
+            return {}
+        flat = self._ranks.sum(torch.cat([sums[name].flatten() for name in names]))
+        totals = dict(zip(names, flat.split([sums[name].numel() for name in names]), strict=True))
+        return {name: totals[name].view(own.shape) for name, own in sums.items()}
+
+    @torch.no_grad()
+    def _after_update(self, counts: dict[str, Tensor]) -> dict[str, float]:
+        """Hand each block's counts to its modules that have an `after_update`, and gather what they want logged."""
+        by_block: dict[int, dict[str, Tensor]] = {}
+        for key, total in counts.items():
+            name, _, number = key.rpartition("/")
+            by_block.setdefault(int(number), {})[name] = total
+        metrics: dict[str, float] = {}
+        for index, own in by_block.items():
+            for module in self._engine.module.blocks()[index].modules():
+                if (after_update := getattr(module, "after_update", None)) is not None:
+                    metrics |= {f"{name}/{index}": float(value) for name, value in (after_update(own) or {}).items()}
+        return metrics
 
     def _cut(self, batch: Batch) -> list[Batch]:
         length = batch.input_ids.shape[1]
@@ -114,7 +149,7 @@ class Gradient:
 
         pairs = {"loss": (loss.sum, loss.count)}
         for name, value in loss.metrics.items():
-            if name in _LOOPS_METRICS or name.startswith("eval_"):
+            if _is_reserved(name):
                 raise UserError(f"the trainer logs {name!r} itself; give the loss's metric another name")
             pairs[name] = value if isinstance(value, tuple) else (value, 1)
         for name, pair in pairs.items():
@@ -122,3 +157,13 @@ class Gradient:
                 raise UserError(f"{name} must be one number, or a tuple of two: its sum and its count")
             added = torch.stack([as_double(x) for x in pair])
             self._sums[name] = self._sums.get(name, 0.0) + (torch.zeros_like(added) if is_spare else added)
+
+    def _record_layers(self, calls: Sequence[Reports], is_spare: bool) -> None:
+        for call in calls:
+            for sums, added in zip(self._layers, call, strict=True):
+                for name, x in added.items():
+                    add_to(sums, name, (torch.zeros_like(x) if is_spare else x.detach()).double())
+
+
+def _is_reserved(name: str) -> bool:
+    return name in _LOOPS_METRICS or name.startswith("eval_")

@@ -1,6 +1,7 @@
 """A token stream cut into contiguous lanes, so that each row of a batch continues itself in the next update."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -85,7 +86,7 @@ class Lanes(Rows):
         if not isinstance(self._data, Mixture):
             return batch
         sources = torch.tensor([self._data.source_at(start) for _, start, _ in spans])
-        return Batch(batch.input_ids, batch.targets, batch.reset, {"source": sources})
+        return replace(batch, extra={"source": sources})
 
     def _mixed_batch(self, update: int, lanes: Sequence[int]) -> Batch:
         length, places = self._length, [self._mixed.place(lane, update) for lane in lanes]
@@ -97,7 +98,7 @@ class Lanes(Rows):
             jumps = torch.tensor([(source, at - 1) != was for (source, at), was in zip(places, earlier, strict=True)])
             reset = torch.zeros_like(batch.input_ids, dtype=torch.bool) if reset is None else reset
             reset[:, 0] |= jumps
-        return Batch(batch.input_ids, batch.targets, reset, {"source": torch.tensor([source for source, _ in places])})
+        return replace(batch, reset=reset, extra={"source": torch.tensor([source for source, _ in places])})
 
     def continues(self, step: int) -> bool:
         wraps = not sources_of(self._data) and (step - 1) % self.updates == 0
@@ -122,4 +123,6 @@ def read_rows(spans: Sequence[tuple[Corpus, int, int]], length: int, resets: boo
         ids[row, : stop - start], opens[row, : stop - start] = corpus.read(start, stop - start)
         ignored[row, : stop - start] = corpus.ignored(start, stop - start)
     inputs, targets = torch.from_numpy(ids[:, :-1]), torch.from_numpy(np.where(ignored, IGNORE, ids)[:, 1:])
-    return Batch(inputs, targets, torch.from_numpy(opens[:, :-1]) if resets else None)
+    sizes = [stop - start for _, start, stop in spans]
+    real = torch.arange(length) < torch.tensor(sizes)[:, None] if min(sizes, default=length) < length else None
+    return Batch(inputs, targets, torch.from_numpy(opens[:, :-1]) if resets else None, real=real)

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from ...kernels.runtime.backend import assuming, default_backend
 from ...models.base import named_weights
-from ...models.layers.mixer import mixer_of
+from ...models.layers.mixer import active_sizes, mixer_of
 from ...models.limits import MAX_LENGTH, require_memory
 from ...models.loading import ModelPlan
 from ...models.state import state_bytes
@@ -129,8 +129,11 @@ def _storages(values: Any) -> set[torch.UntypedStorage]:
 def _guess_activations(plan: ModelPlan, s: TrainSettings) -> float:
     """Twice the outputs of the blocks' matrices."""
     model = plan.model
-    matrices = {x for name, x in model.named_parameters() if x.dim() == 2 and model.role(name) == "matrix"}
-    shapes = [[x.shape for x in block.parameters() if x in matrices] for block in model.blocks()]
+    matrices = {x for name, x in model.named_parameters() if x.dim() > 1 and model.role(name) == "matrix"}
+    shapes = [  # (outputs, inputs), where the outputs of a token's experts count together
+        [(size / x.shape[-1], x.shape[-1]) for x, size in active_sizes(block).items() if x in matrices]
+        for block in model.blocks()
+    ]
     blocks = list(zip(shapes, model.block_strides(), strict=True))
     widths = [2 * sum(shape[0] for shape in block) / stride for block, stride in blocks]
     if s.activation_checkpointing:  # each block's input, in float32, and one block in full

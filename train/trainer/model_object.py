@@ -15,7 +15,7 @@ from ...models.base import LanguageModel, named_weights
 from ...utils.errors import UserError
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_NOT_OF_THE_COMPUTATION = {"training", "config", "pretrained", "caches_in_training", "split"}
+_NOT_OF_THE_COMPUTATION = {"training", "config", "pretrained", "caches_in_training", "split", "listener"}
 
 
 def require_same_structure(model: LanguageModel, rebuilt: LanguageModel) -> None:

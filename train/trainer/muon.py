@@ -66,14 +66,14 @@ class Muon(torch.optim.Optimizer):
             if not state:
                 state["momentum"] = torch.zeros_like(matrix)
             momentum = local(state["momentum"]).lerp_(gradient, 1 - group["momentum"])
-            directions.append(shard.join(gradient.lerp(momentum, group["momentum"])).to(self._dtype))
+            directions.append(shard.join(gradient.lerp(momentum, group["momentum"])).to(self._dtype).contiguous())
         updates = torch.stack(directions)
-        parts = updates.chunk(ranks)
+        parts = updates.flatten(0, -3).chunk(ranks)  # each expert's matrix is orthogonalised on its own
         if (rank := dist.get_rank() if ranks > 1 else 0) < len(parts):
             parts[rank].copy_(orthogonalise(parts[rank]))
         for owner, part in enumerate(parts if ranks > 1 else ()):
             dist.broadcast(part, owner)
-        size = 0.2 * math.sqrt(max(updates.shape[1:]))  # for an RMS of 0.2, about that of AdamW's updates
+        size = 0.2 * math.sqrt(max(updates.shape[-2:]))  # for an RMS of 0.2, about that of AdamW's updates
         for matrix, update in zip(matrices, updates, strict=True):
             weight = local(matrix).mul_(1 - group["lr"] * group["weight_decay"])
             weight.sub_(update[shard.rows], alpha=group["lr"] * size)

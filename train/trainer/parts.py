@@ -28,6 +28,7 @@ class Batch:
     targets: Tensor  # (rows, length), already shifted, and -100 where nothing is predicted
     reset: Tensor | None = None  # (rows, length) bool: a document starts here
     extra: Mapping[str, Tensor] = field(default_factory=dict)  # each (rows, ...), or (rows, length, ...) if by token
+    real: Tensor | None = None  # (rows, length) bool: false on the padding that ends a row, which no layer reports on
 
     def to(self, device: torch.device) -> "Batch":
         return self._map(lambda tensor: tensor.to(device, non_blocking=device.type == "cuda"))
@@ -44,7 +45,8 @@ class Batch:
 
     def _map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
         extra = {name: function(tensor) for name, tensor in self.extra.items()}
-        return Batch(*map_tensors(function, (self.input_ids, self.targets, self.reset)), extra)
+        input_ids, targets, reset, real = map_tensors(function, (self.input_ids, self.targets, self.reset, self.real))
+        return Batch(input_ids, targets, reset, extra, real)
 
 
 class Loss(NamedTuple):

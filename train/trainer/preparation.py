@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...models.errors import ModelError
 from ...models.formats.checkpoint import list_checkpoints
-from ...models.registry import MIXERS
+from ...models.hybrid import Hybrid
 from ...utils.errors import UserError
 from ...utils.flags import declarations, flag
 from ...utils.inference import keep_chat_template, name_special_tokens
@@ -158,7 +158,7 @@ def _definitions(recipe: Recipe[Any], *parts: Part) -> list[Any]:
     """The classes and functions that decide what this run computes. `find_sources` keeps those that are the user's."""
     model = recipe.plan.model
     objects = [recipe, recipe.settings, *parts, getattr(recipe, "task", recipe), *model.modules()]
-    builders = [builder for name, builder in MIXERS.all().items() if name in getattr(model.config, "layers", ())]
+    builders = model.builders() if isinstance(model, Hybrid) else []
     return list(dict.fromkeys([*(base for item in objects for base in type(item).__mro__), *builders]))
 
 

@@ -45,7 +45,7 @@ def _plan(record: Record, checkpoint: Checkpoint, folder: ModelFolder) -> ModelP
         shapes = checkpoint.shapes("model/")
         layers = {plan.model.stored_name(f"{name}.weight"): name for name, _ in plan.model.named_modules()}
         adapters = {
-            layers[name]: Adapter(shapes[f"model/{adapter.A}"][0], adapter.scale)
+            layers[name]: Adapter(shapes[f"model/{adapter.A}"][-2], adapter.scale)
             for name, adapter in checkpoint.adapters.items()
         }
         plan = AdaptedPlan(plan, adapters)

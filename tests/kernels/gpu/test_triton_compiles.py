@@ -24,6 +24,7 @@ WORKLOADS = {  # the file whose kernels each must compile, all of them
     "hsa": "hsa/gpu_attend.py",
     "select": "hsa/gpu_select.py",
     "attention": "attention/gpu.py",
+    "experts": "experts/gpu.py",
     "nsa": "nsa/gpu.py",
     "step": "step/gpu_kernels.py",
 }

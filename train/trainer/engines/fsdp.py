@@ -39,6 +39,9 @@ class FsdpEngine(Engine):
         module = self._prepare(plan.build(lambda name: torch.empty_like(blanks[name])))
         self._shard(module)
         self.model = self.module = module.to_empty(device="cpu" if self.settings.offload else self.device)
+        for part in module.modules():  # FSDP fetches offloaded parameters when they are used, but not buffers
+            for name, buffer in part.named_buffers(recurse=False):
+                setattr(part, name, buffer.to(self.device))
         self.optimizer = make_optimizer(self._trainable())
         if saved:
             self._restore(saved)
