@@ -130,7 +130,10 @@ def _cast(name: str, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _cast_all(model: LanguageModel, dtype: str) -> dict[str, torch.Tensor]:
-    return {name: _cast(name, weight, getattr(torch, dtype)) for name, weight in named_weights(model)}
+    """Less the weights that a layer keeps in float32, such as a router's bias."""
+    modules = model.named_modules()
+    exempt = {f"{name}.{own}" for name, module in modules for own in getattr(module, "keeps_float32", ())}
+    return {name: x if name in exempt else _cast(name, x, getattr(torch, dtype)) for name, x in named_weights(model)}
 
 
 @script

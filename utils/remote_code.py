@@ -17,7 +17,7 @@ from transformers import Cache, GenerationConfig, GenerationMixin, PreTrainedCon
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..files import write_file
-from ..models.base import LanguageModel, named_weights
+from ..models.base import IGNORE, LanguageModel, named_weights
 from ..models.errors import ModelError, require_known_format
 from ..models.formats.folder import CODE, GENERATION_CONFIG, write_folder
 from ..models.formats.foreign import import_config
@@ -206,7 +206,10 @@ class RemoteModel(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
         logits = output.logits[:, slice(-logits_to_keep, None) if isinstance(logits_to_keep, int) else logits_to_keep]
         loss = None
         if labels is not None:
-            loss = self.loss_function(logits, labels, logits.shape[-1], options.get("num_items_in_batch"))
+            targets = options.get("num_items_in_batch") or (labels[:, 1:] != IGNORE).sum().clamp(min=1)
+            loss = self.loss_function(logits, labels, logits.shape[-1], targets)
+            if self.training and output.reports:  # what layers gave to `context.add_loss`
+                loss = loss + sum(output.reports.losses.values()) / targets
         keeps_cache = output.state is not None and (not self.training if use_cache is None else use_cache)
         result = CausalLMOutputWithPast(
             loss=loss, logits=logits, past_key_values=cache if keeps_cache else None, hidden_states=output.hidden_states

@@ -59,6 +59,14 @@ def test_a_narrower_dtype_and_a_tokenizer(tmp_path):
     assert "tokenizer.json" in load_model(tmp_path / "out").tokenizer_files
 
 
+def test_a_routers_bias_is_not_rounded(tmp_path):
+    main(["-m", saved("nemotron", tmp_path / "model"), "--dtype", "bfloat16", "--output-dir", tmp_path / "out"])
+    weights = load_file(tmp_path / "out/model.safetensors")
+    assert [key.rpartition(".")[2] for key, x in weights.items() if x.dtype != torch.bfloat16] == [
+        "e_score_correction_bias"
+    ]
+
+
 def test_a_step_scale_that_cannot_be_folded_is_not_dropped(tmp_path, capsys):
     flags = ["-m", saved("mamba2", tmp_path / "model", delta_ratio=0.5), "--output-dir", tmp_path / "out", "--format"]
     assert all("delta_ratio" in refusal(capsys, main, [*flags, name]) for name in ("gguf", "state-spaces"))

@@ -75,6 +75,7 @@ def test_what_llama_cpp_would_compute_differently_is_refused_by_name(tmp_path, c
     split.write_text(json.dumps(pipeline | {"normalizer": {"type": "Lowercase"}}))
     for flags, said in [
         ([saved("hybrid-window", tmp_path / "a")], "hybrid of mamba2, window"),
+        ([saved("olmo", tmp_path / "olmo")], "olmo_hybrid"),
         ([saved("ramba", tmp_path / "b")], "ramba"),
         ([saved("mamba", tmp_path / "c", expand=3)], "expand"),
         ([tmp_path / "bare"], "--tokenizer"),

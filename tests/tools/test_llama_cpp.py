@@ -14,6 +14,8 @@ from launch import free_port
 from zoo import tiny
 
 import longzoo
+from longzoo.models.base import named_weights
+from longzoo.models.errors import ModelError
 from longzoo.tools import convert
 from longzoo.tools.benchmarks import Setup, relative_error
 from longzoo.tools.benchmarks.causal import decoding_case
@@ -43,6 +45,18 @@ DELTA = [
     {"linear_value_head_dim": 16},
     {"layer_types": ["full_attention", "linear_attention"]},
 ]
+QWEN35_REFUSES = {"rope_scaling", "attention_bias", "linear_value_head_dim", "layer_types", "rms_norm_eps"}
+TWO_KINDS = {"n_layer": 2, "layer_types": ["linear_attention", "full_attention"]}
+WITH_EXPERTS = {"num_local_experts": 4, "intermediate_size": 16}
+# What makes the zoo's model of each name one that llama.cpp runs.
+SHAPES = {
+    "qwen3.5-moe": ("qwen3.5-moe", TWO_KINDS),
+    "qwen3-next": ("qwen3-next", TWO_KINDS),
+    "granite-moe": ("granite", WITH_EXPERTS),
+    "falcon": ("falcon", {"mamba_norm_before_gate": False, "mlp_multipliers": [0.7, 1.5], "tie_word_embeddings": True}),
+    "nemotron": ("nemotron", {"layer_types": ["linear_attention", "mlp", "full_attention", "mlp"]}),
+    "nemotron-moe": ("nemotron", {"layer_types": ["linear_attention", "moe", "full_attention", "moe"]}),
+}
 # For each family: changes beside those of every bool and float, and the keys for which some change is refused.
 FAMILIES = {
     "mamba": ([{"expand": 1}, {"dt_rank": 5, "d_conv": 2}], {"expand", "bias", "rms_norm"}),
@@ -51,10 +65,36 @@ FAMILIES = {
         {"time_step_limit", "use_bias", "delta_ratio"},
     ),
     "llama": ([*SCALINGS, {"head_dim": 8, "num_key_value_heads": 1}], {"rope_scaling"}),
-    "qwen3.5": (
-        [*SCALINGS, *DELTA],
-        {"rope_scaling", "attention_bias", "linear_value_head_dim", "layer_types", "rms_norm_eps"},
+    "qwen3": ([*SCALINGS, {"head_dim": 16}], {"rope_scaling", "attention_bias", "use_sliding_window"}),
+    "qwen3.5": ([*SCALINGS, *DELTA], QWEN35_REFUSES),
+    "qwen3.5-moe": ([*SCALINGS, *DELTA], QWEN35_REFUSES),
+    "qwen3-next": (
+        [*SCALINGS, *DELTA, {"mlp_only_layers": [0]}],
+        {*QWEN35_REFUSES, "norm_topk_prob", "mlp_only_layers"},
     ),
+    "lfm2": ([*SCALINGS, {"conv_L_cache": 4}, {"head_dim": 16}], {"rope_scaling", "conv_bias", "head_dim"}),
+    "falcon": (
+        [
+            *SCALINGS,
+            {"mamba_n_groups": 2, "mamba_rms_norm": True},
+            {"mamba_rms_norm": True, "mamba_norm_before_gate": True},
+        ],
+        {
+            "rope_scaling",
+            "attention_bias",
+            "mamba_proj_bias",
+            "projectors_bias",
+            "mlp_bias",
+            "mamba_rms_norm",
+            "mamba_norm_before_gate",
+        },
+    ),
+    "nemotron": ([{"time_step_limit": (0.02, 0.03)}], {"use_bias", "time_step_limit"}),
+    "nemotron-moe": (
+        [{"n_group": 2}, {"layer_types": ["linear_attention", "moe", "full_attention", "mlp"]}],
+        {"use_bias", "n_group", "layer_types", "mlp_bias"},
+    ),
+    "granite-moe": ([{"num_experts_per_tok": 3}], {"mamba_proj_bias"}),
     "bamba": (
         [*SCALINGS, *MAMBA2, {"attn_layer_indices": []}, {"attn_layer_indices": [0, 1]}],
         {"rope_scaling", "mamba_proj_bias", "time_step_limit", "mamba_expand", "attn_layer_indices"},
@@ -87,9 +127,10 @@ def exported(source, folder, *flags):
     return folder / "model.gguf"
 
 
-def randomised(kind, **changes):
-    model = tiny(kind, **changes)
-    for weight in model.parameters():
+def randomised(name, **changes):
+    kind, shape = SHAPES.get(name, (name, {}))
+    model = tiny(kind, **shape | changes)
+    for _, weight in named_weights(model):
         if weight.dim() == 1:
             weight.data += 0.1 * torch.randn_like(weight)
     return model
@@ -99,13 +140,16 @@ def randomised(kind, **changes):
 @torch.no_grad()
 def test_each_key_is_honoured_or_refused(run, tmp_path, kind):
     changes, refused = [{}, *FAMILIES[kind][0]], set()
-    for key, value in dataclasses.asdict(tiny(kind).config).items():
+    for key, value in dataclasses.asdict(randomised(kind).config).items():
         if isinstance(value, bool):
             changes.append({key: not value})
         elif isinstance(value, float) and not key.startswith(("dt_", "time_step_", "initializer")):
             changes.append({key: 0.1 if "eps" in key or not value else value / 2})
     for change in changes:
-        model = randomised(kind, **change)
+        try:
+            model = randomised(kind, **change)
+        except ModelError:  # longzoo itself has no such model
+            continue
         try:
             write_gguf(tmp_path / "model.gguf", as_stock(model, 2048) or model, tokenizer_of(model), "float32")
         except UserError:
@@ -120,8 +164,13 @@ def test_each_key_is_honoured_or_refused(run, tmp_path, kind):
 @pytest.mark.parametrize(("dtype", "bound"), [("float16", 2**-7), ("bfloat16", 2**-4), ("q8_0", 2**-4)])
 @torch.no_grad()
 def test_narrow_types_stay_near_our_logits(run, tmp_path, kind, dtype, bound):
-    """Each bound is 16 times the type's rounding error, since llama.cpp also rounds the inputs of each matrix."""
-    model = randomised(kind)
+    """Each bound is 16 times the type's rounding error, since llama.cpp also rounds the inputs of each matrix.
+
+    Every expert is active, because rounding may otherwise choose another, and no bound holds for that.
+    """
+    sizes = vars(randomised(kind).config)
+    experts = sizes.get("num_experts") or sizes.get("num_local_experts") or sizes.get("n_routed_experts")
+    model = randomised(kind, **{"num_experts_per_tok": experts} if experts else {})
     write_gguf(tmp_path / "model.gguf", model, tokenizer_of(model), dtype)
     assert 0 < relative_error(their_logits(run, tmp_path / "model.gguf"), model(IDS).logits[0, :, :257]) < bound
 

@@ -29,6 +29,7 @@ IDS = torch.arange(48).view(2, 24) * 5
 PROMPTS = ["Un café crème, s'il vous plaît", "It was"]
 CLOSE = dict(rtol=0, atol=1e-4)
 REMOTE = {kind: {} for kind in CAUSAL if "architectures" not in tiny(kind).export_config()}
+REMOTE["hybrid-window"] = {"layers": ["window+gated_delta", "none", "mamba2"], "mlp": ["experts", "gelu"]}
 REMOTE |= {"mamba": {"rms_norm": False}, "mamba2": {"delta_ratio": 0.5}}
 REMOTE |= {"granite": {"position_embedding_type": "rope", "partial_rotary_factor": 0.5}}
 
@@ -132,6 +133,7 @@ QWEN35 = {
     ("architecture", "layers", "config"),
     [
         ("Llama", "attention", {"mixers": {"attention": ATTENTION | {"rope_theta": 500}}, "tie_embeddings": False}),
+        ("Qwen3", "attention", {"mixers": {"attention": ATTENTION | {"qk_norm": "rms", "norm_epsilon": 1e-5}}}),
         ("Mamba", "mamba", {"mlp_width": 0, "mixers": {"mamba": {"d_state": 4, "delta_ratio": 0.5}}}),
         ("Mamba2", "mamba2", {"mlp_width": 0, "mixers": {"mamba2": {"groups": 2}}}),
         ("Bamba", "mamba2,attention", {"mixers": {"attention": ATTENTION}}),
@@ -147,6 +149,8 @@ QWEN35 = {
         ("Longzoo", "window", {"mixers": {"window": {"size": 4096}}}),
         ("Longzoo", "attention", {"mixers": {"attention": {"scale": 0.5}}}),
         ("Longzoo", "attention", {"mixers": {"attention": {"positions": "alibi"}}}),
+        ("Longzoo", "attention", {"mixers": {"attention": {"qk_norm": "rms", "norm_epsilon": 0.1}}}),
+        ("Longzoo", "attention", {"norms": ["after"]}),
         ("Longzoo", "attention", {"zero_centered_norms": True}),
         ("Longzoo", "attention", {"residual_multiplier": 0.5}),
         ("Longzoo", "mamba2", {"mlp_width": 0, "norm_epsilon": 0.1}),
@@ -175,13 +179,14 @@ def test_a_tokenizer_splits_text_as_before(tmp_path, layers):
 
 
 def write_layer(folder, size, factor):
-    """examples/kda.py, with its size in a package of the user's."""
+    """examples/kda.py, with its size in a package of the user's, and beside it the MLP of examples/sparse_mlp.py."""
     (folder / "parts").mkdir(parents=True)
     layer = (ROOT / "examples/kda.py").read_text().replace("my_kda", "exported").replace("size=32", "size=SIZE")
     layer = layer.replace("return q @ S", f"return {factor} * q @ S")
     (folder / "my-layer.py").write_text(f"import os\nfrom parts.sizes import SIZE\nos.environ['RAN'] = '1'\n{layer}")
     (folder / "parts/sizes.py").write_text("from .base import SIZE\n")
     (folder / "parts/base.py").write_text(f"SIZE = {size}\n")
+    (folder / "mlp.py").write_text((ROOT / "examples/sparse_mlp.py").read_text().replace('"sparse"', '"exported"'))
     return folder / "my-layer.py"
 
 
@@ -193,9 +198,11 @@ def users(tmp_path_factory):
         file, source = write_layer(home / f"own{size}", size, size / 8), home / f"model{size}"
         with pytest.MonkeyPatch.context() as patch:  # so that this process forgets the layer again
             patch.setattr(sys, "path", [*sys.path])
-            with running_copies(file.parent, [file.name]):
-                (model := tiny("hybrid", layers=["exported", "window"], n_layer=2)).save_pretrained(source)
-                export(source, home / f"hf{size}", "--import", file)
+            with running_copies(file.parent, [file.name, "mlp.py"]):
+                (
+                    model := tiny("hybrid", layers=["exported", "window"], mlp=["exported", "experts"], n_layer=2)
+                ).save_pretrained(source)
+                export(source, home / f"hf{size}", "--import", file, file.with_name("mlp.py"))
         shutil.rmtree(file.parent)
         exports.append((home / f"hf{size}", model(IDS).logits.detach(), greedy(model, PROMPTS)))
     os.environ.pop("RAN")
@@ -223,7 +230,7 @@ def test_a_new_process_needs_only_the_folder(users, tmp_path, release):
     torch.testing.assert_close(torch.tensor(their_logits), logits, **CLOSE)
     assert their_ids == ids
     files = {file.relative_to(folder / "code").as_posix() for file in (folder / "code").rglob("*.*")}
-    assert files == {"my-layer.py", "parts/sizes.py", "parts/base.py"}
+    assert files == {"my-layer.py", "mlp.py", "parts/sizes.py", "parts/base.py"}
 
 
 @torch.no_grad()
@@ -234,6 +241,14 @@ def test_two_exports_do_not_share_their_layers_and_each_saves_its_own(users, tmp
     for model, (_, logits, _) in zip([*models, remote(tmp_path)], users * 2, strict=True):
         torch.testing.assert_close(model(IDS).logits, logits, **CLOSE)
     assert "exported" not in MIXERS.all() and "parts" not in sys.modules
+
+
+def test_a_layers_own_loss_counts_in_training(users, monkeypatch):
+    monkeypatch.setenv("RAN", "")
+    model, inner = remote(users[0][0]), []
+    model.model.backbone.layers[0].mlp.up.register_forward_hook(lambda *call: inner.append(call[2].relu()))
+    added = model.train()(IDS, labels=IDS).loss - model.eval()(IDS, labels=IDS).loss
+    assert added.item() == pytest.approx(0.01 * inner[0].mean(-1).sum().item() / IDS[:, 1:].numel(), rel=1e-3)
 
 
 def test_no_code_runs_unless_it_is_asked_for(users, tmp_path, monkeypatch, capsys):

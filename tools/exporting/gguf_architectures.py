@@ -17,6 +17,7 @@ from ...models.base import LanguageModel, named_weights
 from ...models.formats.llama import import_rope
 from ...models.layers.rope import RopeScaling
 from ...utils.errors import UserError
+from .stock_model import is_built_in
 
 Named = Iterator[tuple[str, Tensor]]
 _ATTENTION = ("attention", "full_attention")
@@ -294,11 +295,12 @@ class NemotronH(_WithMamba2, _WithAttention):
     """A layer is a Mamba-2, attention without positions, or an MLP. llama.cpp tells which by the sizes that are 0."""
 
     name = "nemotron_h"
-    fixed: ClassVar = dict(
-        use_bias=False, attention_bias=False, mlp_hidden_act="relu2", moe_latent_size=None, n_group=1
-    )
+    fixed: ClassVar = dict(use_bias=False, n_group=1)
     mamba_keys = ("mamba_num_heads", "mamba_head_dim", "n_groups", "ssm_state_size", "conv_kernel", "use_conv_bias")
-    renames: ClassVar = {r"mixer\.gate\.e_score_correction_bias": "exp_probs_b.bias"}
+    renames: ClassVar = {
+        r"mixer\.gate\.e_score_correction_bias": "exp_probs_b.bias",
+        r"mixer\.experts\.(up|down)_proj\.weight": r"ffn_\2_exps.weight",  # the first group is the layer's number
+    }
 
     def __init__(self, config: Any, weights: Mapping[str, Tensor]) -> None:
         if "moe" in config.layers_block_type:
@@ -313,6 +315,7 @@ class NemotronH(_WithMamba2, _WithAttention):
         own = super().metadata() | own | dict(layer_norm_eps=c.layer_norm_epsilon)
         if "moe" not in layers:
             return own
+        self.require(not c.mlp_bias, "mlp_bias", "no biases in experts")
         own |= dict(expert_count=c.n_routed_experts, expert_used_count=c.num_experts_per_tok)
         own |= dict(expert_weights_norm=c.norm_topk_prob, expert_weights_scale=c.routed_scaling_factor)
         own |= dict(expert_shared_feed_forward_length=c.moe_shared_expert_intermediate_size)
@@ -413,8 +416,7 @@ def architecture_of(model: LanguageModel) -> Architecture:
     from transformers import AutoConfig
 
     config = json.loads(json.dumps(model.export_config()))  # as transformers would read it, with lists for tuples
-    is_ours = type(model).__module__.startswith("longzoo.")  # a user's subclass may compute anything
-    if (kind := config.pop("model_type", None)) not in ARCHITECTURES or not is_ours:
+    if (kind := config.pop("model_type", None)) not in ARCHITECTURES or not is_built_in(model):
         layers = ", ".join(dict.fromkeys(getattr(model.config, "layers", ())))
         what = f"{model.family} of {layers}" if layers else kind if kind == "mamba_layer_norm" else model.family
         remedy = "transformers" if model.causal else "longzoo"

@@ -31,8 +31,11 @@ def as_stock(model: LanguageModel, context_length: int) -> LanguageModel | None:
     if type(model) is Hybrid:
         found = _in_another_family(model, context_length)
         return found and as_stock(found, context_length)
-    is_ours = type(model).__module__.startswith("longzoo.")  # a user's subclass may compute anything
-    if not is_ours or not isinstance(model, TransformersFormat) or "architectures" not in model.export_config():
+    if (
+        not is_built_in(model)
+        or not isinstance(model, TransformersFormat)
+        or "architectures" not in model.export_config()
+    ):
         return None
     if (key := model.unsupported_key()) is None:
         return model
@@ -44,10 +47,16 @@ def as_stock(model: LanguageModel, context_length: int) -> LanguageModel | None:
     return folded
 
 
+def is_built_in(model: LanguageModel) -> bool:
+    """Whether all of its code is ours. A user's subclass, or a user's layer under one of our names, may do anything."""
+    parts = [type(model), *(model.builders() if isinstance(model, Hybrid) else ())]
+    return all(part.__module__.startswith("longzoo.") for part in parts)
+
+
 def _in_another_family(model: Hybrid, context_length: int) -> LanguageModel | None:
     outer = _outer_keys(model.config) | {"max_position_embeddings": context_length}
     keys, structure = _mixer_keys(model) | outer, _structure(model, outer)
-    for family in (families()[name] for name in _FAMILIES if name in families()):
+    for family in (families()[name] for name in _FAMILIES):
         own = {field.name: keys[field.name] for field in dataclasses.fields(family.config_class) if field.name in keys}
         try:
             plan = ModelPlan.fresh(family, build_config(family.config_class, own))
