@@ -13,7 +13,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
-from transformers import Cache, GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
+from transformers import AutoTokenizer, Cache, GenerationConfig, GenerationMixin, PreTrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from ..files import write_file
@@ -43,6 +43,7 @@ class LongzooForCausalLM(RemoteModel):
     format_version = {version}
     layer_files = {files}
 '''
+_CACHE_FIELD = "cache" if "cache" in CausalLMOutputWithPast.__dataclass_fields__ else "past_key_values"
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "force_download")
 # What `from_pretrained` may be given, and has no bearing on a model that lies on one device.
 _IDLE_OPTIONS = frozenset(
@@ -126,6 +127,8 @@ class RemoteModel(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
             config.max_position_embeddings = model.max_length
         if (folder / GENERATION_CONFIG).is_file():
             self.generation_config = GenerationConfig.from_pretrained(folder)
+        has_stops = self.generation_config.stop_strings and self.model.tokenizer_files
+        self._tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False) if has_stops else None
         self.post_init()
 
     @classmethod
@@ -211,10 +214,15 @@ class RemoteModel(PreTrainedModel, GenerationMixin):  # type: ignore[misc]
             if self.training and output.reports:  # what layers gave to `context.add_loss`
                 loss = loss + sum(output.reports.losses.values()) / targets
         keeps_cache = output.state is not None and (not self.training if use_cache is None else use_cache)
-        result = CausalLMOutputWithPast(
-            loss=loss, logits=logits, past_key_values=cache if keeps_cache else None, hidden_states=output.hidden_states
-        )
+        kept = {_CACHE_FIELD: cache} if keeps_cache else {}
+        result = CausalLMOutputWithPast(loss=loss, logits=logits, hidden_states=output.hidden_states, **kept)
         return result.to_tuple() if options.get("return_dict") is False else result
+
+    def generate(self, *args: Any, **options: Any) -> Any:
+        """transformers needs a tokenizer to find stop strings, and neither its pipeline nor lm_eval passes one."""
+        if self._tokenizer is not None and options.get("tokenizer") is None:
+            options["tokenizer"] = self._tokenizer
+        return super().generate(*args, **options)
 
     def get_input_embeddings(self) -> Any:
         return self.model.get_input_embeddings()  # type: ignore[operator]

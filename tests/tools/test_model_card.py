@@ -11,7 +11,7 @@ from corpora import PROSE
 from huggingface_hub import ModelCard
 from launch import ROOT, read_metrics
 from markdown_it import MarkdownIt
-from zoo import saved
+from zoo import saved, tiny
 
 import longzoo
 from longzoo.__main__ import main
@@ -57,11 +57,14 @@ def test_an_export_of_an_export_keeps_them(run, tmp_path):
     )
 
 
-def test_a_name_stays_text_and_the_code_runs(run, tmp_path, monkeypatch, capsys):
+def test_a_name_stays_text_and_the_code_runs(tmp_path, monkeypatch, capsys):
+    model = tiny("llama")
+    model.generation_config = {"stop_strings": ["<|im_end|>"], "eos_token_id": 256}
+    model.save_pretrained(tmp_path / "model")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "argv", ["longzoo"])
     name = "<b>*x* _y_ [a](b) ``` $(touch z) 'q\" &amp; é #"
-    card = card_of(run, tmp_path / name, "--format", "transformers")
+    card = card_of("model", tmp_path / name, "--format", "transformers")
     heading = MarkdownIt().parse(card.text)[1]
     assert [(token.type, token.content) for token in heading.children] == [("text", name)]
     capsys.readouterr()

@@ -87,9 +87,19 @@ def test_beams_are_ours_and_a_cache_can_be_taken_up_again(tmp_path):
     theirs, prompt = remote(folder), list(PROMPTS[0].encode())
     best = beam_search(ours, prompt, 8, 3, lambda ids: ids[-1] == 256)
     assert new_ids(theirs, folder, PROMPTS, num_beams=3)[0] == best != greedy(ours, PROMPTS)[0]
-    cache = theirs(torch.tensor([prompt[:20]])).past_key_values
+    cache = theirs(torch.tensor([prompt[:20]])).cache
     for _ in range(2):
         assert new_ids(theirs, folder, PROMPTS[:1], cache=copy.deepcopy(cache)) == greedy(ours, PROMPTS[:1])
+
+
+def test_stop_strings_need_no_tokenizer_from_the_caller(tmp_path):
+    ours = tiny("hybrid")
+    ours.lm_head.weight.data[128:] *= 1e-3  # so that it writes ASCII
+    [ids] = greedy(ours, PROMPTS[:1])
+    ours.generation_config = {"stop_strings": [stop := bytes(ids[1:3]).decode()]}
+    ours.save_pretrained(tmp_path / "a")
+    folder = export(tmp_path / "a", tmp_path / "b")
+    assert new_ids(remote(folder), folder, PROMPTS[:1]) == [ids[: bytes(ids).index(stop.encode()) + 2]]
 
 
 def test_it_trains_and_saves_in_transformers(tmp_path):

@@ -136,11 +136,12 @@ def _loading(model: LanguageModel, export: Export) -> list[str]:
     sections = ["With longzoo:", _code("sh", command)]
     if export.format == "transformers":
         trust = ", trust_remote_code=True" if export.is_remote else ""
+        finder = ", tokenizer=generator.tokenizer" if stops and not export.is_remote else ""  # it finds stop strings
         lines = [
             "from transformers import pipeline",
             "",
             f'generator = pipeline("text-generation", {name!r}{trust})  # this folder, or its id on the hub',
-            'print(generator("It was", max_new_tokens=40)[0]["generated_text"])',
+            f'print(generator("It was", max_new_tokens=40{finder})[0]["generated_text"])',
         ]
         needs = ", which needs longzoo installed to run it" if export.is_remote else ""
         sections = [f"With transformers{needs}:", _code("python", *lines), *sections]
