@@ -12,7 +12,8 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..kernels.cross_entropy import cross_entropy, linear_cross_entropy
+from ..kernels.cross_entropy import cross_entropy, linear_cross_entropy, linear_kl_divergence
+from ..kernels.cross_entropy.reference import kl_divergence
 from ..kernels.linear import linear
 from .config import build_config
 from .errors import ModelError
@@ -46,6 +47,13 @@ class Output(NamedTuple):
     def loss(self) -> Tensor | None:
         """Nats per token."""
         return None if self.loss_sum is None or self.count is None else self.loss_sum / self.count.clamp(min=1)
+
+
+class Teaching(NamedTuple):
+    """A teacher's next-token distributions, as the two factors of its logits."""
+
+    hidden: Tensor  # (batch, length, its width)
+    head: Tensor  # (vocabulary, its width)
 
 
 class LanguageModel(nn.Module):
@@ -285,6 +293,19 @@ def apply_head(head: nn.Linear, hidden: Tensor, state: Any, targets: Tensor | No
     if is_plain(head):
         return head_output(hidden, head.weight, state, targets, head.bias)
     return logits_output(head(hidden), state, targets)
+
+
+def taught_output(head: nn.Linear, hidden: Tensor, state: Any, targets: Tensor, teaching: Teaching) -> Output:
+    """`apply_head` with the KL divergence from a teacher as the loss, at the places that have a target."""
+    mask, room = targets != IGNORE, _room_for_losses(targets)
+    room = None if room is None else room.view_as(targets)
+    if is_plain(head) and head.bias is None:
+        loss_sum = linear_kl_divergence(hidden, head.weight, *teaching, mask=mask, token_losses=room, reduction="sum")
+        return Output(None, state, loss_sum, mask.sum())
+    losses = kl_divergence(head(hidden), linear(*teaching).detach()).where(mask, 0)
+    if room is not None:
+        room.copy_(losses.detach())
+    return Output(None, state, losses.sum(), mask.sum())
 
 
 def logits_output(logits: Tensor, state: Any, targets: Tensor | None) -> Output:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .base import IGNORE, LanguageModel, Output, apply_head, check_inputs, check_shapes
+from .base import IGNORE, LanguageModel, Output, Teaching, apply_head, check_inputs, check_shapes, taught_output
 from .errors import ModelError
 from .layers import Context, Linear, Mixer, Stack
 from .layers.combined import branches
@@ -47,11 +47,13 @@ class CausalModel(LanguageModel):
         mask: Tensor | None = None,
         last_only: bool = False,
         output_hidden_states: bool = False,
+        teaching: Teaching | None = None,
         **options: Any,
     ) -> Output:
         """All of (batch, length). `reset` marks the first tokens of documents and `mask` the real tokens.
 
         `last_only` keeps the last position's logits. With `targets` there are none, and the loss covers all positions.
+        With `teaching` as well, the loss is the KL divergence from a teacher, wherever there is a target.
         """
         targets, mask = take_transformers_names(options, targets, mask)
         hidden = embed(self.get_input_embeddings(), self.vocab_size, self.width, input_ids, inputs_embeds)
@@ -68,7 +70,10 @@ class CausalModel(LanguageModel):
         fresh = state is None and not split
         context = Context(reset, mask, fresh, split=split, ids=input_ids, streams=streams, reporting=reporting)
         hidden, state = self.read(hidden, state, context, last_only and streams is None, **options)
-        output = apply_head(self.lm_head, hidden[:, -1:] if last_only else hidden, state, targets)
+        if teaching is not None and targets is not None:
+            output = taught_output(self.lm_head, hidden, state, targets, teaching)
+        else:
+            output = apply_head(self.lm_head, hidden[:, -1:] if last_only else hidden, state, targets)
         if reporting and any(reporting.reports):
             output = output._replace(reports=reporting.reports)
             if self.listener:

@@ -22,8 +22,9 @@ from .generation import generate
 from .layers import Block, Context, Mixer
 from .layers.combined import SideBySide
 from .layers.split import ContextGroup, Split
-from .loading import ModelPlan, load_model
+from .loading import load_model
 from .near_ties import NearTies
+from .plan import ModelPlan
 from .simulated_ranks import on_ranks
 from .state import detach, map_tensors, select, tensors
 

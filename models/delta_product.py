@@ -18,7 +18,7 @@ from ..kernels.runtime import widened
 from .config import count_heads
 from .errors import ModelError
 from .gated_delta import init_decay
-from .layers import CausalConv1d, Context, Linear, Mixer, RMSNorm, recurrence, register_mixer
+from .layers import Attention, CausalConv1d, Context, Linear, Mixer, RMSNorm, recurrence, register_mixer
 from .mixer_parts import ConvState, beta_option, init_normal, size_option, unit_length
 from .state import state_bytes
 
@@ -69,6 +69,14 @@ class DeltaProduct(Mixer):
         beta = self.max_beta * widened(self.beta_proj(x)).sigmoid().unflatten(-1, (self.heads, self.R))
         o, S = delta_product(S, v, q, k, beta, self.log_decay(x, state, context).exp(), context=context)
         return self.out_proj(self.norm(o).flatten(2) * F.silu(self.gate_proj(x))), ConvState(conv, S)
+
+    def start_from(self, attention: Attention) -> None:
+        """Take the projections of the attention that this replaces in a converted model."""
+        *qkv, out = attention.matrices(self.heads, self.K, self.K)
+        q, k, v = (matrix.unflatten(0, (self.heads, self.K)) for matrix in qkv)
+        self.qkv_proj.weight.copy_(torch.cat([q, *[k] * self.R, *[v] * self.R], 1).flatten(0, 1))
+        self.out_proj.weight.copy_(out)
+        self.conv.start_as_identity()
 
     def log_decay(self, x: Tensor, state: ConvState, context: Context) -> Tensor:
         return -widened(self.A_log).exp() * F.softplus(widened(self.decay_proj(x)) + self.dt_bias)

@@ -26,7 +26,7 @@ from ..kernels.norm import rms_norm
 from ..kernels.runtime import compute_dtype, widened
 from .config import build_config, count_heads, require_multiple, require_positive
 from .errors import ModelError
-from .layers import CausalConv1d, Context, Linear, Mixer, register_mixer
+from .layers import Attention, CausalConv1d, Context, Linear, Mixer, register_mixer
 from .layers.mixer import matrix_flops
 from .layers.scans import run_delta_rule
 from .mamba import SSMState, init_step_bias
@@ -108,6 +108,15 @@ class GatedDeltaMixer(Mixer):
         log_decay, beta = self.log_decay(x, state, context), c.max_beta * widened(self.in_proj_b(x)).sigmoid()
         o, S = run_delta_rule(q, k, v, log_decay, beta, S, context)
         return self.out_proj(self.norm(o, self.in_proj_z(x).view_as(o)).flatten(2)), SSMState(conv, S)
+
+    def start_from(self, attention: Attention) -> None:
+        """Take the projections of the attention that this replaces in a converted model."""
+        c = self.config
+        q, k, _, _ = attention.matrices(c.key_heads, c.key_dim, c.value_dim)
+        _, _, v, out = attention.matrices(c.value_heads, c.key_dim, c.value_dim)
+        self.in_proj_qkv.weight.copy_(torch.cat((q, k, v)))
+        self.out_proj.weight.copy_(out)
+        self.conv1d.start_as_identity()
 
     def log_decay(self, x: Tensor, state: SSMState, context: Context) -> Tensor:
         wide = compute_dtype(self.A_log)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from ..kernels.runtime import widened
 from .config import count_heads
-from .layers import Context, Linear, Mixer, RMSNorm, linear_attention, register_mixer
+from .layers import Attention, Context, Linear, Mixer, RMSNorm, linear_attention, register_mixer
 from .mixer_parts import init_normal, size_option
 
 TEMPERATURE = 16  # the root that is taken of the gate, so that a new layer forgets slowly
@@ -44,6 +44,12 @@ class GatedLinearAttention(Mixer):
         q, k, v, gate, log_decay = (part.unflatten(-1, (self.heads, -1)) for part in parts)
         o, state = linear_attention(q * self.K**-0.5, k, v, log_decay, state, context=context)
         return self.out_proj((self.norm(o) * F.silu(gate)).flatten(2)), state
+
+    def start_from(self, attention: Attention) -> None:
+        """Take the projections of the attention that this replaces in a converted model."""
+        layers = self.q_proj, self.k_proj, self.v_proj, self.out_proj
+        for layer, matrix in zip(layers, attention.matrices(self.heads, self.K, self.V), strict=True):
+            layer.weight.copy_(matrix)
 
     def log_decay(self, x: Tensor, state: Tensor, context: Context) -> Tensor:
         return F.logsigmoid(widened(self.decay_up(self.decay_down(x))) + self.decay_bias) / TEMPERATURE

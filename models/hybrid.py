@@ -15,7 +15,7 @@ from .causal import CausalModel, blank_embeddings
 from .config import build_options, require_positive
 from .errors import ModelError
 from .layers import Block, Linear, Mixer, RMSNorm, Stack
-from .layers.combined import NoMixer, SideBySide
+from .layers.combined import Imitation, NoMixer, SideBySide
 from .layers.norms import ZeroCenteredRMSNorm
 from .layers.stack import NormAfterBlock
 from .registry import MIXERS, MLPS, Registry
@@ -32,6 +32,11 @@ class BlockSpec(NamedTuple):
     mixers: tuple[str, ...]
     mlp: str | None
     norms: Place
+    imitated: tuple[str, ...] = ()
+
+    @property
+    def all_mixers(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys((*self.mixers, *self.imitated)))
 
 
 @dataclass(frozen=True)
@@ -57,8 +62,10 @@ class HybridConfig:
     mlp: tuple[str, ...] = ("swiglu",)  # an MLP's name, or none
     mlp_options: Mapping[str, Any] = field(default_factory=dict)  # each goes to the MLPs that take it
     norms: tuple[Place, ...] = ("before",)  # whether the input or the output of a mixer and an MLP is normalised
+    gated: tuple[str, ...] = ()  # mixers that, beside others, have a learned gain for each channel, which starts at 0
+    imitate: tuple[str, ...] = ()  # like `layers`: mixers that do the blocks' work, while `layers` learn to match them
 
-    listed_keys: ClassVar = ("layers", "mlp", "norms")
+    listed_keys: ClassVar = ("layers", "mlp", "norms", "gated", "imitate")
 
     def __post_init__(self) -> None:
         require_positive(
@@ -80,7 +87,8 @@ class HybridConfig:
 
     def specs(self) -> list[BlockSpec]:
         mlps = [None if name == NONE or not self.mlp_width else name for name in self.mlp]
-        columns = map(itertools.cycle, (map(mixer_names, self.layers), mlps, self.norms))
+        imitated = list(map(mixer_names, self.imitate)) or [()]
+        columns = map(itertools.cycle, (map(mixer_names, self.layers), mlps, self.norms, imitated))
         return [BlockSpec(*parts) for parts in itertools.islice(zip(*columns, strict=False), self.n_layer)]
 
 
@@ -103,7 +111,9 @@ class Hybrid(CausalModel):
         c = self.layout = self.lay_out(config)
         self.specs = c.specs()
         _require_known("layers", MIXERS, [name for entry in c.layers for name in mixer_names(entry)])
+        _require_known("imitate", MIXERS, [name for spec in self.specs for name in spec.imitated])
         _require_known("mixers", MIXERS, list(c.mixers))
+        _require_known("gated", MIXERS, c.gated)
         _require_known("mlp", MLPS, [name for name in c.mlp if name != NONE])
         _require_mlp_options_used(c)
         self._initial_weights: dict[str, Tensor] = {}  # of the block that is being initialised
@@ -119,7 +129,7 @@ class Hybrid(CausalModel):
 
     def builders(self) -> list[Callable[..., nn.Module]]:
         """The registered classes and functions that its mixers and MLPs come from."""
-        mixers = {name: MIXERS.all()[name] for spec in self.specs for name in spec.mixers}
+        mixers = {name: MIXERS.all()[name] for spec in self.specs for name in spec.all_mixers}
         return [*mixers.values(), *{spec.mlp: MLPS.all()[spec.mlp] for spec in self.specs if spec.mlp}.values()]
 
     def init_weight(self, name: str, weight: Tensor) -> None:
@@ -150,8 +160,12 @@ class Hybrid(CausalModel):
 def build_block(c: HybridConfig, spec: BlockSpec) -> Block:
     if not spec.mixers and not spec.mlp:
         raise ModelError("a block has neither a mixer nor an MLP; where layers has none, mlp must name one")
-    mixers = {name: build_mixer(c, name) for name in spec.mixers}
-    mixer = SideBySide(mixers) if len(mixers) > 1 else next(iter(mixers.values()), NoMixer())
+    mixers = {name: build_mixer(c, name) for name in spec.all_mixers}
+    mixer = next(iter(mixers.values()), NoMixer())
+    if len(mixers) > 1:
+        gains = {name: c.d_model for name in spec.mixers if name in c.gated and len(spec.mixers) > 1}
+        is_learning = spec.imitated and {*spec.imitated} != {*spec.mixers}
+        mixer = Imitation(mixers, gains, spec.mixers, spec.imitated) if is_learning else SideBySide(mixers, gains)
     mlp = None if spec.mlp is None else _build_mlp(c, spec.mlp)
     kind = Block if spec.norms == "before" else NormAfterBlock
     return kind(_norm(c) if mixers else None, mixer, None if mlp is None else _norm(c), mlp, c.residual_multiplier)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..kernels.runtime import widened
 from .config import count_heads
-from .layers import CausalConv1d, Context, Linear, Mixer, RMSNorm, linear_attention, register_mixer
+from .layers import Attention, CausalConv1d, Context, Linear, Mixer, RMSNorm, linear_attention, register_mixer
 from .mamba import init_step_bias
 from .mixer_parts import ConvState, beta_option, init_normal, size_option, unit_length
 
@@ -51,6 +51,13 @@ class KimiDeltaAttention(Mixer):
         o, S = linear_attention(q, k, beta * v, log_decay, S, erase=beta * k, context=context)
         gate = self.gate_up(self.gate_down(x)).sigmoid()
         return self.out_proj(self.norm(o).flatten(2).to(x.dtype) * gate), ConvState(conv, S)
+
+    def start_from(self, attention: Attention) -> None:
+        """Take the projections of the attention that this replaces in a converted model."""
+        *qkv, out = attention.matrices(self.heads, self.K, self.K)
+        self.qkv_proj.weight.copy_(torch.cat(qkv))
+        self.out_proj.weight.copy_(out)
+        self.conv.start_as_identity()
 
     def log_decay(self, x: Tensor, state: ConvState, context: Context) -> Tensor:
         step = F.softplus(widened(self.decay_up(self.decay_down(x))) + self.dt_bias)

@@ -14,6 +14,7 @@ from .causal import CausalModel, blank_embeddings
 from .config import require_multiple, require_positive
 from .errors import ModelError
 from .formats.llama import LlamaFormat
+from .hybrid import HybridConfig
 from .layers import MLP, Attention, AttentionConfig, Block, RMSNorm, Stack
 from .layers.rope import Rope, RopeScaling
 
@@ -59,6 +60,18 @@ class LlamaConfig:
     @staticmethod
     def sized(key: str, size: int, c: Any) -> dict[str, Any]:
         return {"num_hidden_layers" if key == "n_layer" else "hidden_size": size}
+
+    def as_hybrid(self) -> HybridConfig:
+        """The same model as a hybrid, whose mixers can be replaced."""
+        rope = {"theta": self.rope_theta} | ({"scaling": self.rope_scaling.to_json()} if self.rope_scaling else {})
+        attention = dict(
+            heads=self.num_attention_heads, kv_heads=self.kv_heads, head_dim=self.head_width, rope=rope,
+            bias=self.attention_bias, out_bias=self.attention_bias,
+        )  # fmt: skip
+        return HybridConfig(
+            ("attention",), self.num_hidden_layers, self.hidden_size, self.intermediate_size, {"attention": attention},
+            self.vocab_size, self.rms_norm_eps, self.tie_word_embeddings, mlp_bias=self.mlp_bias,
+        )  # fmt: skip
 
     @property
     def kv_heads(self) -> int:

@@ -13,7 +13,7 @@ from .base import LanguageModel, named_weights
 from .errors import ModelError
 from .formats.checkpoint import StoredAdapter
 from .layers import ExpertLinear
-from .loading import ModelPlan, untied
+from .plan import ModelPlan, untied
 
 
 class Adapter(NamedTuple):
@@ -43,6 +43,9 @@ class AdaptedPlan(ModelPlan):
 
     def digest(self) -> str | None:
         return self._base.digest()
+
+    def describe(self) -> str | None:
+        return self._base.describe()
 
     def _unfrozen_flops(self, length: int) -> float:
         adapted = [(layer, uses) for layer, uses in self._linears() if hasattr(layer, "lora_A")]

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..kernels.runtime import widened
 from .config import count_heads
-from .layers import Context, Linear, Mixer, linear_attention, register_mixer
+from .layers import Attention, Context, Linear, Mixer, linear_attention, register_mixer
 from .mixer_parts import HeadLayerNorm, init_normal, size_option
 
 CAP = 15
@@ -51,6 +51,12 @@ class MLSTM(Mixer):
         o, state = linear_attention(q * self.K**-0.5, k, written, log_f, state, context=context)
         h = o[..., :-1] / o[..., -1:].abs().clamp(min=1)
         return self.out_proj(self.norm(h).to(x.dtype) * self.gate_proj(x).sigmoid()), state
+
+    def start_from(self, attention: Attention) -> None:
+        """Take the projections of the attention that this replaces in a converted model."""
+        layers = self.q_proj, self.k_proj, self.v_proj, self.out_proj
+        for layer, matrix in zip(layers, attention.matrices(self.heads, self.K, self.V), strict=True):
+            layer.weight.copy_(matrix)
 
     def log_decay(self, x: Tensor, state: Tensor, context: Context) -> Tensor:
         return F.logsigmoid(_capped(self.forget_proj(x), self.forget_bias))

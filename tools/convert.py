@@ -17,7 +17,8 @@ from longzoo.models.formats.checkpoint import list_checkpoints, step_of
 from longzoo.models.formats.folder import GENERATION_CONFIG
 from longzoo.models.formats.mamba import StateSpacesFormat
 from longzoo.models.formats.stock import TransformersFormat
-from longzoo.models.loading import ModelPlan, load_model
+from longzoo.models.loading import load_model
+from longzoo.models.plan import ModelPlan
 from longzoo.utils.cli import script
 from longzoo.utils.command_line import parse
 from longzoo.utils.errors import UserError

@@ -11,7 +11,7 @@ import torch
 
 from longzoo.eval.chunks.files import chunks_home, find_chunk_files, read_manifest
 from longzoo.eval.chunks.snapshots import refuse_foreign_snapshots
-from longzoo.models.loading import ModelPlan
+from longzoo.models.plan import ModelPlan
 from longzoo.train.papers.amber.chunks import open_chunks
 from longzoo.train.papers.amber.parts import BySource, ChunkRows, RowSettings
 from longzoo.train.papers.amber.timetable import Timetable

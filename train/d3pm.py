@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, ClassVar
 
 from longzoo.models.d3pm import D3PM
-from longzoo.models.loading import ModelPlan
+from longzoo.models.plan import ModelPlan
 from longzoo.train.papers.d3pm.parts import Bound, Denoising, NoisyRows, Samples
 from longzoo.train.papers.d3pm.settings import Settings
 from longzoo.train.trainer import Carry, Parts, Recipe, train

@@ -2,15 +2,26 @@
 
 import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
+import torch
+
 from longzoo.eval.tasks.synthetic import Task, check_vocabulary, find_task
-from longzoo.models.loading import ModelPlan
+from longzoo.models.loading import plan_model
+from longzoo.models.plan import ModelPlan
+from longzoo.models.teacher import Teacher
 from longzoo.train.config.batch import BATCH_FLAGS
-from longzoo.train.config.settings import StateSettings
+from longzoo.train.config.settings import START, StateSettings
 from longzoo.train.trainer import NextToken, Parts, Recipe, train
+from longzoo.train.trainer.distillation import (
+    BothCarried,
+    Distillation,
+    HeldOutKL,
+    require_same_tokenizer,
+    require_teachable,
+)
 from longzoo.train.trainer.initial_state import InitialState, check_state_settings
 from longzoo.train.trainer.lanes import Lanes
 from longzoo.train.trainer.next_token import HeldOutLoss
@@ -21,6 +32,7 @@ from longzoo.utils.data.mixture import sources_of
 from longzoo.utils.data.settings import DataSettings
 from longzoo.utils.errors import UserError
 from longzoo.utils.flags import COMMON, declarations, flag, setting
+from longzoo.utils.run_record import digest
 from longzoo.utils.tokenizer import IdsOnly
 
 Text = TypeVar("Text", bound="TextSettings")
@@ -34,6 +46,8 @@ UPDATES_PER_EPOCH, FINE_TUNING_EPOCHS = 4, 3
 class TextSettings(StateSettings):
     document_resets: bool | None = None
     """Start each document from the zero state, in validation too. Default: if the data has loss masks."""
+    teacher: str | None = setting(None, START, may_change=True)  # it is compared by its weights, so it may move
+    """Learn this model's next-token distribution instead of the next token. Validation then logs eval_kl too."""
     epochs: int | None = setting(None, at_least=1, may_change=True)
     """The most passes over the data."""
     eval_windows: int = setting(1, at_least=1, may_change=True, compared=True)
@@ -86,6 +100,21 @@ class TextModelling(Recipe[Text]):
         cause = flag("seq_length" if s.eval_windows == 1 else "eval_windows")
         require_causal(self.plan.model, s.seq_length * s.eval_windows, cause)
         check_state_settings(s, self.plan.model)
+        if s.teacher is not None:
+            require_teachable(self.plan.model, self.teacher_plan.model, s.teacher)
+
+    @cached_property
+    def teacher_plan(self) -> ModelPlan:
+        name, is_dry = str(self.settings.teacher), self.settings.dry_run
+        if not (plan := plan_model(name, weights=not is_dry)).pretrained and not is_dry:
+            raise UserError(f"--teacher {name} is a preset, whose weights are random; name a trained model")
+        return plan
+
+    def fingerprints(self) -> dict[str, str]:
+        if self.settings.teacher is None:
+            return super().fingerprints()
+        config = json.dumps(asdict(self.teacher_plan.model.config), default=str)
+        return super().fingerprints() | {"teacher": digest([self.teacher_plan.digest(), config])}
 
     def fitted_defaults(self, given: Collection[str]) -> dict[str, Any]:
         s, defaults = self.settings, super().fitted_defaults(given)
@@ -116,15 +145,27 @@ class TextModelling(Recipe[Text]):
     def choose_parts(self) -> Parts:
         s, held_out, tokenizer = self.settings, self.valid_data, self.tokenizer
         longest = s.seq_length * s.eval_windows
-        return Parts(
+        validation = HeldOutLoss(held_out, tokenizer, s, self.ranks, longest, s.document_resets)
+        parts = Parts(
             rows=self.lanes(),
             objective=NextToken(sources=list(sources_of(self.train_data))),
             carry=self.initial_state(),
-            validation=HeldOutLoss(held_out, tokenizer, s, self.ranks, longest, s.document_resets),
+            validation=validation,
             reports=[
                 LossByPosition(held_out, tokenizer, s, longest, s.document_resets),
                 Sample(held_out, tokenizer, self.ranks, s.sample_tokens, s.seed),
             ],
+        )
+        return parts if s.teacher is None else self._with_teacher(parts, validation)
+
+    def _with_teacher(self, parts: Parts, validation: HeldOutLoss) -> Parts:
+        s, carries = self.settings, self.settings.initial_state == "carried"
+        require_same_tokenizer(self.tokenizer, self.teacher_plan.model, str(s.teacher))
+        teacher = Teacher(self.teacher_plan.load(torch.bfloat16 if s.precision == "bf16-mixed" else None, self.device))
+        return parts._replace(
+            objective=Distillation(teacher, list(sources_of(self.train_data)), carries),
+            carry=BothCarried(parts.carry, teacher, s.row_length) if carries else parts.carry,
+            validation=HeldOutKL(validation, teacher, s, self.ranks),
         )
 
 

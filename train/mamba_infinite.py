@@ -9,7 +9,8 @@ from typing import Any, ClassVar, Literal
 
 from longzoo.kernels.runtime import default_backend
 from longzoo.models.config import in_own_keys
-from longzoo.models.loading import ModelPlan, find_source
+from longzoo.models.loading import find_source
+from longzoo.models.plan import ModelPlan
 from longzoo.train import lm
 from longzoo.train.trainer import train
 from longzoo.train.trainer.starting_model import find_start, plan_start

@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import nn
 
-from longzoo.models.loading import ModelPlan
 from longzoo.models.megabyte import Megabyte
+from longzoo.models.plan import ModelPlan
 from longzoo.train.papers.megabyte.parts import Blocks, ByLength, EveryByte, Outputs
 from longzoo.train.papers.megabyte.settings import Settings
 from longzoo.train.trainer import Carry, Parts, Recipe, train

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from longzoo.models.formats.checkpoint import list_checkpoints
-from longzoo.models.loading import ModelPlan
+from longzoo.models.plan import ModelPlan
 from longzoo.train.papers.ramba.model_types import plan_type
 from longzoo.train.papers.ramba.parts import Answers, MemoryReset, NeedleRows, PassedPieces
 from longzoo.train.papers.ramba.rows import Collator

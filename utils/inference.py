@@ -7,7 +7,8 @@ import torch
 
 from ..models.base import LanguageModel
 from ..models.formats.tokenizer_files import with_templates
-from ..models.loading import ModelPlan, plan_loading
+from ..models.loading import plan_loading
+from ..models.plan import ModelPlan
 from .data import Corpus
 from .data.chat import Chat, choose_templates
 from .errors import UserError

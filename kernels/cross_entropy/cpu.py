@@ -19,3 +19,11 @@ def forward(logits: Tensor, target: Tensor, options: Options) -> tuple[Tensor, T
 
 def backward(dloss: Tensor, logits: Tensor, target: Tensor, lse: Tensor, options: Options, out: Tensor) -> None:
     LIBRARY.call("cross_entropy_backward", rows(logits), target, lse, *options, dloss, out)
+
+
+def divergence(
+    dloss: Tensor | None, logits: Tensor, teacher: Tensor, target: Tensor, lses: tuple[Tensor, Tensor], options: Options
+) -> Tensor:
+    loss = empty(target.shape)
+    LIBRARY.call("kl_divergence", logits, target, lses[0], *options, teacher, lses[1], dloss, loss)
+    return loss

@@ -20,6 +20,11 @@ struct Backward : Inputs {
     Tensor dloss, out;
 };
 
+// `lse` and `teacher_lse` are the rows' log-sum-exps. Without `dloss`, no gradient is written.
+struct Divergence : Inputs {
+    Tensor teacher, teacher_lse, dloss, loss;
+};
+
 // One row's logits, scaled and capped.
 struct Logits {
     Row row;
@@ -98,5 +103,24 @@ ENTRY(cross_entropy_backward, Backward) {
         for (Index c = 0; c < classes; c += LANES)
             out.store(c, gradient(logits.load(c, classes - c), even), classes - c);
         if (valid) out.store(label, gradient(chosen, even + (1 - args.smoothing)), 1);
+    });
+}
+
+// The KL divergence from the teacher's distribution p to the logits' q. The gradient, q - p, replaces the logits.
+ENTRY(kl_divergence, Divergence) {
+    for_rows(args, threads, [&](Index r, Index label) {
+        const Index classes = args.logits.size[1];
+        const Row own = args.logits.row(r), teacher = args.teacher.row(r);
+        const bool kept = label != args.ignore_index;
+        const float lse = *args.lse.at(r), teacher_lse = *args.teacher_lse.at(r);
+        const float upstream = args.dloss ? *args.dloss.at(r) : 0;
+        Vec total{};
+        for (Index c = 0; c < classes; c += LANES) {
+            const Vec log_q = own.load(c, classes - c) - lse, log_p = teacher.load(c, classes - c) - teacher_lse;
+            const Vec p = lane_numbers() < int32_t(classes - c) ? exp(log_p) : Vec{};
+            total += p * (log_p - log_q);
+            if (args.dloss) own.store(c, kept ? upstream * (exp(log_q) - p) : Vec{}, classes - c);
+        }
+        *args.loss.at(r) = kept ? sum(total) : 0;
     });
 }

@@ -29,6 +29,16 @@ def backward(dloss: Tensor, logits: Tensor, target: Tensor, lse: Tensor, options
     launch(_backward, programs, logits.device, dloss, strided(logits), target, lse, strided(out), **settings)
 
 
+def divergence(
+    dloss: Tensor | None, logits: Tensor, teacher: Tensor, target: Tensor, lses: tuple[Tensor, Tensor], options: Options
+) -> Tensor:
+    loss, settings = torch.empty_like(lses[0]), _settings(logits, options)
+    used = {name: settings[name] for name in ("count", "ignore_index", "CLASSES", "ROWS", "BLOCK", "num_warps")}
+    programs = cdiv(len(logits), settings["ROWS"])
+    launch(_divergence, programs, logits.device, dloss, strided(logits), strided(teacher), target, *lses, loss, **used)
+    return loss
+
+
 def _settings(logits: Tensor, options: Options) -> dict[str, Any]:
     count, classes = logits.shape
     tile, warps = tuned("cross_entropy tile", logits, TILE), tuned("cross_entropy warps", logits, 8)
@@ -106,3 +116,27 @@ def _backward(
         gradient -= tl.where(columns == label, 1 - smoothing, 0.0) + smoothing / CLASSES
     gradient *= tl.load(dloss + rows, rows < count, 0.0) * slope
     tl.store(at(out, (rows,)) + columns, tl.where(kept, gradient, 0.0), inside)
+
+
+@jit(do_not_specialize=["count", "ignore_index"])
+def _divergence(
+    dloss: tl.tensor, logits: tl.tuple, teacher: tl.tuple, target: tl.tensor, lse: tl.tensor, teacher_lse: tl.tensor,
+    loss: tl.tensor, count: tl.tensor, ignore_index: tl.tensor, CLASSES: tl.constexpr, ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    rows = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
+    present = rows < count
+    kept = present & (tl.load(target + rows, present, 0) != ignore_index)
+    own_total, teacher_total = tl.load(lse + rows, present, 0.0), tl.load(teacher_lse + rows, present, 0.0)
+    sums = tl.zeros((ROWS, BLOCK), tl.float32)
+    for start in range(0, CLASSES, BLOCK):
+        columns = (start + tl.arange(0, BLOCK))[None, :]
+        inside, own = kept & (columns < CLASSES), at(logits, (rows,)) + columns
+        log_q = tl.load(own, inside, 0.0).to(tl.float32) - own_total
+        log_p = tl.load(at(teacher, (rows,)) + columns, inside, 0.0).to(tl.float32) - teacher_total
+        p = tl.exp2(log_p * LOG2E)
+        sums += tl.where(inside, p * (log_p - log_q), 0.0)
+        if dloss is not None:
+            gradient = (tl.exp2(log_q * LOG2E) - p) * tl.load(dloss + rows, present, 0.0)
+            tl.store(own, tl.where(inside, gradient, 0.0), present & (columns < CLASSES))
+    tl.store(loss + rows, tl.sum(sums, 1, keep_dims=True), present)

@@ -1,4 +1,4 @@
-"""Linear cross entropy on any fast backend: matmuls around its row kernels, a block of rows at a time."""
+"""Linear cross entropy and KL on any fast backend: matmuls around the row kernels, a block of rows at a time."""
 
 import math
 from typing import Any
@@ -13,6 +13,8 @@ from ..runtime.backend import implementation
 from ..runtime.memory import empty
 from ..runtime.registration import needs_grad, refuse_second_order, untraced
 from .options import SCHEMA, Options
+
+Teacher = tuple[Tensor | None, Tensor | None]  # its hidden states, (rows, its width), and its head's weight
 
 
 def block_rows(rows: int, classes: int, device: torch.device) -> int:
@@ -31,14 +33,19 @@ def head_loss(
     options: Options,
     dtype: torch.dtype,
     summed: bool,
+    teacher: Teacher = (None, None),
 ) -> tuple[Tensor, Tensor]:
-    """The weighted loss of each row of `hidden` or their sum, and the unweighted losses. The matmuls run in `dtype`."""
+    """The weighted loss of each row of `hidden` or their sum, and the unweighted losses. The matmuls run in `dtype`.
+
+    With a `teacher`, the loss is the KL divergence from its logits, and `target` only says which rows are ignored.
+    """
     function: Any = _Summed if summed else _PerRow
     if summed:
         wanted = [needs_grad(tensor) for tensor in (hidden, weight, bias)]
-        total, losses = function.apply(backend, hidden, weight, bias, target, token_weights, options, dtype, wanted)
+        inputs = hidden, weight, bias, target, token_weights, *teacher
+        total, losses = function.apply(backend, *inputs, options, dtype, wanted)
         return total, losses
-    losses = function.apply(backend, hidden, weight, bias, target, options, dtype)
+    losses = function.apply(backend, hidden, weight, bias, target, *teacher, options, dtype)
     return losses if token_weights is None else losses * token_weights, losses
 
 
@@ -47,9 +54,10 @@ class _Summed(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        backend, hidden, weight, bias, target, token_weights, options, dtype, wanted = arguments
-        run = _sweep if untraced(hidden, weight, bias, target, token_weights) else SWEEP
-        losses, *gradients = run(backend, hidden, weight, bias, target, token_weights, dtype, wanted, *options)
+        backend, hidden, weight, bias, target, token_weights, *teacher, options, dtype, wanted = arguments
+        inputs = hidden, weight, bias, target, *teacher, token_weights
+        run: Any = _sweep if untraced(*inputs) else SWEEP
+        losses, *gradients = run(backend, *inputs, dtype, wanted, *options)
         ctx.save_for_backward(losses, *gradients)
         ctx.mark_non_differentiable(losses)
         return (losses if token_weights is None else losses * token_weights.float()).sum(), losses
@@ -58,7 +66,7 @@ class _Summed(torch.autograd.Function):
     def backward(ctx: Any, dtotal: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_order("cross_entropy")
         losses, dhidden, dweight, dbias = ctx.saved_tensors
-        gradients = (None, dhidden, dweight, dbias, None, losses, None, None, None)
+        gradients = (None, dhidden, dweight, dbias, None, losses, None, None, None, None, None)
         # dweight is as large as the weight, so it is scaled in place unless this graph is to be run again.
         last_use = untraced(dtotal) and not torch._C._autograd._get_current_graph_task_keep_graph()
         scale = Tensor.mul_ if last_use else Tensor.mul
@@ -71,9 +79,9 @@ class _PerRow(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
-        ctx.backend, hidden, weight, bias, target, ctx.options, ctx.dtype = arguments
-        ctx.save_for_backward(hidden, weight, bias, target)
-        losses: Tensor = SWEEP(ctx.backend, hidden, weight, bias, target, None, ctx.dtype, [False] * 3, *ctx.options)[0]
+        ctx.backend, *inputs, ctx.options, ctx.dtype = arguments
+        ctx.save_for_backward(*inputs)
+        losses: Tensor = SWEEP(ctx.backend, *inputs, None, ctx.dtype, [False] * 3, *ctx.options)[0]
         return losses
 
     @staticmethod
@@ -81,7 +89,7 @@ class _PerRow(torch.autograd.Function):
         refuse_second_order("cross_entropy")
         wanted = list(ctx.needs_input_grad[1:4])
         _, *gradients = SWEEP(ctx.backend, *ctx.saved_tensors, dlosses, ctx.dtype, wanted, *ctx.options)
-        return None, *(g if needed else None for g, needed in zip(gradients, wanted, strict=True)), None, None, None
+        return None, *(g if needed else None for g, needed in zip(gradients, wanted, strict=True)), *[None] * 5
 
 
 def _allocate(
@@ -90,6 +98,8 @@ def _allocate(
     weight: Tensor,
     bias: Tensor | None,
     target: Tensor,
+    teacher_hidden: Tensor | None,
+    teacher_weight: Tensor | None,
     dlosses: Tensor | None,
     dtype: torch.dtype,
     wanted: list[bool],
@@ -105,6 +115,8 @@ def _sweep(
     weight: Tensor,
     bias: Tensor | None,
     target: Tensor,
+    teacher_hidden: Tensor | None,
+    teacher_weight: Tensor | None,
     dlosses: Tensor | None,
     dtype: torch.dtype,
     wanted: list[bool],
@@ -112,13 +124,16 @@ def _sweep(
 ) -> tuple[Tensor, ...]:
     """Each row's loss and the `wanted` float32 gradients of Σ dlosses·losses: of hidden, weight and bias."""
     kernels, options = implementation("cross_entropy", backend), Options(*settings)
-    results = losses, dhidden, dweight, dbias = _allocate(backend, hidden, weight, bias, target, dlosses, dtype, wanted)
+    results = _allocate(backend, hidden, weight, bias, target, None, None, dlosses, dtype, wanted)
+    losses, dhidden, dweight, dbias = results
     dlosses = torch.ones_like(losses) if dlosses is None else dlosses.float().contiguous()
     hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     if wanted[2]:
         dbias.zero_()
-    size = min(len(hidden), block_rows(len(hidden), len(weight), hidden.device))
-    buffer = empty((size, len(weight)), dtype, hidden.device)
+    sets = 1 if teacher_weight is None else 2  # of logits
+    size = min(len(hidden), block_rows(len(hidden), sets * len(weight), hidden.device))
+    buffer, *teacher_buffer = empty((sets, size, len(weight)), dtype, hidden.device)
+    teacher_weight = None if teacher_weight is None else teacher_weight.to(dtype)
     with without_autocast(hidden.device):
         for start in range(0, len(hidden), size):
             block = slice(start, start + size)
@@ -127,7 +142,15 @@ def _sweep(
                 logits.copy_(bias)
             matmul_into(logits, rows, weight.T, accumulate=bias is not None)
             losses[block], lse = kernels.forward(logits, labels, options)
-            if any(wanted):
+            if teacher_hidden is not None and teacher_weight is not None:
+                theirs = teacher_buffer[0][: len(logits)]
+                matmul_into(theirs, teacher_hidden[block].to(dtype), teacher_weight.T)
+                lses, upstream = (
+                    (lse, kernels.forward(theirs, labels, options)[1]),
+                    dlosses[block] if any(wanted) else None,
+                )
+                losses[block] = kernels.divergence(upstream, logits, theirs, labels, lses, options)
+            elif any(wanted):
                 kernels.backward(dlosses[block], logits, labels, lse, options, logits)
             if wanted[0]:
                 matmul_into(dhidden[block], logits, weight)
@@ -140,7 +163,8 @@ def _sweep(
 
 SWEEP = define(
     "linear_cross_entropy",
-    "(str backend, Tensor hidden, Tensor weight, Tensor? bias, Tensor target, Tensor? dlosses, ScalarType dtype, "
+    "(str backend, Tensor hidden, Tensor weight, Tensor? bias, Tensor target, Tensor? teacher_hidden, "
+    "Tensor? teacher_weight, Tensor? dlosses, ScalarType dtype, "
     f"bool[] wanted, {SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
     _sweep,
     _allocate,

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime import check_floats, check_rank, choose_backend, define
+from ..runtime import check_flags, check_floats, check_rank, choose_backend, define
 from ..runtime.autocast import is_autocasting, matmul_dtype
 from ..runtime.backend import implementation
 from ..runtime.checks import check_placement
@@ -105,6 +105,54 @@ def linear_cross_entropy(
     if token_losses is not None:
         token_losses.copy_(losses.detach().view_as(token_losses))
     return loss.view(target.shape) if reduction == "none" else _finish(loss, labels, ignore_index, reduction)
+
+
+def linear_kl_divergence(
+    hidden: Tensor,
+    weight: Tensor,
+    teacher_hidden: Tensor,
+    teacher_weight: Tensor,
+    *,
+    mask: Tensor | None = None,
+    token_losses: Tensor | None = None,
+    reduction: str = "mean",
+    backend: str | None = None,
+) -> Tensor:
+    """Each token's KL(p ‖ q) in nats, without ever holding all of either set of logits.
+
+    p = softmax(teacher_hidden·teacher_weightᵀ), which gets no gradient, and q = softmax(hidden·weightᵀ).
+    hidden: (..., width). weight: (classes, width). The teacher's two may have another width.
+    mask: (...), false where a token does not count. `token_losses` is as in `linear_cross_entropy`.
+    """
+    *tokens, width = check_rank("hidden", hidden, "...", "width")
+    classes = check_rank("weight", weight, "classes", "width")[0]
+    teacher_width = check_rank("teacher_hidden", teacher_hidden, "...", "width")[-1]
+    check_floats(
+        hidden.device,
+        hidden=(hidden, hidden.shape),
+        weight=(weight, (classes, width)),
+        teacher_hidden=(teacher_hidden, (*tokens, teacher_width)),
+        teacher_weight=(teacher_weight, (classes, teacher_width)),
+        token_losses=(token_losses, tuple(tokens)),
+    )
+    check_flags(hidden.device, tuple(tokens), mask=mask)
+    options, dtype = _options(-1, reduction, 0, 0, 1, None), _matmul_dtype(hidden, weight, None)
+    counted = hidden.new_ones(tokens, dtype=torch.bool) if mask is None else mask
+    labels = counted.flatten().long() - 1  # to the kernels, which take labels, −1 is one to ignore
+    hidden = hidden.reshape(len(labels), width)
+    teacher = teacher_hidden.detach().reshape(len(labels), teacher_width), teacher_weight.detach()
+
+    backend = choose_backend("cross_entropy", backend, hidden, weight, *teacher)
+    if backend == "reference" or hidden.numel() == 0:
+        losses = reference.linear_kl_divergence(hidden, weight, *teacher).where(labels == 0, 0)
+        loss = losses if reduction == "none" else losses.sum()
+    else:
+        loss, losses = head_loss(
+            backend, hidden, weight, None, labels, None, options, dtype, reduction != "none", teacher
+        )
+    if token_losses is not None:
+        token_losses.copy_(losses.detach().view_as(token_losses))
+    return loss.view(tokens) if reduction == "none" else _finish(loss, labels, -1, reduction)
 
 
 def losses_and_lse(

@@ -41,3 +41,20 @@ def linear_cross_entropy(
     rows = max(1, BLOCK // weight.shape[0])
     blocks = zip(hidden.split(rows), target.split(rows), strict=True)
     return torch.cat([recomputed(block_loss, block, weight, bias, labels) for block, labels in blocks])
+
+
+def kl_divergence(logits: Tensor, teacher_logits: Tensor) -> Tensor:
+    """KL(teacher ‖ own) along the last axis."""
+    log_p, log_q = (widened(x).log_softmax(-1) for x in (teacher_logits, logits))
+    return (log_p.exp() * (log_p - log_q)).sum(-1)
+
+
+def linear_kl_divergence(hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor) -> Tensor:
+    """The divergence of each row of `hidden`, a block of rows at a time."""
+
+    def block_loss(hidden: Tensor, weight: Tensor, theirs: Tensor) -> Tensor:
+        return kl_divergence(F.linear(hidden, weight.to(dtype)), F.linear(theirs.to(dtype), teacher_weight.to(dtype)))
+
+    dtype, weight, rows = weight.dtype, widened(weight), max(1, BLOCK // weight.shape[0])
+    blocks = zip(hidden.split(rows), teacher_hidden.split(rows), strict=True)
+    return torch.cat([recomputed(block_loss, block, weight, theirs) for block, theirs in blocks])

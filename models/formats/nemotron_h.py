@@ -61,6 +61,8 @@ class NemotronHConfig(PublishedConfig):
     def as_hybrid(self) -> HybridConfig:
         require_positive(self, "intermediate_size", "ssm_state_size", "mamba_num_heads", "mamba_head_dim", "n_groups")
         require_positive(self, "conv_kernel", "chunk_size")
+        require_positive(self, "n_routed_experts", "num_experts_per_tok", "moe_intermediate_size", "n_group")
+        require_positive(self, "moe_shared_expert_intermediate_size", "routed_scaling_factor", "topk_group")
         require_multiple(self, "mamba_num_heads", "n_groups")
         self._require_usual("attention_bias")
         mamba = dict(

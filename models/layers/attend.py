@@ -1,4 +1,4 @@
-"""Softmax attention with grouped heads, ALiBi, windows, packed documents and padding, over SDPA or our kernel."""
+"""Softmax attention with grouped heads, ALiBi, windows, packed documents and padding, by our kernels or by SDPA."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -12,14 +12,13 @@ from torch.utils.checkpoint import checkpoint
 
 from ...kernels.attention import span_attention
 from ...kernels.runtime.autocast import is_autocasting, matmul_dtype
-from ...kernels.runtime.backend import runs_on_triton
+from ...kernels.runtime.backend import choose_backend, runs_on_triton
 from ...kernels.runtime.isolation import can_look, isolate
-from ...kernels.runtime.registration import needs_grad, untraced
+from ...kernels.runtime.registration import needs_grad
 from .cache import PADDING, Timeline
-from .documents import bucket_documents
 
 MAX_BLOCK, MIN_BLOCK = 256, 16  # queries per block; each block gets an attention bias of its own
-MIN_RUN = 32  # the fewest queries per run in `_attend_windows`
+FEW_QUERIES = 48  # fewer would leave too many of the native kernel's lanes idle
 BIAS_BUDGET = 1 << 24  # the most elements in one bias; blocks shrink to stay within it
 MAX_HEAD_DIM = 256  # the largest that fits the GPU kernel's tiles
 FEW_KEYS = 32  # with so few keys, the CPU kernel's backward is many times slower in 16 bits than in float32
@@ -69,21 +68,12 @@ def attend(
         timeline = None
     if window is not None and window >= keys - 1:
         window = None
-    if timeline is None and window is None and slopes is None and (not causal or queries in (1, keys)):
-        return _sdpa(q, k, v, None, scale, causal=causal and queries > 1)
-    if q.shape[3] == v.shape[3] <= MAX_HEAD_DIM and runs_on_triton("attention", q):
+    is_plain = timeline is None and window is None and slopes is None and (not causal or queries in (1, keys))
+    if q.shape[3] == v.shape[3] and _prefers_kernel(q, is_plain):
         spans = find_spans(timeline, (len(q), keys), queries, causal, window, q.device)
         return attend_spans(q, k, v, spans, slopes, scale)[0]
-    if causal and queries > MAX_BLOCK:
-        attend_unpacked = partial(attend, window=window, slopes=slopes, scale=scale)
-        if timeline is None and window is not None and (1 if slopes is None else q.shape[1]) * window**2 <= BIAS_BUDGET:
-            return _attend_windows(q, k, v, window, slopes, scale)
-        if timeline is not None and 2 * queries >= keys and untraced(q) and not q.is_meta:
-            assert timeline.documents is not None
-            if buckets := bucket_documents(timeline.documents):
-                if queries == keys:
-                    return buckets.apply(attend_unpacked, q, k, v)
-                return buckets.apply(attend_unpacked, pad(q, (0, 0, keys - queries, 0)), k, v)[:, :, -queries:]
+    if is_plain:
+        return _sdpa(q, k, v, None, scale, causal=causal and queries > 1)
 
     by_blocks = partial(_attend_blocks, timeline=timeline, causal=causal, window=window, slopes=slopes, scale=scale)
     if timeline is None or timeline.documents is None:
@@ -96,6 +86,15 @@ def attend(
 
     tokens = [x.transpose(1, 2) for x in (k, v, q)]
     return isolate(run, tokens, None, *_reset_and_mask(timeline.documents), causal=causal)[0].transpose(1, 2)
+
+
+def _prefers_kernel(q: Tensor, is_plain: bool) -> bool:
+    """Whether to use our kernel. SDPA is left the calls that need no bias, on a GPU or in 16 bits."""
+    if runs_on_triton("attention", q):
+        return not is_plain and q.shape[3] <= MAX_HEAD_DIM
+    if not q.is_cpu or q.dtype == torch.float64 or q.shape[2] < FEW_QUERIES:
+        return False
+    return (not is_plain or matmul_dtype(q) == torch.float32) and choose_backend("attention", None, q) != "reference"
 
 
 def _reset_and_mask(documents: Tensor) -> tuple[Tensor, Tensor]:
@@ -185,33 +184,6 @@ def attend_spans(
         slopes=slopes, scale=scale, reset=reset, mask=mask, causal=spans.causal,
     )  # fmt: skip
     return y.transpose(1, 2), lse.transpose(1, 2)
-
-
-def _attend_windows(q: Tensor, k: Tensor, v: Tensor, window: int, slopes: Tensor | None, scale: float | None) -> Tensor:
-    """Sliding-window attention without documents or padding, in one call of SDPA.
-
-    The queries are cut into runs, and each run becomes a row of a larger batch, with a copy of the window + run keys
-    that it sees. All those rows have the same band-shaped bias. The first queries of a sequence, whose windows are not
-    yet full, get plain causal attention.
-    """
-    batch, keys = len(q), k.shape[2]
-    late = min(q.shape[2], keys - window)  # the queries whose window is full
-    run = min(late, max(MIN_RUN, window // 2))
-    count = -(-late // run)
-
-    def runs(x: Tensor, before: int) -> Tensor:
-        x = pad(x[:, :, -late - before :].transpose(1, 2), (0, 0, 0, 0, 0, count * run - late))
-        index = run * torch.arange(count, device=x.device)[:, None] + torch.arange(before + run, device=x.device)
-        x = x.index_select(1, index.flatten()) if before else x
-        return x.reshape(batch * count, -1, *x.shape[2:]).transpose(1, 2)
-
-    bias = _bias(slice(window, window + run), slice(0, window + run), None, True, window, slopes, q.device)
-    y = _sdpa(runs(q, 0), runs(k, window), runs(v, window), bias, scale).transpose(1, 2)
-    y = y.reshape(batch, -1, *y.shape[2:])[:, :late]
-    if late < q.shape[2]:
-        early = attend(q[:, :, :-late], k[:, :, :window], v[:, :, :window], slopes=slopes, scale=scale)
-        y = torch.cat((early.transpose(1, 2), y), 1)
-    return y.transpose(1, 2)
 
 
 def _bias(

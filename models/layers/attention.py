@@ -233,6 +233,37 @@ class Attention(Mixer):
         rotated = 0 if c.window else positions.shape[1] - x.shape[1]
         return timeline, c.rope.at(positions[:, rotated:], c.head_dim), None
 
+    def start_from(self, attention: "Attention") -> None:
+        """Take over the weights of the attention that this replaces."""
+        theirs, own = attention.state_dict(), self.state_dict()
+        if unlike := [name for name, x in theirs.items() if name not in own or own[name].shape != x.shape]:
+            raise ModelError(
+                f"attention with other heads or projections cannot take over the trained {unlike[0]}; "
+                "leave those options as they were"
+            )
+        self.load_state_dict(theirs, strict=False)
+
+    def matrices(self, heads: int, key_dim: int, value_dim: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The weights of q, k, v and the output, as those of linear layers for `heads` heads of these sizes.
+
+        Every head gets its own copy of the keys and values that it shared. Heads and channels are cut short, or
+        repeated, to fit. Biases and norms are left out.
+        """
+        c, like = self.config, next(self.parameters())
+
+        def columns(layer: nn.Module, inputs: int) -> Tensor:  # found by calling it, so that multipliers count
+            return layer(torch.eye(inputs).to(like)) - layer(like.new_zeros(1, inputs))  # type: ignore[no-any-return]
+
+        def fitted(x: Tensor, size: int) -> Tensor:  # (d_model, some heads, head_dim) -> (d_model, heads × size)
+            x = x.repeat_interleave(c.heads // x.shape[1], 1)
+            return x[:, torch.arange(heads) % c.heads][:, :, torch.arange(size) % c.head_dim].flatten(1)
+
+        splits = [columns(getattr(self, name), c.d_model).split(split, -1) for name, split in self._splits.items()]
+        q, k, v = (x.unflatten(1, (-1, c.head_dim)) for parts in splits for x in parts)
+        q = q[:, ::2] if c.gate == "q_proj" else q
+        out = columns(self.o_proj, c.heads * c.head_dim).T.unflatten(1, (c.heads, c.head_dim))
+        return fitted(q, key_dim).T, fitted(k, key_dim).T, fitted(v, value_dim).T, fitted(out, value_dim)
+
     def zero_state(self, batch: int, device: torch.device) -> KVCache | WindowCache:
         c = self.config
         keys, values = (torch.zeros(batch, c.kv_heads, c.slots, c.head_dim, device=device) for _ in "kv")

@@ -21,6 +21,12 @@ class CausalConv1d(nn.Conv1d):
     def zero_state(self, batch: int, device: torch.device) -> Tensor:
         return torch.zeros(batch, self.in_channels, self.kernel_size[0] - 1, device=device)
 
+    def start_as_identity(self) -> None:
+        """Let each token through as it is, but for the activation."""
+        self.weight.zero_()[..., -1] = 1
+        if self.bias is not None:
+            self.bias.zero_()
+
     @recomputable
     def forward(self, x: Tensor, state: Tensor | None, context: Context) -> tuple[Tensor, Tensor]:  # type: ignore[override]
         taps, reset, mask = self.weight.squeeze(1), context.reset, context.mask

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..errors import ModelError
 from ..layers.mixer import mixer_of
-from ..loading import ModelPlan
 from ..mamba2 import Mamba2, Mamba2Mixer
+from ..plan import ModelPlan
 from .config import MAMBA2_KEYS, RambaConfig
 from .model import Ramba
 

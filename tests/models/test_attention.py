@@ -13,11 +13,12 @@ from longzoo.models.layers.cache import append, extend_timeline
 from longzoo.models.layers.rope import Rope
 
 
-@pytest.fixture
-def small_blocks(monkeypatch):
+@pytest.fixture(params=["kernel", "blocks"])
+def small_blocks(monkeypatch, request):
+    """Short rows take the routes of long ones: the native kernel, or SDPA on several blocks of queries."""
+    monkeypatch.setattr(attention, "FEW_QUERIES", 1 if request.param == "kernel" else 1000)
     monkeypatch.setattr(attention, "MAX_BLOCK", 8)
     monkeypatch.setattr(attention, "MIN_BLOCK", 8)
-    monkeypatch.setattr(attention, "MIN_RUN", 3)
 
 
 @pytest.mark.parametrize("causal", [True, False])
@@ -54,20 +55,35 @@ def test_the_layer_in_pieces_follows_the_definition(small_blocks):
         torch.testing.assert_close(torch.cat(pieces, 1) * real[..., None], expected)
 
 
-@pytest.mark.parametrize(("window", "share"), [(None, 1 / 100), (64, 0), (64, 1 / 100)])
-def test_work_follows_the_documents_and_the_window_not_the_row(monkeypatch, window, share):
-    torch.manual_seed(0)
-    pairs, sdpa, x = [], attention._sdpa, torch.randn(2, 1, 8192, 4)
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("head_dim", "gain"), [(5, 1), (64, 1), (136, 1), (32, 30)])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_native_kernel_over_many_tiles(seed, head_dim, gain, threads):
+    """With a large `gain` the running maximum jumps from one run of keys to the next."""
+    torch.manual_seed(seed)
+    q, k, v = (torch.randn(2, heads, 300, head_dim) for heads in (4, 2, 2))
+    reset, mask = torch.rand(2, 300) < (0.01 if seed else 0), torch.rand(2, 300) < (0.8 if seed == 3 else 1)
+    causal, window, slopes = seed != 1, 70 if seed > 1 else None, alibi_slopes(4) if seed == 2 else None
+    timeline = extend_timeline(None, q[:, 0], reset=reset, mask=mask) if seed else None
+    inputs, grad, usual = [x.requires_grad_() for x in (q * gain, k, v)], torch.randn_like(q), torch.get_num_threads()
+    try:
+        torch.set_num_threads(threads)
+        ours = attend(*inputs, timeline, causal=causal, window=window, slopes=slopes) * mask[:, None, :, None]
+        found = ours, *torch.autograd.grad(ours, inputs, grad)
+    finally:
+        torch.set_num_threads(usual)
+    expected = by_definition(*(x.double() for x in inputs), reset, mask, causal, window, slopes)
+    for actual, wanted in zip(found, (expected, *torch.autograd.grad(expected, inputs, grad.double())), strict=True):
+        assert (actual - wanted).abs().max() < 2e-5 * wanted.abs().max()
 
-    def counted(q, k, *rest, **named):
-        pairs.append(q[..., 0].numel() * k.shape[2])
-        return sdpa(q, k, *rest, **named)
 
-    monkeypatch.setattr(attention, "_sdpa", counted)
-    timeline = extend_timeline(None, x[:, 0], reset=torch.rand(2, 8192) < share if share else None)
-    attend(x, x, x, timeline, window=window)
-    seen = (timeline.positions.clamp(max=window or 8192) + 1).sum()
-    assert seen < sum(pairs) < 2 * 2 ** (2 / 3) * seen  # a square for each triangle, filled up to its batch's length
+@pytest.mark.parametrize(("window", "packed"), [(None, True), (64, False)])
+def test_a_million_tokens_cost_only_their_documents_or_their_windows(window, packed):
+    """All pairs of them would take hours."""
+    x, reset = torch.randn(1, 1, 2**20, 4), torch.arange(2**20)[None] % 128 == 0
+    y = attend(x, x, x, extend_timeline(None, x[:, 0], reset=reset) if packed else None, window=window)
+    last = x[:, :, -128:]
+    torch.testing.assert_close(y[:, :, -64:], attend(last, last, last, window=window)[:, :, -64:])
 
 
 def test_backward_keeps_no_bias():

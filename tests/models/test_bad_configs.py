@@ -19,9 +19,10 @@ from longzoo.models.errors import ModelError
 from longzoo.models.gated_delta import GatedDeltaConfig
 from longzoo.models.layers import AttentionConfig
 from longzoo.models.layers.rope import Rope, RopeScaling
-from longzoo.models.loading import ModelPlan, plan_model
+from longzoo.models.loading import plan_model
 from longzoo.models.mamba2 import Mamba2Config
 from longzoo.models.mamba3 import Mamba3Config
+from longzoo.models.plan import ModelPlan
 from longzoo.models.registry import MIXERS
 
 NEVER_RIGHT = [math.nan, math.inf, -math.inf, 1e30, -1e30, 10**400, [[1]], {"x": [math.nan]}]

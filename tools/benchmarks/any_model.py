@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...models.base import LanguageModel
-from ...models.loading import ModelPlan
+from ...models.plan import ModelPlan
 from ...train.trainer import ModelSettings
 from ...train.trainer.starting_model import plan_start
 from .case import Benchmark, Case, Entrant, Setup, training_step

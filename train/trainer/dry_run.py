@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from ...models.base import LanguageModel
-from ...models.loading import ModelPlan
+from ...models.plan import ModelPlan
 from ...utils.flags import declarations, flag, unmet_needs
 from ...utils.ranks import Ranks
 from ..config.settings import TrainSettings

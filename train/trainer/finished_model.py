@@ -9,7 +9,8 @@ from ...models.base import named_weights
 from ...models.errors import ModelError
 from ...models.formats.checkpoint import list_checkpoints, step_of
 from ...models.formats.json_file import read_json
-from ...models.loading import ModelPlan, plan_model
+from ...models.loading import plan_model
+from ...models.plan import ModelPlan
 
 
 def refuse_changed_model(run: Path) -> None:

@@ -14,7 +14,8 @@ import torch
 from ...files import publishing, writing_as
 from ...models.base import LanguageModel
 from ...models.formats.checkpoint import crc32
-from ...models.loading import ModelPlan, families, load_model
+from ...models.loading import families, load_model
+from ...models.plan import ModelPlan
 from ...utils.config_file import read_values
 from ...utils.errors import UserError
 from ...utils.metrics import read_metrics

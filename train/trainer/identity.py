@@ -39,6 +39,8 @@ def differences(old: Record, new: Record, settings: TrainSettings) -> list[str]:
     ]
     # A run on token ids is the same with and without a tokenizer, which may be within reach on one day only.
     data = [f"the {key} has changed" for key, both in changes(old["data"], new["data"]).items() if "none" not in both]
+    if ("teacher" in old["data"]) != ("teacher" in new["data"]):
+        data.append(f"it had {'a' if 'teacher' in old['data'] else 'no'} --teacher")
     model = [
         f"the model's {key} was {was}, now {now}" for key, (was, now) in changes(old["model"], new["model"]).items()
     ]

@@ -115,6 +115,8 @@ def _train(recipe: Recipe[Any], setup: Setup, stop_requested: Callable[[], bool]
         ranks.on_main(lambda: keep_code(s.folder, record, setup.sources))
         ranks.on_main(lambda: write_record(s.folder, record))
         ranks.say(_introduction(recipe))
+        if not checkpoint and ranks.is_main and (conversion := recipe.plan.describe()):
+            ranks.say(conversion)
         if setup.shortfall:
             ranks.say(setup.shortfall)
         if trunk:

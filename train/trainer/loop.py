@@ -111,7 +111,7 @@ class Loop:
         tokens = self.gradient.begin(batches)
         for rows, batch in zip(self.micro_batches, batches, strict=True):
             self._seed(_UPDATES, step, rows.start)
-            carry = self.gradient.add(batch, self._carry_in(step, rows))
+            carry = self.parts.objective.around(batch, self._carry_in(step, rows), self.gradient.add)
             if carry is not None:
                 self.carry[rows] = carry
             elif self.parts.carry.needs_loss_carry:

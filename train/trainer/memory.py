@@ -12,7 +12,7 @@ from ...kernels.runtime.backend import assuming, default_backend
 from ...models.base import named_weights
 from ...models.layers.mixer import active_sizes, mixer_of
 from ...models.limits import MAX_LENGTH, require_memory
-from ...models.loading import ModelPlan
+from ...models.plan import ModelPlan
 from ...models.state import state_bytes
 from ...utils.errors import UserError
 from ...utils.ranks import Ranks

@@ -132,6 +132,13 @@ class Objective(Part, ABC):
         it, and do not use its weights directly.
         """
 
+    def around(self, batch: Batch, carry: Any, train: Callable[[Batch, Any], Any]) -> Any:
+        """For work on a micro-batch's whole rows, before they are divided into windows and segments.
+
+        `train(batch, carry)` adds their gradient and returns their next carry, which this must return in turn.
+        """
+        return train(batch, carry)
+
 
 class Carry(Part):
     """What rows take from one update to the next. By default, nothing."""

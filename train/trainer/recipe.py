@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ...models.loading import ModelPlan
+from ...models.plan import ModelPlan
 from ...utils.data import Corpus, load_corpora
 from ...utils.data.loading import load_mixture
 from ...utils.data.mixture import sources_of

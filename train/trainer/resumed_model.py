@@ -10,8 +10,9 @@ from ...models.config import build_config
 from ...models.errors import ModelError
 from ...models.formats.checkpoint import Checkpoint
 from ...models.formats.folder import ModelFolder
-from ...models.loading import ModelPlan, families
+from ...models.loading import families
 from ...models.lora import AdaptedPlan, Adapter
+from ...models.plan import ModelPlan
 from ...utils.run_record import UNKNOWN, Record
 
 

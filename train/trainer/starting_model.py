@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from ...models.base import LanguageModel
-from ...models.loading import ModelPlan, Source, families, find_source
+from ...models.loading import Source, families, find_source
 from ...models.lora import AdaptedPlan, Adapter, find_targets
+from ...models.plan import ModelPlan
 from ...utils.config_file import MAX_DEPTH, read_value
 from ...utils.errors import UserError
 from ...utils.text import printable

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ....models.loading import ModelPlan, plan_model
+from ....models.loading import plan_model
+from ....models.plan import ModelPlan
 
 WINDOW = 256  # bytes per training row
 

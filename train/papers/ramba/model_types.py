@@ -5,8 +5,9 @@ from pathlib import Path
 
 from ....models.errors import ModelError
 from ....models.formats.folder import ModelFolder
-from ....models.loading import ModelPlan, Source, families, find_source
+from ....models.loading import Source, families, find_source
 from ....models.lora import AdaptedPlan, Adapter, find_targets
+from ....models.plan import ModelPlan
 from ....models.ramba import MambaNSA, MambaNSAConfig, Ramba
 from ....models.ramba.base import PiecewiseModel
 from ....models.ramba.config import CommonConfig

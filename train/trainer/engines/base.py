@@ -12,8 +12,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from ....models.base import LanguageModel, named_weights
-from ....models.loading import ModelPlan
 from ....models.lora import merge_adapters
+from ....models.plan import ModelPlan
 from ....utils.errors import UserError
 from ....utils.ranks import Ranks
 from ...config.settings import TrainSettings

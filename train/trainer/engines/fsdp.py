@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from ....models.base import LanguageModel, named_weights
-from ....models.loading import ModelPlan
+from ....models.plan import ModelPlan
 from ....utils.errors import UserError
 from ..shards import Shard
 from .base import Engine, MakeOptimizer, Saved, Weights, narrow_weights

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ....models.loading import ModelPlan
+from ....models.plan import ModelPlan
 from ....utils.errors import UserError
 from ....utils.extras import require
 from .base import Engine, MakeOptimizer, Saved, Weights
