@@ -78,13 +78,11 @@ def collect_code(files: Sequence[Path], run: Path) -> tuple[list[str], dict[str,
     """The names of the files of --import, and by name their content and that of the user's files that they import."""
     code = find_sources(files, [])
     names = {content: name for name, content in code.items()}
-    trained = read_record(run) or {}
-    for name, own in trained["code"].items() if isinstance(trained.get("code"), dict) else ():
-        if name in code and digest(code[name]) != own:
-            print(
-                printable(f"warning: {name} has changed since training; the run's copy is in {run / CODE}"),
-                file=sys.stderr,
-            )
+    trained = (read_record(run) or {}).get("code")
+    if isinstance(trained, dict):  # an old record does not know its code
+        for name in sorted(name for name in trained.keys() & code.keys() if digest(code[name]) != trained[name]):
+            warning = f"warning: {name} has changed since training; the run's copies are in {run / CODE}"
+            print(printable(warning), file=sys.stderr)
     return list(dict.fromkeys(names[file.expanduser().read_bytes()] for file in files)), code
 
 
@@ -130,7 +128,7 @@ def _cast(name: str, weight: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 
 
 def _cast_all(model: LanguageModel, dtype: str) -> dict[str, torch.Tensor]:
-    """Less the weights that a layer keeps in float32, such as a router's bias."""
+    """The weights in `dtype`, but for those that a layer keeps in float32, such as a router's bias."""
     modules = model.named_modules()
     exempt = {f"{name}.{own}" for name, module in modules for own in getattr(module, "keeps_float32", ())}
     return {name: x if name in exempt else _cast(name, x, getattr(torch, dtype)) for name, x in named_weights(model)}
@@ -146,13 +144,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise UserError("--dtype q8_0 is llama.cpp's, so it needs --format gguf")
     model, origin = read_source(s.model, s.step)
     if s.format == "transformers" and not model.causal:
-        raise UserError(
-            f"transformers generates from left to right, and a {model.family} does not; use --format longzoo"
-        )
-    tokenizer, run = settle_tokenizer(model, s.tokenizer, is_needed=s.format == "gguf"), run_of(origin)[0]
+        raise UserError(f"transformers takes causal models, and a {model.family} is not one; use --format longzoo")
+    tokenizer = settle_tokenizer(model, s.tokenizer, is_needed=s.format == "gguf")
+    run, _ = run_of(origin)
     context_length = max(2048, training_settings(run).get("seq_length") or 0)
     stock = as_stock(model, context_length) if s.format in ("transformers", "gguf") else None
-    is_remote, model = s.format == "transformers" and stock is None, stock or model
+    is_remote = s.format == "transformers" and stock is None
+    model = stock or model
     files, code = collect_code(s.import_, run) if is_remote else ([file.name for file in s.import_], {})
     with publishing(target, folder=True) as draft:
         for name, content in code.items():
@@ -169,9 +167,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         write_file(draft / CARD, model_card(model, tokenizer, export))
     print(printable(f"Wrote {origin} ({model.family}) to {s.output_dir} in the {s.format} format"))
     if is_remote:
-        print(
-            "transformers has no class that computes it, so load it with trust_remote_code=True and longzoo installed"
-        )
+        print("No class of transformers computes it, so load it with trust_remote_code=True and longzoo installed")
 
 
 if __name__ == "__main__":

@@ -21,7 +21,8 @@ from ..models.base import IGNORE, LanguageModel, named_weights
 from ..models.errors import ModelError, require_known_format
 from ..models.formats.folder import CODE, GENERATION_CONFIG, write_folder
 from ..models.formats.foreign import import_config
-from ..models.loading import ModelPlan, find_source
+from ..models.loading import find_source
+from ..models.plan import ModelPlan
 from ..models.state import select
 from .user_code import running_copies
 

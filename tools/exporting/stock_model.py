@@ -19,9 +19,10 @@ from ...models.formats.stock import TransformersFormat
 from ...models.gated_delta import GatedDeltaConfig
 from ...models.hybrid import Hybrid
 from ...models.layers import AttentionConfig
-from ...models.loading import ModelPlan, families
+from ...models.loading import families
 from ...models.mamba import MambaConfig
 from ...models.mamba2 import Mamba2Config
+from ...models.plan import ModelPlan
 
 _FAMILIES = ("llama", "qwen3", "mamba", "mamba2", "bamba", "granite_hybrid", "qwen3_5")
 
