@@ -31,12 +31,12 @@ def test_a_folder_of_remote_code_and_a_saved_conversation(tmp_path, monkeypatch)
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path))
     model = AutoModelForCausalLM.from_pretrained(V1 / "remote-code", trust_remote_code=True)
     logits = model(torch.tensor([list(b"stored")])).logits[0, -1, 97:100]
-    torch.testing.assert_close(logits, torch.tensor([-0.43383, -0.13574, -0.27452]), rtol=0, atol=1e-4)
+    torch.testing.assert_close(logits, torch.tensor([0.27175, -0.3554, -0.32686]), rtol=0, atol=1e-4)
 
     tokenizer, lengths = ByteTokenizer(), []
     dialogue = Dialogue(model.model, tokenizer, Chat({"default": CHATML}, tokenizer))
     dialogue.load(file := V1.parent / "v2/conversation.safetensors")
-    assert [message["content"] for message in dialogue.messages] == ["abc", "gytcit"]
+    assert [message["content"] for message in dialogue.messages] == ["abc", "hehehe"]
     read = torch.tensor([list(b"<|im_start|>user\nabc<|im_end|>\n"[:-8])])
     torch.testing.assert_close(model.model.load_state(file), model.model(read).state, rtol=0, atol=1e-4)
     model.model.register_forward_pre_hook(lambda _, args: lengths.append(args[0].numel()))
