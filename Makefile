@@ -51,7 +51,7 @@ $(VENV)/.installed: requirements.txt pyproject.toml
 	touch $@
 
 $(VENV)/.dev: $(VENV)/.installed
-	$(BIN)/pip install --quiet -e ".[dev,deepspeed,wandb,eval]"
+	$(BIN)/pip install --quiet -e ".[dev,deepspeed,wandb,tensorboard,eval]"
 	touch $@
 
 # Old releases that we support, beside the new ones, for tests/test_oldest.py.

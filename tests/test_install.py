@@ -20,7 +20,7 @@ DEMOS = {
 }
 PROGRAM = """
 import sys
-sys.modules.update(datasets=None, deepspeed=None, wandb=None, lm_eval=None)  # no demo may need these
+sys.modules.update(datasets=None, deepspeed=None, wandb=None, tensorboard=None, lm_eval=None)  # no demo needs these
 import longzoo.__main__, longzoo.kernels.scan.cpu
 assert longzoo.kernels.scan.cpu.__file__.startswith(sys.argv[1])
 for command in sys.argv[2:]:

@@ -15,7 +15,7 @@ from longzoo.utils.command_line import parse
 from longzoo.utils.errors import UserError
 from longzoo.utils.flags import setting
 from longzoo.utils.plots import PlotFormat, plot_files, plot_panels
-from longzoo.utils.tables import markdown_table, number, write_csv
+from longzoo.utils.tables import ESTIMATED, flops_cell, markdown_table, number, write_csv
 from longzoo.utils.text import printable
 
 _TITLES = {"flops": "FLOPs", "time": "time (s)", "eval_loss": "held-out loss", "eval_bits_per_byte": "bits per byte"}
@@ -59,11 +59,12 @@ def format_table(rows: Sequence[Mapping[str, Any]]) -> str:
             error = f" ± {spread:.4f}" if math.isfinite(spread) else ""
             return "" if math.isnan(value or 0) else f"{value:.4f}{error}"
         if key in ("parameters", "tokens", "flops", "time") and value is not None:
-            return f"{value:.3g}" if key == "flops" else number(value)
+            return flops_cell(value, row["flops_estimated"]) if key == "flops" else number(value)
         return _words(value)
 
-    keys = [key for key in _columns(rows) if not key.endswith("_spread")]
-    return markdown_table([_TITLES.get(key, key) for key in keys], [[cell(row, key) for key in keys] for row in rows])
+    keys = [key for key in _columns(rows) if not key.endswith("_spread") and key != "flops_estimated"]
+    table = markdown_table([_TITLES.get(key, key) for key in keys], [[cell(row, key) for key in keys] for row in rows])
+    return f"{table}\n{ESTIMATED}" if any(row["flops_estimated"] for row in rows) else table
 
 
 def _columns(rows: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -10,7 +10,8 @@ from longzoo.eval.tasks.synthetic import Task, check_vocabulary, find_task
 from longzoo.models.loading import ModelPlan
 from longzoo.train.config.batch import BATCH_FLAGS
 from longzoo.train.config.settings import StateSettings
-from longzoo.train.trainer import NextToken, Parts, Recipe, train
+from longzoo.train.trainer import NextToken, Parts, Recipe, Validation, train
+from longzoo.train.trainer.final_test import FinalTest, HeldOutHalf
 from longzoo.train.trainer.initial_state import InitialState, check_state_settings
 from longzoo.train.trainer.lanes import Lanes
 from longzoo.train.trainer.next_token import HeldOutLoss
@@ -49,6 +50,8 @@ class Settings(TextSettings):
     task: str | None = setting(None, COMMON, may_change=True)  # it is compared by its options, however they are spelt
     """Generated rows instead of --data: induction, selective-copy, mqar, parity or your own, with any options, as in
     mqar,pairs=16,vocab_size=256."""
+    final_test: bool = setting(False, may_change=True)
+    """Validate on half of the held-out rows. Score the other half once, after the last update, as test_loss."""
 
     def check(self) -> None:
         super().check()
@@ -169,11 +172,20 @@ class LanguageModelling(TextModelling[Settings]):
         return {"task": json.dumps([type(self.task).__name__, vars(self.task)], default=str)}
 
     def choose_parts(self) -> Parts:
-        if self.task is None:
-            return super().choose_parts()
         s, task = self.settings, self.task
-        rows, validation = TaskRows(task, s.row_length, s.seed), TaskAccuracy(task, s, self.ranks)
-        return Parts(rows, NextToken(), self.initial_state(), validation)
+        if task is None:
+            parts = super().choose_parts()
+        else:
+            rows, validation = TaskRows(task, s.row_length, s.seed), TaskAccuracy(task, s, self.ranks)
+            parts = Parts(rows, NextToken(), self.initial_state(), validation)
+        return parts._replace(validation=self._with_final_test(parts.validation)) if s.final_test else parts
+
+    def _with_final_test(self, validation: Validation) -> Validation:
+        s = self.settings
+        if self.task is not None:
+            return FinalTest(validation, TaskAccuracy(self.task, s, self.ranks, is_test=True))
+        options = (self.valid_data, self.tokenizer, s, self.ranks, s.seq_length * s.eval_windows, s.document_resets)
+        return FinalTest(HeldOutHalf(0, *options), HeldOutHalf(1, *options))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

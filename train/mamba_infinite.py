@@ -85,7 +85,7 @@ class MambaInfinite(lm.TextModelling[Settings]):
         if s.debug:
             folder = s.folder if "output_dir" in given else s.folder.with_name(f"{s.folder.name}-debug")
             s = replace(s, output_dir=folder, max_steps=min(s.max_steps or 5, 5), eval_windows=2, eval_tokens=4096)
-            s = replace(s, max_tokens=None, sample_tokens=min(s.sample_tokens, 32))
+            s = replace(s, max_tokens=None, max_flops=None, sample_tokens=min(s.sample_tokens, 32))
         return replace(s, window_from_rows=s.window_from_rows and "seq_length" not in given)
 
     @classmethod

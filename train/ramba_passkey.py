@@ -59,6 +59,8 @@ class RambaPasskey(Recipe[Settings]):
             raise UserError("--total-steps counts rows and --max-steps updates; give one of the two")
         if "total_steps" in given and "max_tokens" in given:
             raise UserError("--total-steps counts rows and --max-tokens tokens; give one of the two")
+        if "total_steps" in given and "max_flops" in given:
+            raise UserError("--total-steps counts rows and --max-flops FLOPs; give one of the two")
         if "task_id" in given and "task" in given and s.task != "ruler":
             raise UserError(f"--task-id picks one of RULER's tasks, so it does not go with --task {s.task}")
         for name in ("primer_steps", "primer_jitter", "decoys"):

@@ -24,28 +24,44 @@ _TOO_DEEP = f"is nested more than {MAX_DEPTH} levels deep"
 _LONG_DOTTED_KEY = re.compile(r"""(?:\.\s*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')\s*+){64}""")
 
 
-def read_config(file: Path) -> dict[str, Any]:
+def read_config(file: Path, what: str = "--config") -> dict[str, Any]:
+    """`what` comes before the file's name in errors."""
     readers = {".yaml": _read_yaml, ".yml": _read_yaml, ".toml": _read_toml, ".json": read_json}
     if not file.is_file() or file.suffix.lower() not in readers:
-        raise UserError(f"--config {file} must be a .yaml, .toml or .json file that exists, or a run's folder")
+        others = ", or a run's folder" if what == "--config" else ""
+        raise UserError(f"{what} {file} must be a .yaml, .toml or .json file that exists{others}")
     if file.stat().st_size > MAX_BYTES and file.name != "run.json":
-        raise UserError(f"--config {file} is over the limit of {MAX_BYTES:,} bytes; is it a file of settings?")
+        raise UserError(f"{what} {file} is over the limit of {MAX_BYTES:,} bytes; is it a file of settings?")
     try:
         values = readers[file.suffix.lower()](file)
     except RecursionError:
-        raise UserError(f"--config {file}: it {_TOO_DEEP}") from None
+        raise UserError(f"{what} {file}: it {_TOO_DEEP}") from None
     except (yaml.YAMLError, ValueError) as error:
         reason = " ".join(str(getattr(error, "problem", None) or error).split())
         line = f", line {mark.line + 1}" if (mark := getattr(error, "problem_mark", None)) else ""
-        raise UserError(f"--config {file}{line}: {reason}") from None
+        raise UserError(f"{what} {file}{line}: {reason}") from None
     if not isinstance(values, dict | None):
-        raise UserError(f"--config {file} must map the names of flags to values, as in `max_steps: 100`")
+        raise UserError(f"{what} {file} must map names to values, as in `max_steps: 100`")
     return values or {}
 
 
 def _read_yaml(file: Path) -> Any:
     _require_small("it", yaml.compose(file.read_bytes(), yaml.SafeLoader))  # before aliases and merges are expanded
-    return yaml.safe_load(file.read_bytes())
+    return yaml.load(file.read_bytes(), _Loader)
+
+
+class _Loader(yaml.SafeLoader):
+    """A key is the text that was typed, also if it looks like a number or `no`, and it may be there only once."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set[str]()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode) and key.tag != "tag:yaml.org,2002:merge":
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(problem=f"{key.value!r} is there twice", problem_mark=key.start_mark)
+                seen.add(key.value)
+                key.tag = self.DEFAULT_SCALAR_TAG
+        return node
 
 
 def _read_toml(file: Path) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from .errors import UserError
 
-_EXTRAS = {"deepspeed": "deepspeed", "wandb": "wandb", "lm_eval": "eval"}
+_EXTRAS = {"deepspeed": "deepspeed", "wandb": "wandb", "tensorboard": "tensorboard", "lm_eval": "eval"}
 _EXTRAS |= dict.fromkeys(("mamba_ssm", "causal_conv1d", "flash_attn", "liger_kernel"), "peers")
 
 

@@ -54,7 +54,7 @@ class Declaration:
     below: float | None = None
 
     needs: Needs | None = None  # giving the flag without this is an error
-    excludes: str | None = None  # a flag that sets the same thing in another way. Either one clears the other
+    excludes: str | tuple[str, ...] = ()  # flags that set the same thing in another way. Each clears the others
 
     # What the flag means to a training run that already exists.
     may_change: bool = False  # whether a resume may give it another value
@@ -65,6 +65,10 @@ class Declaration:
     @property
     def is_compared(self) -> bool:
         return not self.may_change if self.compared is None else self.compared
+
+    @property
+    def excluded(self) -> tuple[str, ...]:
+        return (self.excludes,) if isinstance(self.excludes, str) else self.excludes
 
 
 def setting(default: Any = dataclasses.MISSING, section: str | None = None, **declared: Any) -> Any:

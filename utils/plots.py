@@ -29,6 +29,7 @@ COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#0
 DASHES = ("-", "--", "-.", ":")
 MARKERS = "os^Dv"
 ERROR = "standard error"
+OFF_THE_SCALE = "diverged or off the scale"
 _STYLE: Any = {
     "text.parse_math": False,  # labels hold users' names, where $ is just a character
     "pdf.fonttype": 42,  # publishers refuse Type 3 fonts
@@ -59,6 +60,8 @@ class Panel:
     logx: bool = False
     logy: bool = False
     marks: Mapping[str, float] = field(default_factory=dict)
+    xticks: Sequence[float] = ()  # in place of the usual ones
+    ceiling: float | None = None  # a value above it, or an infinite one, is a cross at the top edge
 
 
 def plot_files(picture: Path) -> list[Path]:
@@ -82,6 +85,8 @@ def plot_panels(file: File, panels: Sequence[Panel], *, table: Path | bool = Tru
     columns = min(2, len(panels))
     rows, handles = -(-len(panels) // columns), dict[str, Any]()
     names = [*labels, *dict.fromkeys(mark for panel in panels for mark in panel.marks)]
+    if any(_above(line, panel.ceiling).any() for panel in panels for line in panel.lines.values()):
+        names.append(OFF_THE_SCALE)
     width = 6.4 if columns == 1 else 9.6
     legend_columns = max(1, min(6, int(width / (0.75 + 0.085 * max(map(len, names), default=0)))))
     with _drawing(
@@ -152,13 +157,17 @@ def _drawing(file: File, width: float, height: float) -> Iterator["Figure"]:
 
 def _draw_panel(axes: Any, panel: Panel, labels: Sequence[str]) -> dict[str, Any]:
     """Returns the legend's entries. A label's place in `labels` sets its style in every panel."""
+    from matplotlib.lines import Line2D
     from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
-    handles, integer_x = {}, True
+    handles, integer_x = {OFF_THE_SCALE: Line2D([], [], color="grey", marker="x", linestyle="")}, True
     for label, line in panel.lines.items():
         (x, y, error), index = _arrays(line), labels.index(label)
         colour, marker = COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)] if len(x) <= 40 else ""
         style = {"linestyle": DASHES[index % len(DASHES)], "linewidth": 1.6 if len(x) <= 400 else 0.8}
+        if (above := _above(line, panel.ceiling)).any():
+            y, heights = np.where(above, math.nan, y), np.full(above.sum(), 1 - 0.03 * index)  # crosses may share an x
+            axes.plot(x[above], heights, "x", color=colour, transform=axes.get_xaxis_transform(), clip_on=False)
         [handles[label]] = axes.plot(x, y, color=colour, marker=marker, markersize=4, **style)
         if len(x) == 1:
             axes.vlines(x, y - error, y + error, color=colour)
@@ -173,6 +182,8 @@ def _draw_panel(axes: Any, panel: Panel, labels: Sequence[str]) -> dict[str, Any
         axes.set_xscale("log", base=2)  # a logarithmic x axis shows sequence lengths
         axes.xaxis.set_major_locator(LogLocator(2, numticks=9))
         axes.xaxis.set_major_formatter(lambda value, _: _plain(value))
+    if panel.xticks:
+        axes.set_xticks(panel.xticks, list(map(_plain, panel.xticks)))
     if panel.logy and axes.dataLim.ymax > 0:
         axes.set_yscale("log")
         low, high = axes.get_ylim()
@@ -184,6 +195,11 @@ def _draw_panel(axes: Any, panel: Panel, labels: Sequence[str]) -> dict[str, Any
     axes.grid(alpha=0.25)
     axes.spines[["top", "right"]].set_visible(False)
     return handles
+
+
+def _above(line: Sequence[Any], ceiling: float | None) -> NDArray[np.bool_]:
+    y = _arrays(line).y
+    return np.zeros(len(y), np.bool_) if ceiling is None else ~(y <= ceiling)
 
 
 def _write_beside(picture: str | os.PathLike[str], header: Sequence[str], rows: Iterable[Iterable[object]]) -> None:

@@ -3,11 +3,24 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from ..files import write_file
 from .text import csv_cell, printable
+
+ESTIMATED = "≈ marks FLOPs that count only a layer's weight matrices, since it has no flops_per_token of its own."
+
+# An underscore inside a word is no markup. `markdown_table` sees to | and <.
+_MARKUP = re.compile(r"[\\`*\[\]&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
+_LATEX = str.maketrans(
+    {letter: f"\\{letter}" for letter in "{}$&#%_"}
+    | {letter: f"{{{letter}}}" for letter in "[]*-!?'"}  # or they could be an argument of \\, or part of a ligature
+    | {"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}", "|": r"\textbar{}"}
+    | {"<": r"\textless{}", ">": r"\textgreater{}", "`": r"\textasciigrave{}", '"': r'\texttt{"}'}
+    | {"±": r"$\pm$", "−": "$-$", "≈": r"$\approx$"}
+)
 
 
 def write_csv(file: Path, header: Sequence[object], rows: Iterable[Iterable[object]]) -> None:
@@ -26,11 +39,29 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> s
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
 
 
+def markdown_text(text: str) -> str:
+    """A user's text, for a cell of a table that is to be rendered: no emphasis, link, image or formula is left in it."""
+    return _MARKUP.sub(r"\\\g<0>", text)
+
+
+def latex_table(header: Sequence[str], rows: Iterable[Sequence[str]], alignment: str) -> str:
+    """A `tabular` with the rules of the package booktabs. `alignment` has l or r for each column."""
+    cells = ([printable(" ".join(text.split())).translate(_LATEX) for text in row] for row in (header, *rows))
+    head, *body = (" & ".join(row) + r" \\" for row in cells)
+    lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
+    return "\n".join([*lines, r"\end{tabular}"])
+
+
 def number(value: float) -> str:
     """`value` to three significant digits, or to the nearest whole number if that has more."""
     if not value or not math.isfinite(value):
         return f"{value:g}"
     return f"{value:,.{max(0, 2 - math.floor(math.log10(abs(value))))}f}"
+
+
+def flops_cell(flops: float, is_estimated: bool) -> str:
+    """`ESTIMATED` explains the mark."""
+    return f"≈{flops:.3g}" if is_estimated else f"{flops:.3g}"
 
 
 def _csv_cell(value: object) -> object:

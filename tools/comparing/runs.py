@@ -54,6 +54,16 @@ class Run:
         except ModelError:  # of an earlier release, and no model is saved
             return None
 
+    @property
+    def flops_estimated(self) -> bool:
+        """Whether some layer's FLOPs were only estimated, or may have been."""
+        if "flops_estimated" in self.record:
+            return bool(self.record["flops_estimated"])
+        try:
+            return plan_model(self.folder).model.flops_estimated
+        except ModelError:  # of an earlier release, with a layer of the user's or with no model saved
+            return True
+
 
 def read_run(folder: Path, metrics: Sequence[str]) -> Run:
     if not (folder / "run.json").is_file():
@@ -114,7 +124,7 @@ def tabulate(groups: Mapping[str, Sequence[Run]]) -> list[dict[str, Any]]:
         for metric in ("eval_loss", "eval_bits_per_byte", *(["eval_accuracy"] if on_tasks else [])):
             values = np.array([run.scores.get(metric) for run in runs], np.float64)
             row |= {metric: values.mean(), f"{metric}_spread": values.std(ddof=1) if len(runs) > 1 else math.nan}
-        rows.append(row)
+        rows.append(row | {"flops_estimated": runs[0].flops_estimated})
     return rows
 
 

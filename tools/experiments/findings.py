@@ -10,6 +10,7 @@ from urllib.parse import quote
 
 from ...utils.plots import Line
 from ...utils.tables import markdown_table
+from ..sweeping.verdict import mean_and_error
 
 Verdict = Literal["held", "partly held", "did not hold", "inconclusive"]
 SEEDS = (0, 1, 2)  # a claim that one thing beats another rests on these
@@ -56,11 +57,6 @@ class Cost:
     cpu_seconds: float
     hardware: str
     complete: bool  # False if an attempt was killed before it could record its time
-
-
-def mean_and_error(values: Sequence[float]) -> tuple[float, float | None]:
-    """With the standard error, which needs two seeds."""
-    return statistics.fmean(values), statistics.stdev(values) / len(values) ** 0.5 if len(values) > 1 else None
 
 
 def with_spread(values: Sequence[float], digits: int = 3) -> str:

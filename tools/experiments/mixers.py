@@ -11,6 +11,7 @@ from ...eval.synthetic import measure
 from ...models.loading import load_model
 from ...models.state import state_bytes
 from ...utils.plots import Panel
+from ..sweeping.search import tune
 from .findings import Verdict, by_seed, line_over_seeds, with_spread
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
@@ -140,17 +141,20 @@ def entrants(lab: Lab, trial: Trial) -> list[tuple[str, str]]:
     return list(trial.mixers.items())[: lab.pick(None, smoke=2)]
 
 
+def sweep(lab: Lab, trial: Trial, mixer: str) -> Outcome:
+    tuned = tune(
+        lambda points: [attempt(lab, trial, mixer, point.rate, point.seed) for point in points],
+        lambda scores: -fmean(scores["accuracies"]),
+        trial.rates[: lab.pick(None, smoke=1)],
+        lab.seeds,
+    )
+    search = {rate: fmean(scores["accuracies"]) for rate, scores in tuned.search.items()}
+    accuracies = {length: [own["accuracies"][at] for own in tuned.seeds] for at, length in enumerate(trial.tests)}
+    return Outcome(tuned.seeds[0]["state_bytes"], search, accuracies)
+
+
 def contest(lab: Lab, trial: Trial) -> dict[str, Outcome]:
-    """The first seed tries every rate, and the others the best."""
-    outcomes, (first, *others) = {}, lab.seeds
-    for label, mixer in entrants(lab, trial):
-        tried = {rate: attempt(lab, trial, mixer, rate, first) for rate in trial.rates[: lab.pick(None, smoke=1)]}
-        search = {rate: fmean(scores["accuracies"]) for rate, scores in tried.items()}
-        best = max(search, key=search.__getitem__)
-        seeds = [tried[best], *(attempt(lab, trial, mixer, best, seed) for seed in others)]
-        accuracies = {length: [own["accuracies"][at] for own in seeds] for at, length in enumerate(trial.tests)}
-        outcomes[label] = Outcome(seeds[0]["state_bytes"], search, accuracies)
-    return outcomes
+    return {label: sweep(lab, trial, mixer) for label, mixer in entrants(lab, trial)}
 
 
 def run(lab: Lab) -> Findings:

@@ -25,7 +25,7 @@ class Sources(NamedTuple):
 def merge(settings_class: type, sources: Sources) -> dict[str, Any]:
     """Each setting from the strongest source that has it. There are two refinements.
 
-    A flag that `excludes` another clears that one's weaker values, so --max-tokens replaces a file's `max_steps`.
+    A flag that `excludes` others clears their weaker values, so --max-tokens replaces a file's `max_steps`.
 
     The changes of --set add up: an inherited run's, then the file's, then the command line's. The inherited ones are
     dropped if another model is named. A resumed run's are used only if there are no others, since a command that
@@ -33,8 +33,7 @@ def merge(settings_class: type, sources: Sources) -> dict[str, Any]:
     """
     declared, merged = declarations(settings_class), dict[str, Any]()
     for source in sources:
-        excluded = [declared[name].excludes for name in source if name in declared]
-        merged |= {name: None for name in excluded if name}
+        merged |= {other: None for name in source if name in declared for other in declared[name].excluded}
         merged |= source
     inherited, file, flags = sources.inherited, sources.file, sources.flags
     if "model" in inherited and inherited["model"] != merged["model"]:  # its changes were meant for its own model

@@ -18,6 +18,8 @@ MACHINES = "Machines and memory"
 REPORTS = "Checkpoints and reports"
 STATE = "Carried state"
 
+BUDGETS = ("max_steps", "max_tokens", "max_flops")  # the ways to give a run's length
+
 _ADAM = Needs("optimizer", "adamw", "muon")
 
 
@@ -29,10 +31,14 @@ class TrainSettings(DataSettings):
     """The run folder (default: runs/<script>-<preset>). The same command resumes the run in it."""
     config: Path | None = setting(None, COMMON, may_change=True, kept_by="none")
     """Settings from a YAML, TOML or JSON file, keyed by flag name, or from a run.json. Flags win."""
-    max_steps: int | None = setting(None, COMMON, at_least=1, excludes="max_tokens", may_change=True)
+    max_steps: int | None = setting(None, COMMON, at_least=1, excludes=("max_tokens", "max_flops"), may_change=True)
     """Optimiser updates; with None, as many as the data allows. May be raised when resuming."""
-    max_tokens: Count | None = setting(None, COMMON, at_least=1, excludes="max_steps", may_change=True)
+    max_tokens: Count | None = setting(None, COMMON, at_least=1, excludes=("max_steps", "max_flops"), may_change=True)
     """A budget in tokens instead, such as 2e9. It is rounded up to whole updates."""
+    max_flops: float | None = setting(
+        None, COMMON, at_least=1, at_most=1e30, excludes=("max_steps", "max_tokens"), may_change=True
+    )
+    """A budget in training FLOPs instead, such as 1e18. It is rounded up to whole updates."""
     seq_length: int = setting(256, COMMON, at_least=1, at_most=MAX_LENGTH, on_branch="new rows")
     """Tokens per row."""
     global_batch_size: int | None = setting(None, COMMON, at_least=1, at_most=16 * MAX_BATCH, on_branch="new rows")
@@ -138,6 +144,8 @@ class TrainSettings(DataSettings):
     """The kind of file that plots are saved as. Each has its numbers beside it, as CSV."""
     profile: bool = setting(False, REPORTS, may_change=True, kept_by="none")
     """Profile a few updates: write a trace to the run folder and print the ops that took longest."""
+    tensorboard: bool = setting(False, REPORTS, may_change=True)
+    """Also write the metrics to the run folder as TensorBoard's event files."""
     wandb: str | None = setting(None, REPORTS, may_change=True)
     """Also send metrics to this Weights & Biases project."""
     run_name: str | None = setting(None, REPORTS, may_change=True, kept_by="resume")

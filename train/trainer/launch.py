@@ -68,6 +68,8 @@ def run(recipe_class: type[Recipe[Any]], flags: Mapping[str, Any], argv: Sequenc
             return folder
         if s.wandb:
             require("wandb")
+        if s.tensorboard:
+            require("tensorboard")
         recipe = recipe_class(s, ranks, ranks.claim_device(s.device, s.threads))
         ranks.say(f"{recipe.name}, preset {s.preset}, in {folder}")
         if "TORCHELASTIC_RUN_ID" in os.environ and torch.__version__ < "2.12":

@@ -39,7 +39,8 @@ def set_up(recipe: Recipe[Any], resolved: Resolved[Any]) -> Setup:
     origin = find_origin(s, recipe.name, "branch_from" in resolved.given)
     start = _choose_plan(recipe, resolved.given)
     check_plan(recipe)
-    require_room(recipe.plan, s, recipe.ranks, recipe.device)
+    if recipe.device.type != "meta":  # a run that is only planned here may be meant for another machine
+        require_room(recipe.plan, s, recipe.ranks, recipe.device)
     # Read now, since loading the data can take long enough for the user to edit a file.
     find_sources(s.import_, _definitions(recipe), refuse_edited=True)
     recipe.load_data()
@@ -114,7 +115,7 @@ def _scripts_own_flags(s: TrainSettings) -> set[str]:
 
 
 def fit_settings(recipe: Recipe[Any], resolved: Resolved[Any], origin: dict[str, Any] | None) -> dict[str, Any]:
-    """Apply the defaults that depend on the model and the data, and return them. Turn --max-tokens into updates."""
+    """Apply the defaults that depend on the model and the data, and return them. Turn a budget into updates."""
     s = recipe.settings
     fitted = {name: x for name, x in recipe.fitted_defaults(resolved.decided).items() if name not in resolved.decided}
     if rows := fitted.get("global_batch_size"):  # every rank needs a row
@@ -124,9 +125,10 @@ def fit_settings(recipe: Recipe[Any], resolved: Resolved[Any], origin: dict[str,
         s.accumulation_steps = share // s.micro_batch_size
     for name, value in fitted.items():
         setattr(s, name, value)
-    if s.max_tokens:  # a trunk's tokens count
+    tokens = round(s.max_flops / recipe.plan.flops_per_token(s.seq_length)) if s.max_flops else s.max_tokens
+    if tokens is not None:  # a trunk's tokens count
         step, spent = (origin["step"], origin["tokens"]) if origin else (0, 0)
-        s.max_steps = max(1, step - (spent - s.max_tokens) // (s.rows_per_step * s.row_length))
+        s.max_steps = max(1, step - (spent - tokens) // (s.rows_per_step * s.row_length))
     return fitted
 
 
@@ -180,6 +182,7 @@ def _describe(recipe: Recipe[Any], start: str | None, origin: Any, sources: dict
             "world_size": recipe.ranks.world_size,
             "parameters": sum(x.numel() for x in parameters.values()),
             "trained_parameters": sum(x.numel() for x in parameters.values() if x.requires_grad),
+            "flops_estimated": model.flops_estimated,
             "frozen": [model.stored_name(name) for name, x in parameters.items() if not x.requires_grad],
             **(describe_software() if recipe.ranks.is_main else {}),
         }

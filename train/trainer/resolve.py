@@ -15,7 +15,7 @@ from ...utils.ranks import Ranks
 from ...utils.run_record import Record, is_record, read_record, read_run_file
 from ..config.batch import divide_batch
 from ..config.merge import Sources, Values, merge
-from ..config.settings import TrainSettings
+from ..config.settings import BUDGETS, TrainSettings
 from .branch import find_trunk
 from .identity import as_json
 from .recipe import Recipe, S
@@ -45,7 +45,7 @@ def resolve(recipe: type[Recipe[S]], flags: Values, ranks: Ranks) -> Resolved[S]
         is_finished = last_line(adjusted.folder)[0].get("step") == record["total_steps"]
         if is_finished and adjusted.max_steps is None and "data" in given:
             # A trial's command, repeated without its limit, asks for the rest of the data.
-            resumed |= {"max_steps": None, "max_tokens": None}
+            resumed |= dict.fromkeys(BUDGETS)
         sources = sources._replace(resumed=resumed)
         if adjusted.branch_from and not sources.inherited:  # its --set adds to what it once took from its trunk
             sources = sources._replace(inherited={name: resumed[name] for name in ("model", "set") if name in resumed})
@@ -118,15 +118,16 @@ def _settings_of(record: Record, kind: type, kept_by: tuple[str, ...]) -> dict[s
         else:
             with contextlib.suppress(UserError):  # it is then taken for changed, and the run names the flag
                 values[name] = types[name].convert(name, record["settings"][name])
-    if values.get("max_tokens"):
+    if values.get("max_tokens") or values.get("max_flops"):
         values.pop("max_steps", None)  # which was worked out from it
     return values
 
 
 def _refuse_both(kind: type, values: Values) -> None:
     for name, declared in declarations(kind).items():
-        if declared.excludes and values.get(name) is not None and values.get(declared.excludes) is not None:
-            raise UserError(f"{flag(name)} and {flag(declared.excludes)} set the same thing; give one of the two")
+        for other in declared.excluded:
+            if values.get(name) is not None and values.get(other) is not None:
+                raise UserError(f"{flag(name)} and {flag(other)} set the same thing; give one of the two")
 
 
 def _refuse_idle_flags(s: TrainSettings, sources: Sources) -> None:

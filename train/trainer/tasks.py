@@ -12,7 +12,7 @@ from ...utils.ranks import Ranks
 from ..config.settings import TrainSettings
 from .parts import Batch, Rows, Validation, seeded_rng
 
-TRAINING, VALIDATION = 2**30, 2**30 + 1  # streams of random numbers
+TRAINING, VALIDATION, TEST = 2**30, 2**30 + 1, 2**30 + 2  # streams of random numbers
 VALIDATION_ROWS = 256
 
 
@@ -34,17 +34,18 @@ class TaskRows(Rows):
 
 
 class TaskAccuracy(Validation):
-    """On the same rows each time, all of the full length."""
+    """On the same rows each time, all of the full length. A test has other rows, which are the same for every seed."""
 
-    def __init__(self, task: Task, settings: TrainSettings, ranks: Ranks) -> None:
+    def __init__(self, task: Task, settings: TrainSettings, ranks: Ranks, *, is_test: bool = False) -> None:
         self._task, self._settings, self._ranks = task, settings, ranks
+        self._stream = (0, TEST) if is_test else (settings.seed, VALIDATION)
 
     def evaluate(self, step: int, model: LanguageModel) -> Mapping[str, float]:
         s, length = self._settings, self._settings.row_length
         count = max(1, s.eval_tokens // length) if s.eval_tokens else VALIDATION_ROWS
         sums = torch.zeros(2, dtype=torch.float64)
         for share in self._ranks.deal(count, s.rows_per_eval):
-            rows = [draw(self._task, length, seeded_rng(s.seed, VALIDATION, index or 0)) for index in share]
+            rows = [draw(self._task, length, seeded_rng(*self._stream, index or 0)) for index in share]
             for index, graded in zip(share, grade(model, rows, s.segment_length, skip=False), strict=True):
                 if index is not None:
                     sums += torch.stack([part.double().mean() for part in graded])

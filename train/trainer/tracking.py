@@ -1,4 +1,4 @@
-"""Where metrics go: metrics.jsonl, the progress bar and, on request, Weights & Biases."""
+"""Where metrics go: metrics.jsonl, the progress bar and, on request, TensorBoard and Weights & Biases."""
 
 import contextlib
 import json
@@ -20,6 +20,7 @@ from ...utils.metrics import each_line, last_line, read_series
 from ...utils.plots import Line, line_plot
 from ...utils.text import printable
 from ..config.settings import TrainSettings
+from .event_file import EventFile
 
 
 class Tracker:
@@ -31,6 +32,7 @@ class Tracker:
         self.picture = settings.folder / f"loss.{settings.plot_format}"
         self._bar: tqdm[Any] | None = None
         self._wandb: Any = None
+        self._events: EventFile | None = None
         self._unwritten, self._writing = b"", threading.Lock()  # a checkpoint's thread writes too
         self._loss_file: Path | None = None
 
@@ -67,6 +69,8 @@ class Tracker:
         if self._loss_file:
             with self._loss_file.open("w") as file:
                 file.writelines(map(_loss_line, each_line(self._settings.folder)))
+        if self._settings.tensorboard:
+            self._events = EventFile(self._settings.folder, each_line(self._settings.folder))
         if self._settings.wandb:
             with self._optional():
                 self._wandb = require("wandb").init(
@@ -93,6 +97,13 @@ class Tracker:
             if self._loss_file:
                 with self._loss_file.open("a") as file:
                     file.write(_loss_line(line))
+        if self._events:
+            try:
+                self._events.add([finite(line)])
+            except OSError as error:
+                self._events = None
+                warning = f"TensorBoard's file cannot be written ({error.strerror}); a resume makes it whole again"
+                tqdm.write(f"warning: {warning}", file=sys.stderr)
         if "loss" in metrics:
             shown = {"loss": f"{metrics['loss']:.3f}", "tokens/s": f"{metrics['tokens_per_s']:,.0f}"}
             self._bar.set_postfix(shown, refresh=False)
@@ -130,7 +141,7 @@ class Tracker:
                 if ending == "stopped":
                     self._wandb.mark_preempting()
                 self._wandb.finish(exit_code=int(ending != "finished"))
-        self._bar = self._wandb = None
+        self._bar = self._wandb = self._events = None
 
     def _write(self, lines: bytes = b"") -> None:
         with self._writing:

@@ -46,13 +46,17 @@ def test_one_declaration_gives_help_limits_needs_and_the_rule_for_a_resume(tmp_p
         fit(script=Script, max_steps=3, colour="blue", **options)
 
 
+NO_BUDGET = {"max_steps": None, "max_tokens": None, "max_flops": None}
+
+
 @pytest.mark.parametrize(
     ("sources", "expected"),
     [
         (Sources(preset={"seed": 1}, resumed={"seed": 2}, file={"seed": 3}), {"seed": 3}),
         (Sources(fitted={"seed": 1}, inherited={"seed": 2}, flags={"seed": 4}, implied={"seed": 5}), {"seed": 5}),
-        (Sources(file={"max_steps": 9}, flags={"max_tokens": 99}), {"max_steps": None, "max_tokens": 99}),
-        (Sources(resumed={"max_tokens": 99}, flags={"max_steps": 9}), {"max_steps": 9, "max_tokens": None}),
+        (Sources(file={"max_steps": 9}, flags={"max_tokens": 99}), NO_BUDGET | {"max_tokens": 99}),
+        (Sources(resumed={"max_tokens": 99}, flags={"max_steps": 9}), NO_BUDGET | {"max_steps": 9}),
+        (Sources(resumed={"max_flops": 1e9}, flags={"max_tokens": 99}), NO_BUDGET | {"max_tokens": 99}),
         (Sources(inherited={"set": ("a",)}, file={"set": ("b",)}, flags={"set": ("c",)}), {"set": ("a", "b", "c")}),
         (Sources(resumed={"set": ("a=1", "b=1")}, flags={"set": ("a=1",)}), {"set": ("a=1",)}),
         (Sources(inherited={"model": "x", "set": ("a=1",)}, flags={"model": "y"}), {"model": "y", "set": ()}),

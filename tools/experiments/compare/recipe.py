@@ -3,11 +3,14 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ....utils.plots import Line, Panel
 from ....utils.tables import number
-from ..findings import SEEDS, mean_and_error, verdict_of, with_spread
+from ...sweeping.matching import updates_for
+from ...sweeping.search import Trial, tune
+from ...sweeping.verdict import judge, mean_and_error
+from ..findings import SEEDS, verdict_of, with_spread
 from ..lab import Experiment, Findings, Lab, Run, Table
 from .contenders import CONTENDERS, WINDOW
 from .scores import bits_per_byte, costs
@@ -40,7 +43,7 @@ class Budget:
         return self.contexts[-1] + 1
 
     def steps(self, name: str, share: float = 1.0) -> int:
-        return max(1, round(share * self.flops / self.flops_per_step(name)))
+        return updates_for(share * self.flops, self.flops_per_step(name))
 
     def flops_per_step(self, name: str) -> float:
         return self.rows * WINDOW * CONTENDERS[name].plan().model.flops_per_token(WINDOW)
@@ -49,6 +52,12 @@ class Budget:
 SMOKE = Budget(
     1.2e9, rows=1, rates=(1e-3, 1e-2), contexts=(WINDOW, 512), search_blocks=1, test_blocks=1, turns=1, seeds=(0,)
 )
+
+
+class Attempt(NamedTuple):
+    stage: str
+    run: Run
+    bits: float  # per byte, at the training length
 
 
 @dataclass(frozen=True)
@@ -71,7 +80,7 @@ def prepare(lab: Lab, budget: Budget) -> None:
 def search_and_train(lab: Lab, budget: Budget, name: str) -> Trained:
     contender = CONTENDERS[name]
 
-    def train(stage: str, rate: float, share: float, seed: int = 0) -> Run:
+    def train(stage: str, rate: float, share: float, seed: int) -> Run:
         steps = budget.steps(name, share)
         flags = {
             contender.config_flag: lab.folder / "configs" / name / "config.json",
@@ -99,14 +108,17 @@ def search_and_train(lab: Lab, budget: Budget, name: str) -> Trained:
     def score(stage: str, run: Run, text: str, context: int) -> float:
         return lab.measure(stage, bits_per_byte, run, text_path(lab, text), budget.block, context)
 
-    trials = {rate: train(f"{name}-{rate:g}", rate, SEARCH_SHARE) for rate in budget.rates}
-    search = {rate: score(f"{name}-{rate:g}-bits", trial, "search", WINDOW) for rate, trial in trials.items()}
-    rate = min(search, key=lambda rate: search[rate] if math.isfinite(search[rate]) else math.inf)
-    stages = {f"{name}-seed-{seed}" if seed else name: seed for seed in budget.seeds}
-    finals = {stage: train(stage, rate, 1.0, seed) for stage, seed in stages.items()}
+    def attempt(trial: Trial) -> Attempt:
+        if trial.is_search:
+            trained = train(stage := f"{name}-{trial.rate:g}", trial.rate, SEARCH_SHARE, trial.seed)
+            return Attempt(stage, trained, score(f"{stage}-bits", trained, "search", WINDOW))
+        trained = train(stage := f"{name}-seed-{trial.seed}" if trial.seed else name, trial.rate, 1.0, trial.seed)
+        return Attempt(stage, trained, score(f"{stage}-bits-{WINDOW}", trained, "test", WINDOW))
+
+    tuned = tune(lambda trials: list(map(attempt, trials)), lambda own: own.bits, budget.rates, budget.seeds)
     contexts = budget.contexts if contender.plan().model.causal else [WINDOW]  # a denoiser's window is fixed
-    bits = {n: [score(f"{stage}-bits-{n}", final, "test", n) for stage, final in finals.items()] for n in contexts}
-    return Trained(finals[name], search, rate, bits)
+    bits = {n: [score(f"{own.stage}-bits-{n}", own.run, "test", n) for own in tuned.seeds] for n in contexts}
+    return Trained(tuned.seeds[0].run, {rate: own.bits for rate, own in tuned.search.items()}, tuned.rate, bits)
 
 
 def run(lab: Lab) -> Findings:
@@ -127,7 +139,7 @@ def run(lab: Lab) -> Findings:
     bits = trained[best].bits[WINDOW]
     return Findings(
         claim="At equal training FLOPs a Mamba predicts as well as a Transformer, and it is faster on long contexts.",
-        verdict=verdict_of(max(bits) <= min(llama), speedup > 1),
+        verdict=verdict_of(judge(bits, llama).verdict != "worse", speedup > 1),
         reason=f"{CONTENDERS[best].label} reaches {with_spread(bits)} bits per byte and Llama {with_spread(llama)}. "
         f"At {longest:,} bytes it trains at {speedup:.1f} times Llama's speed.",
         tables=[_results_table(results), _training_table(budget, trained)],

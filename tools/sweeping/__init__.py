@@ -1,0 +1,1 @@
+"""The parts of `longzoo sweep`. The experiments that compare models use its search, matching and verdict too."""
