@@ -9,6 +9,7 @@ import statistics
 import subprocess
 
 import pytest
+import yaml
 from corpora import PROSE, train_tokenizer
 from launch import ROOT, read_metrics, updates
 from run_checks import refusal
@@ -64,6 +65,21 @@ def test_the_ablation_and_its_comparison(tmp_path, capsys):
     assert "scored on different tokens, as their held-out data differs" in capsys.readouterr().err
     assert "\n'=other," in (tmp_path / "runs/compare/table.csv").read_text()
     assert "is not a run folder" in refusal(capsys, main, ["compare", "a.txt"])
+
+
+def test_the_sweep_of_a_layer_against_two_baselines(tmp_path, capsys):
+    values = yaml.safe_load((ROOT / "examples/sweep.yaml").read_text()) | {"learning_rates": [0.01], "seeds": [0]}
+    values["settings"] |= {"data": "a.txt", "holdout": 0.1, "max_steps": 12, "seq_length": 16}
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / "sweep.yaml").write_text(yaml.safe_dump(values, sort_keys=False))
+    main(["sweep", "sweep.yaml"])
+    rows = list(csv.DictReader((tmp_path / "runs/sweep/table.csv").open()))
+    assert [row["model"] for row in rows] == ["Mamba-2", "Attention", "minGRU"] and rows[0]["verdict"] == "baseline"
+
+    capsys.readouterr()
+    main(["compare", "runs/sweep/runs"])  # minGRU's FLOPs are estimated, as it does not count its own
+    lines = capsys.readouterr().out.splitlines()
+    assert [line.split()[1].partition("-")[0] for line in lines[2:5] if "≈" in line] == ["minGRU"]
 
 
 def test_the_speedrun_has_a_fixed_state_and_learns(tmp_path):

@@ -61,7 +61,7 @@ class Panel:
     logy: bool = False
     marks: Mapping[str, float] = field(default_factory=dict)
     xticks: Sequence[float] = ()  # in place of the usual ones
-    ceiling: float | None = None  # a value above it, or an infinite one, is a cross at the top edge
+    ceiling: float | None = None  # a value above it, or an infinite one, is a cross above the axes
 
 
 def plot_files(picture: Path) -> list[Path]:
@@ -161,12 +161,13 @@ def _draw_panel(axes: Any, panel: Panel, labels: Sequence[str]) -> dict[str, Any
     from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
     handles, integer_x = {OFF_THE_SCALE: Line2D([], [], color="grey", marker="x", linestyle="")}, True
+    cross_heights = itertools.count(1.02, 0.035)  # each line's own, since their crosses may share an x
     for label, line in panel.lines.items():
         (x, y, error), index = _arrays(line), labels.index(label)
         colour, marker = COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)] if len(x) <= 40 else ""
         style = {"linestyle": DASHES[index % len(DASHES)], "linewidth": 1.6 if len(x) <= 400 else 0.8}
         if (above := _above(line, panel.ceiling)).any():
-            y, heights = np.where(above, math.nan, y), np.full(above.sum(), 1 - 0.03 * index)  # crosses may share an x
+            y, heights = np.where(above, math.nan, y), np.full(above.sum(), next(cross_heights))
             axes.plot(x[above], heights, "x", color=colour, transform=axes.get_xaxis_transform(), clip_on=False)
         [handles[label]] = axes.plot(x, y, color=colour, marker=marker, markersize=4, **style)
         if len(x) == 1:

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -14,12 +15,17 @@ ESTIMATED = "≈ marks FLOPs that count only a layer's weight matrices, since it
 
 # An underscore inside a word is no markup. `markdown_table` sees to | and <.
 _MARKUP = re.compile(r"[\\`*\[\]&~$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)")
+_GREEK = {  # pdfLaTeX refuses these in text
+    letter: unicodedata.name(letter).split()[-1].lower().replace("lamda", "lambda")
+    for letter in "αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΥΦΨΩ"
+}
 _LATEX = str.maketrans(
     {letter: f"\\{letter}" for letter in "{}$&#%_"}
-    | {letter: f"{{{letter}}}" for letter in "[]*-!?'"}  # or they could be an argument of \\, or part of a ligature
+    | {letter: f"{{{letter}}}" for letter in "[]*"}  # which could be taken for an argument of the \\ before them
     | {"\\": r"\textbackslash{}", "^": r"\textasciicircum{}", "~": r"\textasciitilde{}", "|": r"\textbar{}"}
     | {"<": r"\textless{}", ">": r"\textgreater{}", "`": r"\textasciigrave{}", '"': r'\texttt{"}'}
     | {"±": r"$\pm$", "−": "$-$", "≈": r"$\approx$"}
+    | {letter: rf"$\{name if letter.islower() else name.title()}$" for letter, name in _GREEK.items()}
 )
 
 
@@ -40,14 +46,13 @@ def markdown_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> s
 
 
 def markdown_text(text: str) -> str:
-    """A user's text, for a cell of a table that is to be rendered: no emphasis, link, image or formula is left in it."""
+    """A user's text for a table that will be rendered, so that it is taken for no emphasis, link or formula."""
     return _MARKUP.sub(r"\\\g<0>", text)
 
 
 def latex_table(header: Sequence[str], rows: Iterable[Sequence[str]], alignment: str) -> str:
     """A `tabular` with the rules of the package booktabs. `alignment` has l or r for each column."""
-    cells = ([printable(" ".join(text.split())).translate(_LATEX) for text in row] for row in (header, *rows))
-    head, *body = (" & ".join(row) + r" \\" for row in cells)
+    head, *body = (" & ".join(map(_latex_cell, row)) + r" \\" for row in (header, *rows))
     lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
     return "\n".join([*lines, r"\end{tabular}"])
 
@@ -68,6 +73,11 @@ def _csv_cell(value: object) -> object:
     if isinstance(value, float):
         return None if math.isnan(value) else repr(float(value)).removesuffix(".0")
     return csv_cell(printable(value)) if isinstance(value, str) else value
+
+
+def _latex_cell(text: str) -> str:
+    escaped = printable(" ".join(text.split())).translate(_LATEX)
+    return re.sub(r"([-',])(?=\1)", r"\1{}", escaped)  # two in a row would make a ligature
 
 
 def _markdown_cell(value: object) -> str:

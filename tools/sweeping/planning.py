@@ -1,4 +1,4 @@
-"""From each model's flags to what its runs are to be. Every mistake that can be found without training is found here."""
+"""From each model's flags to what its runs are to be. Mistakes are found here, before any model trains."""
 
 import contextlib
 import dataclasses
@@ -84,9 +84,7 @@ def _plan(name: str, flags: dict[str, Any], match: str, baseline: Entrant | None
     if s.task is None:
         tokens = baseline.tokens if baseline else steps * per_update
         defaults |= {"sample_tokens": 0, "eval_tokens": max(FEWEST_VALIDATED, int(VALIDATED_SHARE * tokens))}
-    defaults |= {
-        key: getattr(s, key) for key in ("eval_every", "eval_tokens", "sample_tokens") if key in resolved.given
-    }
+    defaults |= {key: getattr(s, key) for key in (*defaults, "eval_tokens") if key in resolved.given}
     flags = {key: value for key, value in flags.items() if key not in (*BUDGETS, "output_dir")}
     flags |= defaults | {"max_steps": steps}
     return Entrant(
@@ -153,7 +151,8 @@ def _require_same_test(entrant: Entrant, baseline: Entrant) -> None:
             "task": data.get("task"),
             "tokenizer": None if "task" in data else data["tokenizer"],
             "held-out data": data.get("validation data"),
-            "seq_length × eval_windows": s["seq_length"] * windows,
+            "length of the scored rows": s["seq_length"] * windows,
+            "document_resets": own.record["has_masks"] and s["document_resets"] is not False,  # which packs the rows
             "eval_tokens": own.flags.get("eval_tokens"),
         }
 

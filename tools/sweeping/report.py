@@ -17,6 +17,7 @@ from .search import Tuned
 from .sweep_file import Grid
 from .verdict import CONFIDENCE, Comparison, judge, mean_and_error
 
+_MOST_TICKS = 9
 _MATCHED = {"flops": "training FLOPs", "parameters": "parameters and training tokens", "tokens": "training tokens"}
 
 
@@ -49,9 +50,7 @@ class Report:
         escaped = [list(map(markdown_text, row)) for row in cells]
         notes = [markdown_text(note).replace("<", "&lt;") for note in self.notes()]
         write_file(folder / "table.md", "\n\n".join([markdown_table(header, escaped), *notes]) + "\n")
-        alignment = "".join("l" if title in ("model", "verdict") else "r" for title in header)
-        comments = "".join(f"% {note}\n" for note in ["This needs \\usepackage{booktabs}.", *self.notes()])
-        write_file(folder / "table.tex", f"{comments}{latex_table(header, cells, alignment)}\n")
+        write_file(folder / "table.tex", self._latex())
         columns = ["model", "learning_rate", "seed", "validation_loss", "loss", "folder"]
         write_csv(folder / "runs.csv", columns, self._runs(folder))
         plot_panels(folder / f"rates.{plot_format}", [self._rates()])
@@ -73,9 +72,8 @@ class Report:
             row |= {"difference_low": found.low, "difference_high": found.high}
             other = "accuracy" if self.on_task else "bits_per_byte"
             row |= {other: fmean(getattr(result, other) for result in tuned.seeds), "seeds": len(losses)}
-            rows.append(
-                row | {key: getattr(entrant, key) for key in ("parameters", "tokens", "flops", "flops_estimated")}
-            )
+            sizes = ("parameters", "tokens", "flops", "flops_estimated")
+            rows.append(row | {key: getattr(entrant, key) for key in sizes})
         return rows
 
     def cells(self) -> tuple[list[str], list[list[str]]]:
@@ -104,6 +102,8 @@ class Report:
         )
         if seeds == 1:
             yield "One seed shows no spread, so no difference can be told from a tie. Give at least three."
+        elif any(row["verdict"] == "tie" and math.isfinite(row["loss"]) for row in self.rows()):
+            yield "A tie means that the interval holds 0. More seeds make it narrower."
         if any(entrant.flops_estimated for entrant, _ in self.results):
             yield ESTIMATED
         for entrant, tuned in self.results:
@@ -121,6 +121,15 @@ class Report:
             if seeds > 1 and math.isfinite(losses[0]) and len({*losses}) == 1:
                 yield f"Every seed of {name} gave the same loss, so the interval does not show its uncertainty."
 
+    def _latex(self) -> str:
+        """With fewer columns, so that it fits a page."""
+        header, cells = self.cells()
+        kept = [at for at, title in enumerate(header) if title not in ("tokens", "bits per byte")]
+        header, *cells = ([row[at] for at in kept] for row in (header, *cells))
+        comments = [f"% {note}" for note in (r"This needs \usepackage{booktabs}.", *self.notes())]
+        table = latex_table(header, cells, "l" + "r" * (len(header) - 2) + "l")
+        return "\n".join([*comments, r"{\footnotesize\setlength{\tabcolsep}{4pt}%", table + "}", ""])
+
     def _runs(self, folder: Path) -> Iterator[list[Any]]:
         for entrant, tuned in self.results:
             for rate, own in [*tuned.search.items(), *((tuned.rate, result) for result in tuned.seeds[1:])]:
@@ -131,11 +140,10 @@ class Report:
             entrant.name: Line(list(tuned.search), [result.validation_loss for result in tuned.search.values()])
             for entrant, tuned in self.results
         }
-        # A rate that is far too high must not flatten the rest. On a task, good losses are near 0 and chance is not.
-        worst_best = max(filter(math.isfinite, (min(line.y) for line in lines.values())), default=0)
-        ceiling = max(2 * worst_best, math.log(self.results[0][0].record["model"]["vocab_size"]) * 1.1 * self.on_task)
         rates = sorted({rate for line in lines.values() for rate in line.x})
-        return Panel(lines, xlabel="learning rate", ylabel=self._loss_label, logx=True, xticks=rates, ceiling=ceiling)
+        ticks = rates[:: -(-len(rates) // _MOST_TICKS)]
+        panel = Panel(lines, xlabel="learning rate", ylabel=self._loss_label, logx=True, xticks=ticks)
+        return replace(panel, ceiling=self._ceiling)
 
     def _curves(self) -> list[Panel]:
         """The validations of each model's seeds, at its rate. A model that diverged keeps its place in the legend."""
@@ -148,9 +156,14 @@ class Report:
         empty = {entrant.name: Line([], []) for entrant, _ in self.results}
         panels = [curves(groups, key, "flops" if self.grid.match == "flops" else "tokens") for key in labels]
         return [
-            replace(panel, lines=empty | dict(panel.lines), ylabel=label)
+            replace(panel, lines=empty | dict(panel.lines), ylabel=label, ceiling=self._ceiling)
             for panel, label in zip(panels, labels.values(), strict=True)
         ]
+
+    @property
+    def _ceiling(self) -> float:
+        """A little over the loss of a uniform guess. A run that has blown up must not flatten the others' lines."""
+        return 1.25 * math.log(self.results[0][0].record["model"]["vocab_size"])
 
     @property
     def _loss_label(self) -> str:

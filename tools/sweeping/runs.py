@@ -99,9 +99,7 @@ class Run:
             return diverged if sum("skipped" in line for line in latest) == limit else None
         line = last_line(self.folder)[0]
         if "test_loss" not in line:
-            raise UserError(
-                f"{self.folder} has finished, but its metrics.jsonl has no test_loss; move that folder away"
-            )
+            raise UserError(f"{self.folder} has finished, but has logged no test_loss; move that folder away")
         if line["eval_loss"] is None or line["test_loss"] is None:
             return diverged
         more = (line.get(key, math.nan) for key in ("test_bits_per_byte", "test_accuracy"))

@@ -66,5 +66,5 @@ def _beyond(rates: Sequence[float], steps: int) -> float:
     """
     ratio = min(10, (max(rates) / min(rates)) ** (1 / (len(rates) - 1)))
     exact = (max(rates) if steps > 0 else min(rates)) * ratio**steps
-    rounded = (float(f"{exact:.{digits}g}") for digits in range(1, 18))
+    rounded = [float(f"1e{round(math.log10(exact))}"), *(float(f"{exact:.{digits}g}") for digits in range(1, 18))]
     return next(rate for rate in rounded if abs(math.log(rate / exact)) <= math.log(ratio) / 20)

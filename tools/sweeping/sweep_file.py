@@ -78,6 +78,8 @@ def _read_flags(values: Any) -> dict[str, Any]:
 
 
 def _read_grid(values: Mapping[str, Any]) -> Grid:
+    if not isinstance(values.get("seeds", []), list):  # `seeds: 3` could mean three of them, or the seed 3
+        raise UserError("seeds must be a list, such as [0, 1, 2]")
     try:
         check_limits(grid := Grid(**read_values(Grid, values, {})))
     except UserError as error:  # it names the key as a flag

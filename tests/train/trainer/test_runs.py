@@ -139,6 +139,28 @@ def test_a_dry_run_writes_nothing(tmp_path, capsys):
     assert not (tmp_path / "run").exists()
 
 
+def test_a_budget_in_flops_is_rounded_up_to_whole_updates_and_may_be_raised(tmp_path):
+    options = dict(task="parity", set=["d_model=32", "n_layer=1"], seq_length=8, global_batch_size=2, eval_tokens=8)
+    first = fit(max_flops=1, output_dir=tmp_path, **options)
+    per_update = 16 * first.model.flops_per_token(8)
+    for budget, steps in ((3, 3), (4.2, 5)):
+        fit(max_flops=budget * per_update, output_dir=tmp_path)
+        assert len(updates(tmp_path)) == steps
+    assert fit(output_dir=tmp_path).metrics[-1]["step"] == 5
+    assert fit(max_steps=6, output_dir=tmp_path).metrics[-1]["step"] == 6
+    with pytest.raises(UserError, match="--max-tokens and --max-flops set the same thing"):
+        fit(max_flops=1e9, max_tokens=9, output_dir=tmp_path)
+
+
+def test_the_final_test_of_a_task_has_other_rows_which_no_seed_changes(tmp_path):
+    load_model("hybrid-tiny", d_model=32, n_layer=1).save_pretrained(tmp_path / "start")
+    options = dict(task="induction", seq_length=8, max_steps=2, eval_every=1, learning_rate=0, final_test=True)
+    runs = [fit(tmp_path / "start", seed=seed, output_dir=tmp_path / str(seed), **options).metrics for seed in (0, 1)]
+    assert ["test_loss" in line for line in runs[0] if "eval_loss" in line] == [False, False, True]
+    first, second = (lines[-1] for lines in runs)
+    assert first["test_loss"] == second["test_loss"] != first["eval_loss"] != second["eval_loss"]
+
+
 def test_wandb_offline_receives_the_metrics(corpus, tmp_path):
     pytest.importorskip("wandb")
     homes = {f"WANDB_{kind}_DIR": tmp_path / "home" for kind in ("CONFIG", "CACHE", "DATA")}
@@ -156,7 +178,8 @@ def test_wandb_offline_receives_the_metrics(corpus, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("package", "flags"), [("wandb", ["--wandb", "p"]), ("deepspeed", ["--strategy", "deepspeed"])]
+    ("package", "flags"),
+    [("wandb", ["--wandb", "p"]), ("tensorboard", ["--tensorboard"]), ("deepspeed", ["--strategy", "deepspeed"])],
 )
 def test_a_missing_extra_is_named(corpus, tmp_path, capsys, monkeypatch, package, flags):
     monkeypatch.setitem(sys.modules, package, None)
