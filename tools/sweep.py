@@ -18,7 +18,7 @@ from longzoo.utils.errors import UserError
 from longzoo.utils.flags import setting
 from longzoo.utils.plots import PlotFormat
 from longzoo.utils.ranks import Ranks
-from longzoo.utils.text import printable
+from longzoo.utils.text import encodable, printable
 
 WIDENINGS = 3  # the most rates that are added to a model's grid
 
@@ -83,7 +83,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     stream = sys.stderr if s.print_commands else sys.stdout  # the standard output is then for the commands alone
 
     def say(text: str) -> None:
-        print(printable(text), file=stream, flush=True)
+        print(encodable(printable(text)), file=stream, flush=True)
 
     say(describe_plan(entrants))
     if s.dry_run:

@@ -139,7 +139,7 @@ def run(lab: Lab) -> Findings:
     bits = trained[best].bits[WINDOW]
     return Findings(
         claim="At equal training FLOPs a Mamba predicts as well as a Transformer, and it is faster on long contexts.",
-        verdict=verdict_of(judge(bits, llama).verdict != "worse", speedup > 1),
+        verdict=verdict_of(judge(bits, llama).verdict == "better", speedup > 1),
         reason=f"{CONTENDERS[best].label} reaches {with_spread(bits)} bits per byte and Llama {with_spread(llama)}. "
         f"At {longest:,} bytes it trains at {speedup:.1f} times Llama's speed.",
         tables=[_results_table(results), _training_table(budget, trained)],
