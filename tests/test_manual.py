@@ -132,6 +132,14 @@ def test_a_task_pages_commands(users_folder, capsys, page, run, printed):
     assert len(updates(f"runs/{run}")) == 2 and printed in capsys.readouterr().out
 
 
+def test_the_sweeps_file(users_folder, capsys):
+    [text] = blocks("docs/sweeps.md", "yaml")
+    (users_folder / "sweep.yaml").write_text(text)
+    main(["sweep", "sweep.yaml", "--output-dir", "runs/sweep", "--print-commands"])
+    lines = capsys.readouterr().out.splitlines()
+    assert ["--import examples/kda.py" in line for line in lines] == [False] * 3 + [True] * 3
+
+
 def test_the_readmes_commands_and_code(users_folder, capsys):
     main(["train", "mamba-infinite", *SHORTER["train mamba-infinite"].split()])  # stands for `make demo`
     run_commands("README.md")
