@@ -167,12 +167,12 @@ def test_a_job_array_gives_what_an_interrupted_sweep_gives_and_both_outlive_a_di
 
 def test_only_a_model_that_has_changed_is_trained_again(tmp_path, capsys):
     (tmp_path / "layer.py").write_text(LAYER)
-    mine = {"import": "layer.py", "set": {"layers": "swept"}}
+    mine = {"import": "layer.py", "set": {"layers": "swept"}, "global_batch_size": 48}
     grid = dict(learning_rates=[1e-2], seeds=[0], match="tokens")
     write(tmp_path, TASK, {"base": None, "mine": mine}, **grid)
     sweep()
     said, first = capsys.readouterr().out, models_in(tmp_path / "out")
-    assert "One seed shows no spread" in said
+    assert "One seed shows no spread" in said and "'mine' had 94% of the baseline's budget" in said
     assert [row["flops_estimated"] for row in table("out/table.csv")] == ["False", "True"]
     assert ["≈" in line for line in (tmp_path / "out/table.md").read_text().splitlines()[2:4]] == [False, True]
 
@@ -244,7 +244,7 @@ TWO = "settings: {data: a.txt, valid_data: b.txt, seq_length: 32}\nmodels:\n  a:
         ("models: {a: }\nlearning_rates: [0]", "learning_rates must be above 0"),
         ("models: {a: }\nmatch: time", "match cannot be 'time'"),
         (TWO + "{max_steps: 5}", "the model 'b': its length is matched"),
-        (TWO + "{set: {layers: absent}}", "the model 'b': hybrid-tiny: there is no mixer 'absent'"),
+        (TWO + "{set: {layers: absent}}", "there is no mixer 'absent'"),
         (TWO + "{valid_data: a.txt}", "its held-out data is not the baseline's"),
         (TWO + "{seq_length: 16}", "its length of the scored rows is not the baseline's"),
         (TWO + "{epochs: 1}", "its epochs end after"),

@@ -6,7 +6,7 @@ from typing import Any
 from ...models.errors import ModelError
 from ...utils.errors import UserError
 
-CLOSE, TOLERATED = 0.01, 0.05  # shares by which a match may be off: one that is not improved on, and the most
+CLOSE, TOLERATED = 0.01, 0.05  # shares by which a match may be off: one that counts as exact, and the most for a size
 
 # The keys by which the families' configs are resized.
 _MLP_WIDTHS = ("mlp_width", "intermediate_size")

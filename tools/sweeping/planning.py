@@ -77,8 +77,6 @@ def _plan(name: str, flags: dict[str, Any], match: str, baseline: Entrant | None
                 f"it takes {steps:,} updates to match the baseline's {match}, and its epochs end after {available:,}; "
                 "leave out epochs, or lower the budget"
             )
-        if abs(steps * per_update / wanted - 1) > TOLERATED:
-            raise UserError(f"the budget is too few of its updates to match within {TOLERATED:.0%}; raise the budget")
 
     defaults: dict[str, Any] = {"eval_every": -(-steps // VALIDATIONS)}
     if s.task is None:

@@ -11,6 +11,7 @@ from ...files import write_file
 from ...utils.plots import Line, Panel, PlotFormat, plot_files, plot_panels
 from ...utils.tables import ESTIMATED, flops_cell, latex_table, markdown_table, markdown_text, write_csv
 from ..comparing.runs import curves, read_run
+from .matching import CLOSE
 from .planning import Entrant
 from .runs import Result
 from .search import Tuned
@@ -108,6 +109,9 @@ class Report:
             yield ESTIMATED
         for entrant, tuned in self.results:
             name, losses, rates = repr(entrant.name), [result.loss for result in tuned.seeds], list(tuned.search)
+            budget = "flops" if self.grid.match == "flops" else "tokens"
+            if abs((share := getattr(entrant, budget) / getattr(self.results[0][0], budget)) - 1) > CLOSE:
+                yield f"{name} had {share:.0%} of the baseline's budget, as whole updates come no nearer; raise it."
             if entrant.resized:
                 yield f"{name} was resized to {_resized(entrant)}."
             if diverged := [rate for rate, result in tuned.search.items() if result.diverged]:
