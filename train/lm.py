@@ -2,15 +2,26 @@
 
 import json
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
+import torch
+
 from longzoo.eval.tasks.synthetic import Task, check_vocabulary, find_task
-from longzoo.models.loading import ModelPlan
+from longzoo.models.loading import plan_model
+from longzoo.models.plan import ModelPlan
+from longzoo.models.teacher import Teacher
 from longzoo.train.config.batch import BATCH_FLAGS
-from longzoo.train.config.settings import StateSettings
+from longzoo.train.config.settings import START, StateSettings
 from longzoo.train.trainer import NextToken, Parts, Recipe, Validation, train
+from longzoo.train.trainer.distillation import (
+    BothCarried,
+    Distillation,
+    HeldOutKL,
+    require_same_tokenizer,
+    require_teachable,
+)
 from longzoo.train.trainer.final_test import FinalTest, HeldOutHalf
 from longzoo.train.trainer.initial_state import InitialState, check_state_settings
 from longzoo.train.trainer.lanes import Lanes
@@ -22,6 +33,7 @@ from longzoo.utils.data.mixture import sources_of
 from longzoo.utils.data.settings import DataSettings
 from longzoo.utils.errors import UserError
 from longzoo.utils.flags import COMMON, declarations, flag, setting
+from longzoo.utils.run_record import digest
 from longzoo.utils.tokenizer import IdsOnly
 
 Text = TypeVar("Text", bound="TextSettings")
@@ -35,6 +47,8 @@ UPDATES_PER_EPOCH, FINE_TUNING_EPOCHS = 4, 3
 class TextSettings(StateSettings):
     document_resets: bool | None = None
     """Start each document from the zero state, in validation too. Default: if the data has loss masks."""
+    teacher: str | None = setting(None, START, may_change=True)  # it is compared by its weights, so it may move
+    """Learn this model's next-token distribution instead of the next token. Validation then logs eval_kl too."""
     epochs: int | None = setting(None, at_least=1, may_change=True)
     """The most passes over the data."""
     eval_windows: int = setting(1, at_least=1, may_change=True, compared=True)
@@ -89,6 +103,26 @@ class TextModelling(Recipe[Text]):
         cause = flag("seq_length" if s.eval_windows == 1 else "eval_windows")
         require_causal(self.plan.model, s.seq_length * s.eval_windows, cause)
         check_state_settings(s, self.plan.model)
+        if s.teacher is not None:
+            require_teachable(self.plan.model, self.teacher_plan.model, s.teacher)
+
+    @cached_property
+    def teacher_plan(self) -> ModelPlan:
+        name, is_dry = str(self.settings.teacher), self.settings.dry_run
+        if not (plan := plan_model(name, weights=not is_dry)).pretrained and not is_dry:
+            raise UserError(f"--teacher {name} is a preset, whose weights are random; name a trained model")
+        return plan
+
+    @cached_property
+    def teacher(self) -> Teacher:
+        dtype = torch.bfloat16 if self.settings.precision == "bf16-mixed" else None
+        return Teacher(self.teacher_plan.load(dtype, self.device))
+
+    def fingerprints(self) -> dict[str, str]:
+        if self.settings.teacher is None:
+            return super().fingerprints()
+        config = json.dumps(asdict(self.teacher_plan.model.config), default=str)
+        return super().fingerprints() | {"teacher": digest([self.teacher_plan.digest(), config])}
 
     def fitted_defaults(self, given: Collection[str]) -> dict[str, Any]:
         s, defaults = self.settings, super().fitted_defaults(given)
@@ -119,15 +153,27 @@ class TextModelling(Recipe[Text]):
     def choose_parts(self) -> Parts:
         s, held_out, tokenizer = self.settings, self.valid_data, self.tokenizer
         longest = s.seq_length * s.eval_windows
-        return Parts(
+        validation = HeldOutLoss(held_out, tokenizer, s, self.ranks, longest, s.document_resets)
+        parts = Parts(
             rows=self.lanes(),
             objective=NextToken(sources=list(sources_of(self.train_data))),
             carry=self.initial_state(),
-            validation=HeldOutLoss(held_out, tokenizer, s, self.ranks, longest, s.document_resets),
+            validation=validation,
             reports=[
                 LossByPosition(held_out, tokenizer, s, longest, s.document_resets),
                 Sample(held_out, tokenizer, self.ranks, s.sample_tokens, s.seed),
             ],
+        )
+        return parts if s.teacher is None else self._with_teacher(parts, validation)
+
+    def _with_teacher(self, parts: Parts, validation: HeldOutLoss) -> Parts:
+        s, carries = self.settings, self.settings.initial_state == "carried"
+        require_same_tokenizer(self.tokenizer, self.teacher_plan.model, str(s.teacher))
+        teacher = self.teacher
+        return parts._replace(
+            objective=Distillation(teacher, list(sources_of(self.train_data)), carries),
+            carry=BothCarried(parts.carry, teacher, s.row_length) if carries else parts.carry,
+            validation=HeldOutKL(validation, teacher, s, self.ranks),
         )
 
 
@@ -185,7 +231,8 @@ class LanguageModelling(TextModelling[Settings]):
         if self.task is not None:
             return FinalTest(validation, TaskAccuracy(self.task, s, self.ranks, is_test=True))
         options = (self.valid_data, self.tokenizer, s, self.ranks, s.seq_length * s.eval_windows, s.document_resets)
-        return FinalTest(HeldOutHalf(0, *options), HeldOutHalf(1, *options))
+        halves = (HeldOutHalf(half, *options) for half in (0, 1))
+        return FinalTest(*(own if s.teacher is None else HeldOutKL(own, self.teacher, s, self.ranks) for own in halves))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

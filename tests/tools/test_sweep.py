@@ -219,6 +219,17 @@ def test_models_are_resized_to_the_baselines_parameters(tmp_path, capsys):
     assert sizes[1:3] == pytest.approx([sizes[0]] * 2, rel=0.01) and sizes[3] == pytest.approx(sizes[0], rel=0.05)
 
 
+def test_a_model_with_a_teacher_is_tested_on_the_same_rows(tmp_path):
+    write(tmp_path, TEXT | {"max_steps": 2}, {"plain": None}, learning_rates=[0.01], seeds=[0])
+    sweep()
+    [teacher] = (tmp_path / "out/runs").iterdir()
+    models = {"plain": None, "taught": {"teacher": str(teacher)}}
+    write(tmp_path, TEXT | {"max_steps": 2}, models, learning_rates=[0.01], seeds=[0])
+    sweep()
+    plain, taught = (read_metrics(tmp_path / "out" / run["folder"])[-1] for run in table("out/runs.csv"))
+    assert plain["test_tokens"] == taught["test_tokens"] and 0 < taught["test_kl"] != taught["eval_kl"]
+
+
 def test_names_stay_as_they_were_typed(tmp_path, capsys):
     (tmp_path / "sweep.yaml").write_text("settings: {task: parity}\nmodels:\n  no: &a {}\n  1.10: {<<: *a}\n  010:\n")
     sweep("--dry-run")

@@ -1,16 +1,17 @@
 """--final-test: a score on held-out rows that no validation has seen, so that settings can be chosen on the others."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
-from ...eval.scoring.held_out import metrics_by_source, tally_rows, tile
+from ...eval.scoring.rows import Row
 from ...models.base import LanguageModel
 from ...utils.data import Corpus
-from ...utils.data.cuts import resets_documents
 from ...utils.data.mixture import sources_of
 from ...utils.errors import UserError
 from ...utils.ranks import Ranks
 from ...utils.tokenizer import Tokenizer
 from ..config.settings import TrainSettings
+from .next_token import HeldOutLoss
 from .parts import Validation
 
 
@@ -28,26 +29,22 @@ class FinalTest(Validation):
         return metrics
 
 
-class HeldOutHalf(Validation):
+class HeldOutHalf(HeldOutLoss):
     """The loss on the even (`half` 0) or the odd (1) held-out rows, so that both halves come from all over the data."""
 
     def __init__(
         self, half: int, data: Corpus, tokenizer: Tokenizer, settings: TrainSettings, ranks: Ranks, length: int,
         resets: bool | None,
     ) -> None:  # fmt: skip
-        self._tokenizer, self._settings, self._ranks = tokenizer, settings, ranks
         sources = sources_of(data) or {"": data}
         if (shortest := min(map(len, sources.values()))) <= 2 * length:
             raise UserError(
                 f"{shortest:,} held-out tokens are too few for a row of {length:,} to validate on and another to test "
                 "on; give more --valid-data, or raise --holdout"
             )
-        both = settings.eval_tokens and 2 * max(settings.eval_tokens // len(sources), length)
-        resets = resets_documents(data, resets)
-        self._rows = {name: tile(source, length, both, resets)[half::2] for name, source in sources.items()}
+        both = settings.eval_tokens and 2 * max(settings.eval_tokens, length * len(sources))
+        super().__init__(data, tokenizer, replace(settings, eval_tokens=both), ranks, length, resets)
+        self._half = half
 
-    def evaluate(self, step: int, model: LanguageModel) -> Mapping[str, float]:
-        sizes = (self._settings.rows_per_eval, self._settings.segment_length)
-        return metrics_by_source(
-            {name: tally_rows(model, rows, self._tokenizer, self._ranks, *sizes) for name, rows in self._rows.items()}
-        )
+    def rows(self) -> dict[str, list[Row]]:
+        return {name: rows[self._half :: 2] for name, rows in super().rows().items()}
