@@ -112,6 +112,13 @@ class ConvertedPlan(ModelPlan):
     def digest(self) -> str | None:
         return self._base.digest()
 
+    def replaced(self) -> set[str]:
+        """The weights that are not kept."""
+        return self._blanks.keys() - self._kept.keys()
+
+    def untrained(self) -> set[str]:
+        return {name for name in self.replaced() if _part(name, self._specs[1])[1] not in ATTENTION}
+
     def origins(self) -> dict[str, Origin]:
         return {name: "kept" if name in self._kept else self._new(name)[1] for name in self._blanks}
 

@@ -65,6 +65,10 @@ class ModelPlan:
         checksums = {self.model.stored_name(name): zlib.crc32(self.weight(name).numpy().data) for name in read}
         return hashlib.sha256(repr(sorted(checksums.items())).encode()).hexdigest()[:32]
 
+    def untrained(self) -> set[str]:
+        """In a trained model, the weights that have yet to learn what they are for. LoRA trains these in full."""
+        return set()
+
     def describe(self) -> str | None:
         """What a command should say about where the weights come from, if that is not obvious."""
         return None

@@ -76,6 +76,7 @@ def run_cross_entropy(dtype, classes, options, rows=8192):
     logits, target = empty(rows, classes, dtype=dtype), empty(rows, dtype=torch.int64)
     loss, lse = cross_entropy_gpu.forward(logits, target, options)
     cross_entropy_gpu.backward(loss, logits, target, lse, options, logits)
+    cross_entropy_gpu.divergence(loss, logits, logits, target, (lse, lse), options)
 
 
 def run_ssd(dtype, batch, length, heads, p, n, train, packed=False):

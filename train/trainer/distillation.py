@@ -1,7 +1,7 @@
 """--teacher: the parts that make a run learn another model's next-token distributions.
 
-The teacher reads a micro-batch's whole rows once, before they are divided, and its last hidden states go with the batch.
-So it need not have a state of fixed size, nor know of windows or ranks. Each rank holds all of it.
+The teacher reads a micro-batch's whole rows once, before they are divided, and its last hidden states go with the
+batch. So it need not have a state of fixed size, nor know of windows or ranks. Each rank holds all of it.
 """
 
 from collections.abc import Callable, Mapping, Sequence
