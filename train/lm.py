@@ -14,7 +14,7 @@ from longzoo.models.plan import ModelPlan
 from longzoo.models.teacher import Teacher
 from longzoo.train.config.batch import BATCH_FLAGS
 from longzoo.train.config.settings import START, StateSettings
-from longzoo.train.trainer import NextToken, Parts, Recipe, Validation, train
+from longzoo.train.trainer import Carry, NextToken, Objective, Parts, Recipe, Validation, train
 from longzoo.train.trainer.distillation import (
     BothCarried,
     Distillation,
@@ -113,11 +113,6 @@ class TextModelling(Recipe[Text]):
             raise UserError(f"--teacher {name} is a preset, whose weights are random; name a trained model")
         return plan
 
-    @cached_property
-    def teacher(self) -> Teacher:
-        dtype = torch.bfloat16 if self.settings.precision == "bf16-mixed" else None
-        return Teacher(self.teacher_plan.load(dtype, self.device))
-
     def fingerprints(self) -> dict[str, str]:
         if self.settings.teacher is None:
             return super().fingerprints()
@@ -153,28 +148,35 @@ class TextModelling(Recipe[Text]):
     def choose_parts(self) -> Parts:
         s, held_out, tokenizer = self.settings, self.valid_data, self.tokenizer
         longest = s.seq_length * s.eval_windows
-        validation = HeldOutLoss(held_out, tokenizer, s, self.ranks, longest, s.document_resets)
-        parts = Parts(
+        objective, carry = self.objective_and_carry()
+        return Parts(
             rows=self.lanes(),
-            objective=NextToken(sources=list(sources_of(self.train_data))),
-            carry=self.initial_state(),
-            validation=validation,
+            objective=objective,
+            carry=carry,
+            validation=self.with_kl(HeldOutLoss(held_out, tokenizer, s, self.ranks, longest, s.document_resets)),
             reports=[
                 LossByPosition(held_out, tokenizer, s, longest, s.document_resets),
                 Sample(held_out, tokenizer, self.ranks, s.sample_tokens, s.seed),
             ],
         )
-        return parts if s.teacher is None else self._with_teacher(parts, validation)
 
-    def _with_teacher(self, parts: Parts, validation: HeldOutLoss) -> Parts:
-        s, carries = self.settings, self.settings.initial_state == "carried"
-        require_same_tokenizer(self.tokenizer, self.teacher_plan.model, str(s.teacher))
-        teacher = self.teacher
-        return parts._replace(
-            objective=Distillation(teacher, list(sources_of(self.train_data)), carries),
-            carry=BothCarried(parts.carry, teacher, s.row_length) if carries else parts.carry,
-            validation=HeldOutKL(validation, teacher, s, self.ranks),
-        )
+    def objective_and_carry(self) -> tuple[Objective, Carry]:
+        s, sources, own = self.settings, list(sources_of(self.train_data)), self.initial_state()
+        if self.teacher is None:
+            return NextToken(sources=sources), own
+        if s.initial_state != "carried":
+            return Distillation(self.teacher, sources), own
+        return Distillation(self.teacher, sources, carries=True), BothCarried(own, self.teacher, s.row_length)
+
+    def with_kl(self, loss: HeldOutLoss) -> Validation:
+        return loss if self.teacher is None else HeldOutKL(loss, self.teacher, self.settings, self.ranks)
+
+    @cached_property
+    def teacher(self) -> Teacher | None:
+        if (s := self.settings).teacher is None:
+            return None
+        require_same_tokenizer(self.tokenizer, self.teacher_plan.model, s.teacher)
+        return Teacher(self.teacher_plan.load(torch.bfloat16 if s.precision == "bf16-mixed" else None, self.device))
 
 
 class LanguageModelling(TextModelling[Settings]):
@@ -231,8 +233,7 @@ class LanguageModelling(TextModelling[Settings]):
         if self.task is not None:
             return FinalTest(validation, TaskAccuracy(self.task, s, self.ranks, is_test=True))
         options = (self.valid_data, self.tokenizer, s, self.ranks, s.seq_length * s.eval_windows, s.document_resets)
-        halves = (HeldOutHalf(half, *options) for half in (0, 1))
-        return FinalTest(*(own if s.teacher is None else HeldOutKL(own, self.teacher, s, self.ranks) for own in halves))
+        return FinalTest(*(self.with_kl(HeldOutHalf(half, *options)) for half in (0, 1)))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -35,7 +35,7 @@ def prepare_lesson(teacher: Teacher, rows: Sequence[Row]) -> Lesson:
 
 @torch.no_grad()
 def divergences(model: LanguageModel, teacher: Teacher, lesson: Lesson, window: int) -> Tensor:
-    """KL(teacher ‖ model) in nats, (rows, length), and 0 where there is no target. It reads `window` tokens at a time."""
+    """KL(teacher ‖ model) in nats, (rows, length), and 0 where there is no target. A call reads `window` tokens."""
     state = None
     with watching_losses() as parts:
         for start in range(0, lesson.ids.shape[1], window):

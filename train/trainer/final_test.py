@@ -1,8 +1,8 @@
 """--final-test: a score on held-out rows that no validation has seen, so that settings can be chosen on the others."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
+from ...eval.scoring.held_out import tile
 from ...eval.scoring.rows import Row
 from ...models.base import LanguageModel
 from ...utils.data import Corpus
@@ -36,15 +36,15 @@ class HeldOutHalf(HeldOutLoss):
         self, half: int, data: Corpus, tokenizer: Tokenizer, settings: TrainSettings, ranks: Ranks, length: int,
         resets: bool | None,
     ) -> None:  # fmt: skip
+        super().__init__(data, tokenizer, settings, ranks, length, resets)
         sources = sources_of(data) or {"": data}
         if (shortest := min(map(len, sources.values()))) <= 2 * length:
             raise UserError(
                 f"{shortest:,} held-out tokens are too few for a row of {length:,} to validate on and another to test "
                 "on; give more --valid-data, or raise --holdout"
             )
-        both = settings.eval_tokens and 2 * max(settings.eval_tokens, length * len(sources))
-        super().__init__(data, tokenizer, replace(settings, eval_tokens=both), ranks, length, resets)
-        self._half = half
+        both = settings.eval_tokens and 2 * max(settings.eval_tokens // len(sources), length)
+        self._rows = {name: tile(source, length, both, self._resets)[half::2] for name, source in sources.items()}
 
     def rows(self) -> dict[str, list[Row]]:
-        return {name: rows[self._half :: 2] for name, rows in super().rows().items()}
+        return self._rows

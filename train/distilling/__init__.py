@@ -1,0 +1,1 @@
+"""The stages of `longzoo distill`, and its report."""
