@@ -11,8 +11,8 @@ from longzoo.utils.config_file import read_value
 
 @pytest.mark.parametrize("trial", mixers.TRIALS, ids=lambda trial: trial.name)
 def test_every_built_in_mixer_takes_part_with_valid_options(trial):
-    ours = {name for name, build in MIXERS.all().items() if build.__module__.startswith("longzoo.")}
-    assert {mixer.split()[0] for mixer in trial.mixers.values()} == ours
+    ours = {build for build in MIXERS.all().values() if build.__module__.startswith("longzoo.")}  # some have two names
+    assert {MIXERS.all()[mixer.split()[0]] for mixer in trial.mixers.values()} == ours
 
     def values(words):
         return {key: read_value(text) for key, text in (word.split("=") for word in words)}
