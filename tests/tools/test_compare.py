@@ -38,7 +38,9 @@ def unseen_by_the_counter(name, c):
 
 
 @pytest.mark.parametrize("name", CONTENDERS)
-def test_flops_agree_with_pytorchs_counter(name):
+def test_flops_agree_with_pytorchs_counter(name, monkeypatch):
+    # The counter sees the matmuls of SDPA, and not those of our attention kernel.
+    monkeypatch.setattr("longzoo.models.layers.attend._prefers_kernel", lambda *_: False)
     model = CONTENDERS[name].plan().build().train()
     ids = torch.zeros(1, WINDOW - (name == "megabyte"), dtype=torch.int64)  # which adds a position for byte 0
     with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
