@@ -8,6 +8,7 @@ The result is a plain hybrid. Each of its weights has one of three origins:
 """
 
 import dataclasses
+import functools
 import inspect
 import zlib
 from collections import Counter
@@ -112,12 +113,13 @@ class ConvertedPlan(ModelPlan):
     def digest(self) -> str | None:
         return self._base.digest()
 
+    @functools.cached_property
     def replaced(self) -> set[str]:
         """The weights that are not kept."""
         return self._blanks.keys() - self._kept.keys()
 
     def untrained(self) -> set[str]:
-        return {name for name in self.replaced() if _part(name, self._specs[1])[1] not in ATTENTION}
+        return {name for name in self.replaced if mixer_of_weight(name, self.model) not in ATTENTION}
 
     def origins(self) -> dict[str, Origin]:
         return {name: "kept" if name in self._kept else self._new(name)[1] for name in self._blanks}
@@ -165,6 +167,11 @@ class ConvertedPlan(ModelPlan):
         for own, weight in named_weights(mixer):
             weight.copy_(self._base.weight(self._sources[index, name, own]))
         return mixer  # type: ignore[no-any-return]
+
+
+def mixer_of_weight(name: str, hybrid: Any) -> str | None:
+    """The registered name of the mixer that the weight `name` belongs to, if it belongs to one."""
+    return _part(name, hybrid.specs)[1] if ".mixer." in name else None
 
 
 def _part(name: str, specs: Sequence[BlockSpec]) -> tuple[int | None, str | None, str]:

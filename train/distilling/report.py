@@ -50,7 +50,8 @@ class Comparison(Part):
     def finish(self, load: Callable[[], LanguageModel]) -> None:
         s = self._settings
         if len(self._data) < 2:
-            return print("There is no report, since no data was held out")
+            print("There is no report, since no data was held out")
+            return
         rows = tile(
             self._data, s.row_length * s.eval_windows, s.eval_tokens, resets_documents(self._data, s.document_resets)
         )
@@ -134,7 +135,8 @@ def _describe(results: dict[str, Any], rows: int, row_length: int, report_length
     table = [
         [
             name, *(f"{own[key]:.4f}" for key in ("kl", "late_kl", "loss")),
-            f"{own['recalled']} of {own['asked']}" if own["asked"] else "", own["state_bytes"] / 1e6, own["tokens_per_s"],
+            f"{own['recalled']} of {own['asked']}" if own["asked"] else "",
+            own["state_bytes"] / 1e6, own["tokens_per_s"],
         ]
         for name, own in results.items()
     ]  # fmt: skip

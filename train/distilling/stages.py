@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ...models.base import IGNORE, LanguageModel
-from ...models.conversion import ConvertedPlan
+from ...models.conversion import ATTENTION, ConvertedPlan, mixer_of_weight
 from ...models.hybrid import NONE
 from ...models.loading import plan_model
 from ...models.plan import ModelPlan
@@ -19,11 +19,13 @@ from ...utils.flags import COMMON, flag, setting
 from ..config.batch import BATCH_FLAGS
 from ..lm import TextModelling, TextSettings
 from ..trainer import Batch, Loss, Objective, Parts, Validation
+from ..trainer.optimizers import make_optimizer
 from ..trainer.starting_model import plan_start
 from .choice import kept_layers
 from .report import Comparison
 
 ALIGNED = "align"  # the first stage's folder, inside the second's
+WINDOW_RATE_SHARE = 0.1
 STAGES = "Stages"
 UPDATES, MOST_ROWS = 1000, 32  # by default a batch grows with the budget once a stage has this many updates
 
@@ -36,8 +38,8 @@ class Settings(TextSettings):
 
     align_share: float = setting(0.5, STAGES, at_least=0, below=1)
     """The share of --max-tokens that goes to aligning each new mixer with the one that it replaces."""
-    align_rate: float = setting(3e-3, STAGES, above=0)
-    """The peak rate of that stage. --learning-rate is that of the distillation after it."""
+    align_rate: float = setting(1e-2, STAGES, above=0)
+    """The peak rate of that stage. --learning-rate is that of the distillation. Windows get a tenth of each."""
     keep_attention: float = setting(0.0, COMMON, at_least=0, below=1)
     """The share of the converted layers that get their own mixer back: those that lower the KL most."""
     choice_tokens: int = setting(2048, STAGES, at_least=1)
@@ -66,7 +68,7 @@ class Stage(TextModelling[Settings]):
     settings_class = Settings
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "demo": dict(
-            seq_length=1024, global_batch_size=1, learning_rate=3e-4, warmup_steps=50, lr_schedule="linear",
+            seq_length=1024, global_batch_size=1, learning_rate=1e-3, warmup_steps=50, lr_schedule="linear",
             eval_every=0, eval_tokens=8192, save_every=250, keep_checkpoints=1,
         ),
     }  # fmt: skip
@@ -76,12 +78,20 @@ class Stage(TextModelling[Settings]):
         rows = min(MOST_ROWS, (s.max_tokens or 0) // (UPDATES * s.row_length))
         return {} if {*given} & {*BATCH_FLAGS} or rows <= s.rows_per_step else {"global_batch_size": rows}
 
+    def optimizer(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
+        return make_optimizer(self.settings, self.plan.model, parameters, self.rate_share)
+
+    def rate_share(self, name: str) -> float:
+        """Of the stage's rate. A window has taken over trained weights, and needs smaller steps than a new mixer."""
+        is_window = ".lora_" not in name and mixer_of_weight(name, self.plan.model) in ATTENTION
+        return WINDOW_RATE_SHARE if is_window else 1.0
+
     def convert(self, **changes: Any) -> ConvertedPlan:
         """The student, straight from the teacher. `changes` go after those of --set."""
         s = self.settings
         words = (f"{key}={value!r}" for key, value in changes.items())
         plan = plan_start(dataclasses.replace(s, set=(*s.set, *words), stored_config=None, dry_run=False))
-        if not isinstance(plan, ConvertedPlan) or not plan.replaced():
+        if not isinstance(plan, ConvertedPlan) or not plan.replaced:
             raise UserError(
                 "distill needs a trained --model and other layers than it has, as in --set layers=window+gated_delta"
             )
@@ -129,9 +139,8 @@ class Aligning(Stage):
 
     def plan_model(self) -> ModelPlan:
         plan = self.convert(imitate=self.entries[0])
-        learning = plan.replaced()
         for name, parameter in plan.model.named_parameters():
-            parameter.requires_grad_(name in learning)
+            parameter.requires_grad_(name in plan.replaced)
         return plan
 
     def choose_parts(self) -> Parts:
@@ -151,29 +160,19 @@ class Distilling(Stage):
         return self.convert(layers=[old[index] if index in kept else entry for index, entry in enumerate(new)])
 
     def plan_model(self) -> ModelPlan:
-        s, learning = self.settings, self.untrained.replaced()
+        s = self.settings
         if self.aligns and not s.dry_run:
             plan = plan_model(s.folder / ALIGNED, layers=self.untrained.new.layers, imitate=())
         else:
             plan = self.convert(layers=self.untrained.new.layers)
         if not s.kept_rate_share and s.lora_rank is None:
             for name, parameter in plan.model.named_parameters():
-                parameter.requires_grad_(name in learning)
+                parameter.requires_grad_(name in self.untrained.replaced)
         return plan
 
-    def optimizer(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
-        named, s = list(parameters), self.settings
-        if not s.kept_rate_share or s.lora_rank is not None:
-            return super().optimizer(named)
-        learning = self.untrained.replaced()
-        new, kept = ([x for name, x in named if (name in learning) == is_new] for is_new in (True, False))
-        groups: Any = [{"params": new}, {"params": kept, "lr": s.learning_rate * s.kept_rate_share}]
-        return torch.optim.AdamW(groups, s.learning_rate, (s.beta1, s.beta2), s.adam_eps, s.weight_decay, fused=True)
-
-    def check_model(self) -> None:
-        super().check_model()
-        if self.settings.kept_rate_share and self.settings.optimizer != "adamw":
-            raise UserError("--kept-rate-share works with --optimizer adamw only")
+    def rate_share(self, name: str) -> float:
+        is_kept = name not in self.untrained.replaced and ".lora_" not in name
+        return self.settings.kept_rate_share if is_kept else super().rate_share(name)
 
     def choose_parts(self) -> Parts:
         assert self.teacher is not None

@@ -1,7 +1,7 @@
 """The optimiser that the settings name, and the schedule of its rate."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -18,18 +18,25 @@ FINE_TUNING_RATE, LORA_RATE = 3e-5, 3e-4
 
 
 def make_optimizer(
-    s: TrainSettings, model: LanguageModel, parameters: Iterable[tuple[str, nn.Parameter]]
+    s: TrainSettings,
+    model: LanguageModel,
+    parameters: Iterable[tuple[str, nn.Parameter]],
+    rate_share: Callable[[str], float] = lambda name: 1.0,
 ) -> torch.optim.Optimizer:
-    """Roles decide which parameters decay, except that AdamW can follow the rule of the model's own paper."""
+    """Roles decide which parameters decay, except that AdamW can follow the rule of the model's own paper.
+
+    `rate_share` gives each parameter's rate as a share of the run's.
+    """
     follows_paper = s.optimizer == "adamw" and s.weight_decay_rule == "paper"
-    kinds: dict[tuple[bool, bool], list[nn.Parameter]] = {}  # by whether they decay, and whether Muon takes them
+    kinds: dict[tuple[bool, bool, float], list[nn.Parameter]] = {}  # by decay, by whether Muon takes them, and by rate
     for name, parameter in parameters:
         role = model.role(name)
         decays = model.decays(name) if follows_paper else role in DECAYING
-        kinds.setdefault((decays, s.optimizer == "muon" and role == "matrix"), []).append(parameter)
+        kinds.setdefault((decays, s.optimizer == "muon" and role == "matrix", rate_share(name)), []).append(parameter)
     matrices, groups = list[dict[str, Any]](), list[dict[str, Any]]()
-    for (decays, is_matrix), own in sorted(kinds.items(), reverse=True):
-        (matrices if is_matrix else groups).append({"params": own, "weight_decay": s.weight_decay if decays else 0.0})
+    for (decays, is_matrix, share), own in sorted(kinds.items(), reverse=True):
+        group = {"params": own, "lr": share * s.learning_rate, "weight_decay": s.weight_decay if decays else 0.0}
+        (matrices if is_matrix else groups).append(group)
     if s.optimizer == "sgd":
         return torch.optim.SGD(groups, s.learning_rate)
     if s.optimizer == "adafactor":

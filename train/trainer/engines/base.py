@@ -176,10 +176,11 @@ def _checked_optimizer(make: MakeOptimizer, named: Iterable[tuple[str, nn.Parame
 def _rate_factors(optimizer: torch.optim.Optimizer, peak: float) -> list[float]:
     """Each group's share of the scheduled rate, from the rates that it was built with.
 
-    They are taken relative to --learning-rate if some group has that, and otherwise to the highest of them.
+    They are taken relative to --learning-rate if the optimiser's default or some group has that, and otherwise to the
+    highest of them.
     """
     rates = [float(group.get("lr") or 0) for group in optimizer.param_groups]
-    unit = peak if peak in rates else max(rates)
+    unit = peak if peak in (*rates, optimizer.defaults.get("lr")) else max(rates)
     return [rate / unit if unit else 1.0 for rate in rates]
 
 
