@@ -12,11 +12,12 @@ from . import __version__
 
 def _commands() -> dict[tuple[str, ...], Path]:
     root = Path(__file__).parent
-    return {
+    scripts = {
         (*prefix, file.stem.replace("_", "-")): file
         for folder, prefix in (("train", ["train"]), ("eval", ["eval"]), ("tools", []))
         for file in sorted((root / folder).glob("[!_.]*.py"))
     }
+    return scripts | {("distill",): scripts.pop(("train", "distill"))}  # it does more than train
 
 
 def _usage(commands: dict[tuple[str, ...], Path]) -> str:

@@ -147,6 +147,14 @@ def test_the_pages_on_chat_and_exporting(users_folder, monkeypatch, capsys):
     assert "['The state" in capsys.readouterr().out and (users_folder / "smol-gguf/model.gguf").is_file()
 
 
+def test_the_sweeps_file(users_folder, capsys):
+    [text] = blocks("docs/sweeps.md", "yaml")
+    (users_folder / "sweep.yaml").write_text(text)
+    main(["sweep", "sweep.yaml", "--output-dir", "runs/sweep", "--print-commands"])
+    lines = capsys.readouterr().out.splitlines()
+    assert ["--import examples/kda.py" in line for line in lines] == [False] * 3 + [True] * 3
+
+
 def test_the_readmes_commands_and_code(users_folder, capsys):
     main(["train", "mamba-infinite", *SHORTER["train mamba-infinite"].split()])  # stands for `make demo`
     run_commands("README.md")

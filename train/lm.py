@@ -14,7 +14,7 @@ from longzoo.models.plan import ModelPlan
 from longzoo.models.teacher import Teacher
 from longzoo.train.config.batch import BATCH_FLAGS
 from longzoo.train.config.settings import START, StateSettings
-from longzoo.train.trainer import NextToken, Parts, Recipe, train
+from longzoo.train.trainer import Carry, NextToken, Objective, Parts, Recipe, Validation, train
 from longzoo.train.trainer.distillation import (
     BothCarried,
     Distillation,
@@ -22,6 +22,7 @@ from longzoo.train.trainer.distillation import (
     require_same_tokenizer,
     require_teachable,
 )
+from longzoo.train.trainer.final_test import FinalTest, HeldOutHalf
 from longzoo.train.trainer.initial_state import InitialState, check_state_settings
 from longzoo.train.trainer.lanes import Lanes
 from longzoo.train.trainer.next_token import HeldOutLoss
@@ -63,6 +64,8 @@ class Settings(TextSettings):
     task: str | None = setting(None, COMMON, may_change=True)  # it is compared by its options, however they are spelt
     """Generated rows instead of --data: induction, selective-copy, mqar, parity or your own, with any options, as in
     mqar,pairs=16,vocab_size=256."""
+    final_test: bool = setting(False, may_change=True)
+    """Validate on half of the held-out rows. Score the other half once, after the last update, as test_loss."""
 
     def check(self) -> None:
         super().check()
@@ -145,28 +148,35 @@ class TextModelling(Recipe[Text]):
     def choose_parts(self) -> Parts:
         s, held_out, tokenizer = self.settings, self.valid_data, self.tokenizer
         longest = s.seq_length * s.eval_windows
-        validation = HeldOutLoss(held_out, tokenizer, s, self.ranks, longest, s.document_resets)
-        parts = Parts(
+        objective, carry = self.objective_and_carry()
+        return Parts(
             rows=self.lanes(),
-            objective=NextToken(sources=list(sources_of(self.train_data))),
-            carry=self.initial_state(),
-            validation=validation,
+            objective=objective,
+            carry=carry,
+            validation=self.with_kl(HeldOutLoss(held_out, tokenizer, s, self.ranks, longest, s.document_resets)),
             reports=[
                 LossByPosition(held_out, tokenizer, s, longest, s.document_resets),
                 Sample(held_out, tokenizer, self.ranks, s.sample_tokens, s.seed),
             ],
         )
-        return parts if s.teacher is None else self._with_teacher(parts, validation)
 
-    def _with_teacher(self, parts: Parts, validation: HeldOutLoss) -> Parts:
-        s, carries = self.settings, self.settings.initial_state == "carried"
-        require_same_tokenizer(self.tokenizer, self.teacher_plan.model, str(s.teacher))
-        teacher = Teacher(self.teacher_plan.load(torch.bfloat16 if s.precision == "bf16-mixed" else None, self.device))
-        return parts._replace(
-            objective=Distillation(teacher, list(sources_of(self.train_data)), carries),
-            carry=BothCarried(parts.carry, teacher, s.row_length) if carries else parts.carry,
-            validation=HeldOutKL(validation, teacher, s, self.ranks),
-        )
+    def objective_and_carry(self) -> tuple[Objective, Carry]:
+        s, sources, own = self.settings, list(sources_of(self.train_data)), self.initial_state()
+        if self.teacher is None:
+            return NextToken(sources=sources), own
+        if s.initial_state != "carried":
+            return Distillation(self.teacher, sources), own
+        return Distillation(self.teacher, sources, carries=True), BothCarried(own, self.teacher, s.row_length)
+
+    def with_kl(self, loss: HeldOutLoss) -> Validation:
+        return loss if self.teacher is None else HeldOutKL(loss, self.teacher, self.settings, self.ranks)
+
+    @cached_property
+    def teacher(self) -> Teacher | None:
+        if (s := self.settings).teacher is None:
+            return None
+        require_same_tokenizer(self.tokenizer, self.teacher_plan.model, s.teacher)
+        return Teacher(self.teacher_plan.load(torch.bfloat16 if s.precision == "bf16-mixed" else None, self.device))
 
 
 class LanguageModelling(TextModelling[Settings]):
@@ -210,11 +220,20 @@ class LanguageModelling(TextModelling[Settings]):
         return {"task": json.dumps([type(self.task).__name__, vars(self.task)], default=str)}
 
     def choose_parts(self) -> Parts:
-        if self.task is None:
-            return super().choose_parts()
         s, task = self.settings, self.task
-        rows, validation = TaskRows(task, s.row_length, s.seed), TaskAccuracy(task, s, self.ranks)
-        return Parts(rows, NextToken(), self.initial_state(), validation)
+        if task is None:
+            parts = super().choose_parts()
+        else:
+            rows, validation = TaskRows(task, s.row_length, s.seed), TaskAccuracy(task, s, self.ranks)
+            parts = Parts(rows, NextToken(), self.initial_state(), validation)
+        return parts._replace(validation=self._with_final_test(parts.validation)) if s.final_test else parts
+
+    def _with_final_test(self, validation: Validation) -> Validation:
+        s = self.settings
+        if self.task is not None:
+            return FinalTest(validation, TaskAccuracy(self.task, s, self.ranks, is_test=True))
+        options = (self.valid_data, self.tokenizer, s, self.ranks, s.seq_length * s.eval_windows, s.document_resets)
+        return FinalTest(*(self.with_kl(HeldOutHalf(half, *options)) for half in (0, 1)))
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -8,7 +8,11 @@ int64, `options` an `Options`, and loss, lse and dloss are contiguous float32 (r
 
 backward writes the gradient to `out`, which has the logits' shape and type and a last stride of 1, and may be `logits`
 itself. On an ignored row loss, lse and gradient are 0, whatever the logits hold. A label out of range gives a NaN loss
-and is never used as an index. `head.py` builds the linear form from these two functions.
+and is never used as an index. `head.py` builds the linear form from these two functions, and the KL from a third:
+
+    divergence(dloss, logits, teacher_logits, target, (lse, teacher_lse), options) -> loss
+
+Unless dloss is None, it writes the gradient over `logits`. Of `target` it reads only which rows are ignored.
 """
 
 import math

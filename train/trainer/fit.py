@@ -66,6 +66,7 @@ def fit(
 
 def _find_recipe(script: str) -> type[Recipe[Any]]:
     name, scripts = script.replace("-", "_"), sorted(file.stem for file in Path(__file__).parents[1].glob("[!_]*.py"))
+    scripts.remove("distill")  # which is several runs, and so a command only
     if name not in scripts:
         raise UserError(f"there is no training script {script!r}; choose from {', '.join(scripts)}")
     found = vars(importlib.import_module(f"..{name}", __package__)).values()

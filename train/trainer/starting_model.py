@@ -44,7 +44,8 @@ def prepare_plan(plan: ModelPlan, s: TrainSettings) -> ModelPlan:
     """A script's plan with --lora-rank and --freeze applied."""
     require_same_structure(plan.model, plan.construct())
     if s.lora_rank is not None and not isinstance(plan, AdaptedPlan):  # else the script has seen to the adapters
-        plan = AdaptedPlan(plan, chosen_adapters(plan.model, s))
+        whole, adapters = plan.untrained(), chosen_adapters(plan.model, s)
+        plan = AdaptedPlan(plan, {name: own for name, own in adapters.items() if f"{name}.weight" not in whole}, whole)
     for part in (part for word in s.freeze for part in word.split(",") if part):
         _freeze(plan.model, part)
     if not any(parameter.requires_grad for parameter in plan.model.parameters()):
