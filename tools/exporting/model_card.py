@@ -21,6 +21,7 @@ from ...train.trainer.scores import is_meaningful
 from ...utils.inference import stop_strings
 from ...utils.metrics import each_line
 from ...utils.run_record import training_settings
+from ...utils.tables import markdown_text
 from ...utils.text import printable
 from ...utils.tokenizer import Tokenizer
 
@@ -172,7 +173,8 @@ def _bullets(facts: dict[str, Any]) -> str:
 
 def _text(value: Any) -> str:
     """On one line, and with whatever Markdown would act on escaped."""
-    return re.sub(r"[\\`*\[\]<>&#|~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", printable(" ".join(str(value).split())))
+    line = markdown_text(printable(" ".join(str(value).split())))
+    return line.replace("<", "&lt;").replace("#", "\\#")
 
 
 def _code(language: str, *lines: str) -> str:
