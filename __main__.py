@@ -17,7 +17,7 @@ def _commands() -> dict[tuple[str, ...], Path]:
         for folder, prefix in (("train", ["train"]), ("eval", ["eval"]), ("tools", []))
         for file in sorted((root / folder).glob("[!_.]*.py"))
     }
-    return scripts | {("distill",): scripts.pop(("train", "distill"))}  # it does more than train
+    return scripts | {("distill",): scripts["train", "distill"]}
 
 
 def _usage(commands: dict[tuple[str, ...], Path]) -> str:

@@ -131,7 +131,7 @@ class ConvertedPlan(ModelPlan):
             _, owner, own = _part(name, self._specs[1])
             sizes[origin] += self._blanks[name].numel()
             label = owner or own.removeprefix("backbone.").partition(".")[0]
-            names[origin][label if origin == "kept" else f"{label}.{own.removesuffix('.weight')}"] = None
+            names[origin][f"{label}.{own.removesuffix('.weight')}" if own and origin != "kept" else label] = None
         lines = [f"  {origin}: {sizes[origin]:,} ({', '.join(own)})" for origin, own in names.items() if own]
         return "\n".join([f"Converted from a {self._base.model.family} model. The weights are", *lines])
 

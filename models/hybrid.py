@@ -154,7 +154,10 @@ class Hybrid(CausalModel):
         return self.role(name) in DECAYING
 
     def export_config(self) -> dict[str, Any]:
-        return {"model_type": "longzoo_hybrid", **super().export_config()}
+        """The keys that describe unusual blocks are written only where they are used."""
+        usual = {key: getattr(HybridConfig(), key) for key in ("mlp", "mlp_options", "norms", "gated", "imitate")}
+        values = {key: x for key, x in super().export_config().items() if key not in usual or x != usual[key]}
+        return {"model_type": "longzoo_hybrid", **values}
 
 
 def build_block(c: HybridConfig, spec: BlockSpec) -> Block:

@@ -59,8 +59,14 @@ def test_the_code_on_losses(tmp_path):
 
 
 def test_the_code_on_models():
-    exec("\n".join(blocks("docs/models.md", "python")), found := {})
-    assert found["model"].fixed_state
+    for code, is_fixed in zip(blocks("docs/models.md", "python"), (True, False), strict=True):
+        exec(code, found := {})
+        assert found["model"].fixed_state == is_fixed
+
+
+def test_the_code_on_mlps():
+    exec("\n".join(blocks("docs/your-block.md", "python")), {})
+    assert load_model("hybrid-tiny", mlp="bounded").flops_estimated
 
 
 @pytest.mark.parametrize("page", ["your-layer", "recurrences"])

@@ -27,11 +27,12 @@ class Settings:
 
     paper: str = setting(positional=True)
     """mamba, ramba, ramba_reader (text and recall in one model), amber, d3pm, megabyte or induction. Also compare (all
-    models at equal FLOPs), mixers (parity and associative recall) and recall (exact gradients)."""
+    models at equal FLOPs), mixers (parity and associative recall), recall (exact gradients) and conversion."""
     scale: Literal["laptop", "paper", "smoke"] = "laptop"
     """paper prints the full-size commands and checks them without training; smoke only tests the wiring."""
     only: tuple[str, ...] = ()
-    """Of mixers: run only these tasks (parity, mqar) or these mixers, as in --only parity kda slstm."""
+    """Of mixers: run only these tasks (parity, mqar) or these mixers, as in --only parity kda slstm. Of conversion:
+    gated_delta, kda, window or million."""
     data: tuple[str, ...] = ()
     """Training text. Default: the built-in corpus."""
     valid_data: tuple[str, ...] = ()

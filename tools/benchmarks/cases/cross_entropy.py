@@ -82,6 +82,37 @@ def linear_cross_entropy(setup: Setup) -> Case:
     )
 
 
+@benchmark("kernels", lengths=(2048,), sweep=(256, 1024, 4096, 8192))
+def linear_kl(setup: Setup) -> Case:
+    """Both heads' matmuls and the KL from a teacher at SmolLM2-135M's shape, forward and backward."""
+    vocabulary, width = setup.pick((49_152, 576), smoke=(100, 16))
+    own, theirs = (
+        (setup.randn(setup.length, width, grad=grad), setup.randn(vocabulary, width, scale=width**-0.5, grad=grad))
+        for grad in (True, False)
+    )
+
+    def entrant(name: str, load: Callable[[], Loss], **options: Any) -> Entrant:
+        return Entrant(name, lambda: _timed(load(), *own, *theirs), **options)
+
+    ours = entrant("longzoo", lambda: ops.linear_kl_divergence)
+    return Case(
+        shape=f"{setup.length:,} × {width} × {vocabulary:,}",
+        tokens=setup.length,
+        flops=8 * setup.length * vocabulary * width,
+        ours=ours,
+        rivals=[
+            *on_default_matmul(ours, setup),
+            entrant("matmuls + F.kl_div", lambda: _pytorch_kl),
+            entrant("torch.compile", lambda: compiled(_pytorch_kl), slow=True),
+        ],
+    )
+
+
+def _pytorch_kl(hidden: Tensor, weight: Tensor, teacher_hidden: Tensor, teacher_weight: Tensor) -> Tensor:
+    log_p, log_q = (teacher_hidden @ teacher_weight.T).log_softmax(-1), (hidden @ weight.T).log_softmax(-1)
+    return F.kl_div(log_q, log_p, reduction="batchmean", log_target=True)
+
+
 def _timed(loss: Loss, *inputs: Tensor) -> Callable[[], Any]:
     one = torch.ones((), device=inputs[0].device)  # as from loss.backward(), which some rivals have a short cut for
     return forward_backward(lambda *inputs: loss(*inputs).float(), *inputs, upstream=one)
