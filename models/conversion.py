@@ -78,8 +78,11 @@ def _fitted(old: HybridConfig, new: HybridConfig, given: Mapping[str, Any]) -> H
 def _options_like(old: HybridConfig, attention: str, name: str) -> dict[str, Any]:
     """The default options of the mixer `name`, where it replaces the mixer `attention`."""
     options = {key: value for key, value in old.mixers.get(attention, {}).items() if key not in ("size", "sinks")}
+    if name == "window":  # whose rows may be far longer than those that float32's angles were good for
+        options |= {"rope": options["rope"] | {"precise": True}} if "rope" in options else {}
+        options |= {"sinks": SINKS} if options.get("positions") != "alibi" else {}
     if name in ATTENTION:
-        return options | ({"sinks": SINKS} if name == "window" and options.get("positions") != "alibi" else {})
+        return options
     with torch.device("meta"):
         head_dim = build_mixer(old, attention).config.head_dim  # type: ignore[union-attr]
     named = inspect.signature(MIXERS.all()[name]).parameters

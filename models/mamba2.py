@@ -24,7 +24,7 @@ from .causal import BYTES, CausalModel, blank_embeddings
 from .config import build_config, require_multiple, require_positive
 from .errors import ModelError
 from .formats.mamba2 import STATE_SPACES_DEFAULTS, Mamba2Format
-from .layers import Block, CausalConv1d, Context, Linear, Mixer, RMSNorm, Stack
+from .layers import Attention, Block, CausalConv1d, Context, Linear, Mixer, RMSNorm, Stack
 from .layers.mixer import matrix_flops
 from .layers.norms import GatedRMSNorm
 from .layers.scans import run_ssd
@@ -131,6 +131,15 @@ class Mamba2Mixer(Mixer):
         )
         o, h = run_ssd(u, *self._delta_and_A(dt), B, C, self.D, h, context)
         return self.out_proj(self.norm(o.flatten(2), z)), SSMState(conv, h)
+
+    def start_from(self, attention: Attention) -> None:
+        """Take the projections of the attention that this replaces in a converted model: C is its q, and B its k."""
+        c = self.config
+        q, k, _, _ = attention.matrices(c.n_groups, c.state_size, 1)
+        _, _, v, out = attention.matrices(c.num_heads, 1, c.head_dim)
+        next(self.in_proj.parameters())[c.inner_size : -c.num_heads] = torch.cat((v, k, q))
+        next(self.out_proj.parameters()).copy_(out)
+        self.conv1d.start_as_identity()
 
     def _delta_and_A(self, dt: Tensor) -> tuple[Tensor, Tensor]:
         """(batch, length, H) and (H), in float32 at least."""

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from ..kernels.runtime import widened
 from .config import count_heads
-from .layers import Context, Linear, Mixer, recurrence, register_mixer
+from .layers import Attention, Context, Linear, Mixer, recurrence, register_mixer
 from .mixer_parts import ConvState, HeadLayerNorm, size_option, unit_length
 
 
@@ -93,6 +93,13 @@ class RWKV7(Mixer):
         o, S = rwkv7(state[1], v, r, k, w, unit_length(removed, eps=1e-12), a, context=context)
         y = self.norm(o) + ((r * k * bonus).sum(-1, keepdim=True) * v).flatten(2)
         return self.out_proj(y * self.g_proj(xg)), ConvState(previous, S)
+
+    def start_from(self, attention: Attention) -> None:
+        """Take the projections of the attention that this replaces in a converted model."""
+        layers = self.r_proj, self.k_proj, self.v_proj, self.out_proj
+        for layer, matrix in zip(layers, attention.matrices(self.heads, self.K, self.K), strict=True):
+            layer.weight.copy_(matrix)
+        self.blends.zero_()  # so that they read the present token, as they did
 
     def _blend(self, x: Tensor, previous: Tensor, context: Context) -> tuple[list[Tensor], Tensor]:
         """The inputs of r, k, v, w, a and g, and the last token."""

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 from .config import count_heads
 from .errors import ModelError
-from .layers import CausalConv1d, Context, LayerNorm, Linear, Mixer, recurrence, register_mixer
+from .layers import Attention, CausalConv1d, Context, LayerNorm, Linear, Mixer, recurrence, register_mixer
 from .mixer_parts import ConvState, init_normal, size_option
 from .state import state_bytes
 
@@ -82,6 +82,13 @@ class TTTLinear(Mixer):
         o, moved = ttt_linear(state[1], q, k, v, eta, **weights, context=context)
         gate = F.gelu(self.gate_proj(x), approximate="tanh")
         return self.out_proj(self.norm(o.flatten(2)) * gate), ConvState(conv, moved)
+
+    def start_from(self, attention: Attention) -> None:
+        """Take the projections of the attention that this replaces in a converted model."""
+        _, k, v, out = attention.matrices(self.heads, self.K, self.K)  # queries and keys share one matrix here
+        for layer, matrix in ((self.qk_proj, k), (self.v_proj, v), (self.out_proj, out)):
+            layer.weight.copy_(matrix)
+        self.conv.start_as_identity()
 
     def zero_state(self, batch: int, device: torch.device) -> ConvState:
         moved = torch.zeros(batch, *self.W0.shape, device=device), torch.zeros(batch, *self.b0.shape, device=device)

@@ -88,6 +88,7 @@ SHORTER = {
     "train mamba-infinite": "--max-steps 2 --eval-tokens 256 --eval-windows 2 --sample-tokens 4",
     "train lm": "--max-steps 2 --global-batch-size 2 --eval-tokens 256",
     "train ramba_passkey": "--max-steps 2 --global-batch-size 2 --eval-tokens 256",
+    "distill --model": "--max-tokens 256 --seq-length 64 --eval-tokens 128 --report-length 64 --recall-trials 0",
     "eval perplexity": "--max-tokens 8192",
     "eval passkey": "--lengths 256",
 }
@@ -129,6 +130,8 @@ def run_commands(page):
         ("your-data", "mine", "perplexity"),
         ("comparing", "mqar", "attention"),
         ("your-layer", "mingru", "def "),
+        ("your-block", "sparse", "ok      reports"),
+        ("conversion", "student", "| trained student"),
         ("fine-tuning", "chat", "chat-hf"),
         ("long-context", "long", "perplexity"),
         ("cluster", "ranks", "between segments"),

@@ -20,6 +20,7 @@ from longzoo.train.distilling.choice import measure_layers
 from longzoo.train.distilling.stages import ALIGNED, Aligning, Distilling, Settings, Stage
 from longzoo.train.trainer.launch import run
 from longzoo.train.trainer.resolve import resolve
+from longzoo.train.trainer.run_folder import refuse_other_contents
 from longzoo.utils.cli import script
 from longzoo.utils.command_line import read_flags
 from longzoo.utils.errors import UserError
@@ -50,7 +51,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     if ranks != Ranks.detect() and not s.dry_run:
         raise UserError("distill does not start ranks of its own; launch train/distill.py with torchrun")
     device = torch.device("meta") if s.dry_run else ranks.claim_device(s.device, s.threads)
-    stage, has_begun = Distilling(s, ranks, device), read_record(s.folder) is not None
+    stage, record = Distilling(s, ranks, device), read_record(s.folder)
+    if (has_begun := record is not None) and record and record["script"] != Distilling.name:
+        raise UserError(f"{s.folder} holds a run of {record['script']}; choose another --output-dir")
     flags |= {"output_dir": s.folder, "teacher": s.teacher if "teacher" in given else s.model}
     if s.dry_run:
         aligning = round(s.max_tokens * s.align_share) if stage.aligns else 0
@@ -65,8 +68,11 @@ def main(argv: Sequence[str] | None = None) -> None:
             run(Aligning, _alignment_flags(s, given, round(s.max_tokens * s.align_share)))
         if not has_begun and s.keep_attention:
             ranks.on_main(lambda: _choose_layers(stage))
-        if "max_tokens" in given or not has_begun:  # or else it is the stored one, from which alignment's are gone
-            flags["max_tokens"] = max(1, s.max_tokens - _tokens_aligned(s))
+        spent = last_line(s.folder / ALIGNED)[0].get("tokens", 0)
+        if has_begun and ("max_tokens" not in given or (s.align_share and not spent)):
+            flags["max_tokens"] = record and record["settings"]["max_tokens"]  # which is without alignment's
+        else:
+            flags["max_tokens"] = max(1, s.max_tokens - spent)
         run(Distilling, flags)
 
 
@@ -74,6 +80,7 @@ def _prepare(stage: Stage) -> None:
     """Find mistakes before the first stage has spent its time, and tokenize before there is a process group."""
     stage.plan = stage.conversion
     stage.check_model()
+    refuse_other_contents({}, stage.settings, stage.plan.model)
     stage.load_data()
 
 
@@ -81,10 +88,6 @@ def _alignment_flags(s: Settings, given: Collection[str], tokens: int) -> dict[s
     """What the user has given, by flag or by file, less what concerns the distillation alone."""
     own = {"output_dir": s.folder / ALIGNED, "max_tokens": max(1, tokens), "learning_rate": s.align_rate}
     return {name: getattr(s, name) for name in given if name not in _DISTILLATION_ONLY} | own
-
-
-def _tokens_aligned(s: Settings) -> int:
-    return int(last_line(s.folder / ALIGNED)[0].get("tokens", 0))
 
 
 def _choose_layers(stage: Stage) -> None:

@@ -468,7 +468,7 @@ def _hugging_face_from_files(files: tuple[tuple[str, bytes], ...], model_type: s
         for name, content in files:
             (file := Path(folder, name)).parent.mkdir(exist_ok=True)
             file.write_bytes(content)
-        if model_type not in (None, "longzoo_hybrid"):  # transformers chooses the tokenizer's class by one that it knows
+        if model_type not in (None, "longzoo_hybrid"):  # transformers chooses the tokenizer's class by it
             Path(folder, "config.json").write_text(json.dumps({"model_type": model_type}))
         return _HuggingFaceTokenizer(folder, "saved with the model")
 

@@ -11,7 +11,7 @@ from typing import Protocol
 
 import pytest
 import torch
-from zoo import KINDS, saved, tiny
+from zoo import EVERY_KIND, saved, tiny
 
 from longzoo import load_model
 from longzoo.models.config import build_config, build_options, override_config
@@ -76,7 +76,7 @@ def sweep(keys, plan):
     return {case: fault for case, fault in faults.items() if fault}
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in ("hybrid-window", "megabyte")])
+@pytest.mark.parametrize("kind", [kind for kind in EVERY_KIND if kind not in ("hybrid-window", "megabyte")])
 def test_every_key_of_every_family(kind):
     model = tiny(kind)
     keys = [field.name for field in dataclasses.fields(model.config) if field.name != "mixers"]

@@ -76,11 +76,13 @@ def test_origins_and_a_users_start_from(tmp_path):
     torch.testing.assert_close(student.blocks()[1].mixer.value.weight, shared.repeat(2, 1))
 
 
-@pytest.mark.parametrize("name", ["gated_delta", "gla", "kda", "mlstm", "delta_product"])
+@pytest.mark.parametrize(
+    "name", ["gated_delta", "gla", "kda", "mlstm", "delta_product", "rwkv7", "ttt_linear", "mamba2"]
+)
 def test_our_linear_mixers_inherit_the_projections(name, tmp_path):
     plan = plan_model(folder := saved("llama", tmp_path), layers=name)
     mixer, attention = plan.load().blocks()[0].mixer, load_model(folder).blocks()[0].mixer
-    torch.testing.assert_close(mixer.out_proj.weight, attention.o_proj.weight)
+    torch.testing.assert_close(mixer.out_proj.weight[:, :64], attention.o_proj.weight)
     rows = torch.cat([x for x in mixer.parameters() if x.dim() == 2 and x.shape[1] == 64])
     assert torch.cdist(attention.v_proj.weight, rows, compute_mode="donot_use_mm_for_euclid_dist").amin(1).max() < 1e-6
 

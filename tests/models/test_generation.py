@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from zoo import CAUSAL, tiny
+from zoo import CAUSAL, EVERY_CAUSAL, tiny
 
 from longzoo import generate
 from longzoo.models.errors import ModelError
@@ -15,10 +15,10 @@ def test_every_causal_family_is_tested_here():
     own = {
         name for name, family in families().items() if family.causal and family.__module__.startswith("longzoo.models")
     }
-    assert {tiny(kind).family for kind in CAUSAL} == own
+    assert {tiny(kind).family for kind in EVERY_CAUSAL} == own
 
 
-@pytest.mark.parametrize("kind", CAUSAL)
+@pytest.mark.parametrize("kind", EVERY_CAUSAL)
 @torch.no_grad()
 def test_a_prompt_in_a_padded_batch_gets_its_own_logits(kind):
     model, close = tiny(kind), {"rtol": 1e-4, "atol": 1e-4}

@@ -19,6 +19,7 @@ SCRIPTS = {  # each with the times that an update waits: for the gradient's norm
     "passed": (f"{HYBRID} layers=gated_delta,window --initial-state passed --activation-checkpointing {SMALL}", 3),
     "ngrams": (f"{HYBRID} layers=hashed_ngrams mixers.hashed_ngrams.rows=64 --optimizer adafactor {SMALL}", 2),
     "noise": (f"{HYBRID} layers=mamba3 n_layer=1 --initial-state noise --bptt-windows 2 --optimizer sgd {SMALL}", 4),
+    "experts": (f"{HYBRID} layers=window+gated_delta n_layer=1 mixers.window.sinks=2 mlp=experts {SMALL}", 4),
     "task": (f"{HYBRID} layers=mamba2 n_layer=1 --task induction --warmup-steps 0", 3),
     "ramba": (
         "ramba-passkey --task lm --answer-jitter 0 --set hidden_size=16 num_heads=1 head_dim=32 num_attention_heads=1 "

@@ -43,6 +43,7 @@ _KINDS = {
 EVERY_KIND = list(_KINDS)
 # The tests of commands leave out most published hybrids, which differ from the others in config and names alone.
 KINDS = [kind for kind in _KINDS if kind not in ("qwen3", "olmo", "lfm2", "falcon", "qwen3.5-moe", "qwen3-next")]
+EVERY_CAUSAL = [kind for kind in EVERY_KIND if kind != "d3pm"]
 CAUSAL = [kind for kind in KINDS if kind != "d3pm"]
 
 

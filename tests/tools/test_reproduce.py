@@ -130,7 +130,10 @@ def test_a_comparison_is_decided_only_where_the_seeds_do_not_overlap():
     assert line.error == (None, pytest.approx(np.std([10, 20, 60], ddof=1) / 3**0.5))
 
 
-@pytest.mark.parametrize(("name", "row"), [("mamba", "| Mamba-2, window 4 | carried |"), ("megabyte", "| Llama (")])
+@pytest.mark.parametrize(
+    ("name", "row"),
+    [("mamba", "| Mamba-2, window 4 | carried |"), ("megabyte", "| Llama ("), ("conversion", "| recurrence off |")],
+)
 def test_a_recipe_runs_to_its_report(name, row, text):
     reproduce.main([name, "--scale", "smoke", "--data", text, "--valid-data", text, "--output-dir", text.parent])
     assert row in " ".join((text.parent / "report.md").read_text().split())

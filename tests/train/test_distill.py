@@ -179,6 +179,13 @@ def test_mistakes_end_it_before_anything_is_written(home, tmp_path, capsys, word
     assert not (tmp_path / "run").exists()
 
 
+def test_it_does_not_write_into_the_teachers_folder(home, capsys):
+    assert "holds a run of lm" in refusal(capsys, distill.main, stages(home, home / "teacher", "--max-tokens 99"))
+    load_model(home / "teacher").save_pretrained(home / "copy")
+    assert "holds config.json" in refusal(capsys, distill.main, stages(home, home / "copy", "--max-tokens 99"))
+    assert not (home / "copy" / "align").exists()
+
+
 def test_a_dry_run_shows_both_stages(home, tmp_path, capsys):
     distill.main(stages(home, tmp_path / "run", "--max-tokens 6400 --align-share 0.25 --dry-run"))
     out = capsys.readouterr().out

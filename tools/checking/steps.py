@@ -20,7 +20,7 @@ from ...utils.metrics import read_series
 from ..tune import CANDIDATES
 
 SCRIPTS = ("mamba-infinite", "ramba-passkey", "amber", "d3pm", "megabyte", "lm")
-_EVERY_MIXER = "layers=mamba2,mamba3,gated_delta,attention,window"
+_EVERY_MIXER = "layers=mamba2,mamba3,gated_delta,attention,window mixers.window.sinks=4 mlp=swiglu,experts"
 _SMALL = {  # what a rehearsal adds to a script's demo
     "ramba-passkey": "--seq-length 128 --needle-piece 64 --primer-steps 1",
     "d3pm": "--seq-length 32 --timesteps 8",

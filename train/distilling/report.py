@@ -92,7 +92,7 @@ class Comparison(Part):
         def mean(values: Tensor, first: int = 0, stop: int | None = None) -> float:
             return float(values[:, first:stop][counted[:, first:stop]].mean())
 
-        buckets = position_buckets(length + 1)
+        buckets = position_buckets(max(2, length))
         return {
             "kl": mean(kl),
             "late_kl": mean(kl, length // 2),

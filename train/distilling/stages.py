@@ -19,6 +19,7 @@ from ...utils.flags import COMMON, flag, setting
 from ..config.batch import BATCH_FLAGS
 from ..lm import TextModelling, TextSettings
 from ..trainer import Batch, Loss, Objective, Parts, Validation
+from ..trainer.lanes import Lanes
 from ..trainer.optimizers import make_optimizer
 from ..trainer.starting_model import plan_start
 from .choice import kept_layers
@@ -77,6 +78,12 @@ class Stage(TextModelling[Settings]):
         s = self.settings
         rows = min(MOST_ROWS, (s.max_tokens or 0) // (UPDATES * s.row_length))
         return {} if {*given} & {*BATCH_FLAGS} or rows <= s.rows_per_step else {"global_batch_size": rows}
+
+    def lanes(self) -> Lanes:
+        """A small budget would otherwise be spent on the start of the first document, and learn its words."""
+        if (s := self.settings).initial_state != "zero":
+            return super().lanes()
+        return Lanes(self.train_data, s, self.ranks, epochs=s.epochs, resets=s.document_resets, shuffle=True)
 
     def optimizer(self, parameters: Iterable[tuple[str, nn.Parameter]]) -> torch.optim.Optimizer:
         return make_optimizer(self.settings, self.plan.model, parameters, self.rate_share)

@@ -11,7 +11,7 @@ of its counts, so no division changes the result. What the model's layers report
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -94,39 +94,34 @@ class Gradient:
 
     def apply(self, learning_rate: float) -> tuple[float, dict[str, float], float]:
         """Update the weights. Returns the gradient's norm, the means of the loss and its metrics, and its count."""
-        totals, layers = self._over_ranks(self._sums), Reports(*map(self._over_ranks, self._layers))
-        pairs = {name: pair.tolist() for name, pair in totals.items()}
-        count = pairs["loss"][1]
+        layers, sums = self._layers, self._sums
+        reported = {
+            f"loss/{name}": torch.stack((x, sums["loss"][1])) for name, x in layers.losses.items()
+        } | layers.logs
+        _refuse_taken(reported, sums)
+        names = ["loss", *sorted({*sums, *reported} - {"loss"})]  # the same order on every rank
+        pairs = self._ranks.sum(torch.stack([(sums | reported)[name] for name in names])).tolist()
+        totals, count = dict(zip(names, pairs, strict=True)), pairs[0][1]
         norm = self._engine.step(learning_rate, rescale=self._expected_count / count if count else 1.0)
-        reported: dict[str, Any] = {f"loss/{name}": (total.item(), count) for name, total in layers.losses.items()}
-        reported |= {name: pair.tolist() for name, pair in layers.logs.items()}
-        if math.isfinite(norm):
-            reported |= {name: (value, 1) for name, value in self._after_update(layers.counts).items()}
-        if taken := [name for name in reported if name in pairs or _is_reserved(name)]:
-            raise UserError(f"a layer reports {taken[0]!r}, which the trainer or the loss logs too; rename the layer's")
-        return norm, {name: total / (size or math.nan) for name, (total, size) in (pairs | reported).items()}, count
-
-    def _over_ranks(self, sums: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The totals of `sums`, in one exchange."""
-        if not (names := sorted(sums)):  # the same order on every rank
-            return {}
-        flat = self._ranks.sum(torch.cat([sums[name].flatten() for name in names]))
-        totals = dict(zip(names, flat.split([sums[name].numel() for name in names]), strict=True))
-        return {name: totals[name].view(own.shape) for name, own in sums.items()}
+        means = {name: totals[name][0] / (totals[name][1] or math.nan) for name in (*sums, *reported)}
+        later = self._after_update(layers.counts) if layers.counts and math.isfinite(norm) else {}
+        _refuse_taken(later, means)
+        return norm, means | later, count
 
     @torch.no_grad()
     def _after_update(self, counts: dict[str, Tensor]) -> dict[str, float]:
         """Hand each block's counts to its modules that have an `after_update`, and gather what they want logged."""
-        by_block: dict[int, dict[str, Tensor]] = {}
-        for key, total in counts.items():
+        keys, by_block = sorted(counts), dict[int, dict[str, Tensor]]()
+        totals = self._ranks.sum(torch.cat([counts[key] for key in keys])).split([len(counts[key]) for key in keys])
+        for key, total in zip(keys, totals, strict=True):
             name, _, number = key.rpartition("/")
             by_block.setdefault(int(number), {})[name] = total
-        metrics: dict[str, float] = {}
-        for index, own in by_block.items():
+        metrics: dict[str, Tensor] = {}
+        for index, own in sorted(by_block.items()):
             for module in self._engine.module.blocks()[index].modules():
-                if (after_update := getattr(module, "after_update", None)) is not None:
-                    metrics |= {f"{name}/{index}": float(value) for name, value in (after_update(own) or {}).items()}
-        return metrics
+                values = module.after_update(own) if hasattr(module, "after_update") else None  # type: ignore[operator]
+                metrics |= {f"{name}/{index}": torch.as_tensor(x).to(totals[0]) for name, x in (values or {}).items()}
+        return dict(zip(metrics, torch.stack([*metrics.values()]).tolist(), strict=True)) if metrics else {}
 
     def _cut(self, batch: Batch) -> list[Batch]:
         length = batch.input_ids.shape[1]
@@ -167,3 +162,8 @@ class Gradient:
 
 def _is_reserved(name: str) -> bool:
     return name in _LOOPS_METRICS or name.startswith("eval_")
+
+
+def _refuse_taken(reported: Collection[str], others: Collection[str]) -> None:
+    if taken := [name for name in reported if name in others or _is_reserved(name)]:
+        raise UserError(f"a layer reports {taken[0]!r}, which the trainer or the loss logs too; rename the layer's")

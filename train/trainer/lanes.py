@@ -40,13 +40,15 @@ class Lanes(Rows):
         resets: bool | None = None,
         carries: bool = False,
         rotate: bool = False,
+        shuffle: bool = False,
     ) -> None:
         """`resets` marks where documents start; None does so if the data has loss masks. `carries` says that each lane
         keeps its state. With `rotate` the text moves on by one row in each update, while the states stay in place.
+        With `shuffle` each row comes from anywhere in the corpus, so that a short run sees all parts of it.
         """
         self._data, self._ranks, self._seed = data, ranks, settings.seed
         self._lanes, self._length = settings.rows_per_step, settings.row_length
-        self._epochs, self._carries, self._rotate = epochs, carries, rotate
+        self._epochs, self._carries, self._rotate, self._shuffle = epochs, carries, rotate, shuffle
         self._resets = resets_documents(data, resets)
         self._packs = data.pack(self._length + 1) if data.has_masks and self._resets and not carries else ()
         self.rows_per_epoch = len(self._packs) or max(0, len(data) - 1) // self._length
@@ -76,8 +78,11 @@ class Lanes(Rows):
             return self._packed_batch(update, rows)
         if isinstance(data, Mixture):
             return self._mixed_batch(update, lanes)
-        starts = [(lane * self.updates + update % self.updates) * length for lane in lanes]
-        return read_rows([(data, start, start + length + 1) for start in starts], length, self._resets)
+        if self._shuffle:
+            places = shuffled([update * self._lanes + row for row in rows], self.rows_per_epoch, self._seed)
+        else:
+            places = [lane * self.updates + update % self.updates for lane in lanes]
+        return read_rows([(data, at * length, (at + 1) * length + 1) for at in places], length, self._resets)
 
     def _packed_batch(self, update: int, rows: range) -> Batch:
         order = shuffled([update * self._lanes + row for row in rows], len(self._packs), self._seed)
@@ -102,7 +107,7 @@ class Lanes(Rows):
 
     def continues(self, step: int) -> bool:
         wraps = not sources_of(self._data) and (step - 1) % self.updates == 0
-        return not (self._rotate or self._packs or wraps)
+        return not (self._rotate or self._shuffle or self._packs or wraps)
 
     def available_steps(self) -> int | None:
         return None if self._epochs is None and self.updates else self.updates * (self._epochs or 0)

@@ -1,5 +1,6 @@
 """Experts and the layers' own losses: the run is the same however an update is divided, and after a resume."""
 
+import functools
 import json
 
 import numpy as np
@@ -97,6 +98,12 @@ def test_two_ranks_change_nothing(corpus, tmp_path, one_pass, deepspeed):
     run_script("tests/support/own_losses.py", json.dumps(runs), ranks=2)
     for kind, way in cases:
         assert_same_run(tmp_path / kind / way, one_pass / kind)
+
+
+def test_compiled_blocks_report_once(corpus, tmp_path, one_pass, monkeypatch):
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    lm.main(flags(corpus, tmp_path, "bias", f"{WHOLE} --compile --activation-checkpointing"))
+    assert_same_run(tmp_path, one_pass / "bias")
 
 
 @pytest.mark.parametrize("kind", KINDS)
