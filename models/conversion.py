@@ -84,7 +84,7 @@ def _options_like(old: HybridConfig, attention: str, name: str) -> dict[str, Any
     if name in ATTENTION:
         return options
     with torch.device("meta"):
-        head_dim = build_mixer(old, attention).config.head_dim  # type: ignore[union-attr]
+        head_dim: Any = build_mixer(old, attention).config.head_dim  # type: ignore[union-attr]
     named = inspect.signature(MIXERS.all()[name]).parameters
     key = next((key for key in ("head_dim", "key_dim") if key in named), None)
     return {key: head_dim} if key and old.d_model % head_dim == 0 else {}
@@ -155,7 +155,7 @@ class ConvertedPlan(ModelPlan):
             if replaced := next((name for name in before.all_mixers if name in ATTENTION), None):
                 attention = self._old_mixer(index, replaced)
                 for name in (name for name in after.all_mixers if name not in before.all_mixers):
-                    mixer = block.mixer if len(after.all_mixers) == 1 else getattr(block.mixer, name)
+                    mixer: Any = block.mixer if len(after.all_mixers) == 1 else getattr(block.mixer, name)
                     if hasattr(mixer, "start_from"):
                         mixer.start_from(attention)
         prefix = f"backbone.layers.{index}."

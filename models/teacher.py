@@ -9,6 +9,7 @@ from .base import LanguageModel, Teaching
 from .causal import CausalModel
 from .errors import ModelError
 from .layers import Context
+from .state import State, map_tensors
 
 SLICE = 4096  # the tokens of a row that are read in one call
 
@@ -50,8 +51,8 @@ class Teacher:
             return self._read_within_reach(ids, reset, None, 0), None
         real, known = torch.ones_like(ids, dtype=torch.bool), memory.ids.shape[1]
         own = ids, ~real if reset is None else reset, real
-        whole = [torch.cat(pair, 1) for pair in zip(memory, own, strict=True)]
-        return self._read_within_reach(*whole, known), Recent(*(x[:, -known:] for x in whole))  # type: ignore[call-arg]
+        whole = Recent(*(torch.cat(pair, 1) for pair in zip(memory, own, strict=True)))
+        return self._read_within_reach(*whole, known), Recent(*(x[:, -known:] for x in whole))
 
     def _read_within_reach(self, ids: Tensor, reset: Tensor | None, mask: Tensor | None, first: int) -> Tensor:
         """From position `first` on. A longer row is read in spans that overlap by half, each from a fresh state."""
@@ -59,17 +60,20 @@ class Teacher:
         reach = self.reach or length
         while done < length:
             start = 0 if done == first < reach else done - reach // 2
-            span = [None if x is None else x[:, start : start + reach] for x in (ids, reset, mask)]
-            parts.append(self._read_slices(*span, None)[0][:, done - start :])  # type: ignore[call-arg]
+            span = _columns((ids, reset, mask), start, reach)
+            parts.append(self._read_slices(*span, None)[0][:, done - start :])
             done += parts[-1].shape[1]
         return torch.cat(parts, 1)
 
     def _read_slices(self, ids: Tensor, reset: Tensor | None, mask: Tensor | None, state: Any) -> tuple[Tensor, Any]:
         model, parts = self.model, []
         for start in range(0, ids.shape[1], SLICE):
-            own = ids[:, start : start + SLICE]
-            flags = [None if x is None else x[:, start : start + SLICE] for x in (reset, mask)]
-            context = Context(flags[0], flags[1], state is None, ids=own)
+            own, own_reset, own_mask = _columns((ids, reset, mask), start, SLICE)
+            context = Context(own_reset, own_mask, state is None, ids=own)
             hidden, state = model.read(model.get_input_embeddings()(own), state, context, last_only=False)
             parts.append(hidden)
         return torch.cat(parts, 1), state
+
+
+def _columns(rows: State, start: int, count: int) -> State:
+    return map_tensors(lambda x: x[:, start : start + count], rows)

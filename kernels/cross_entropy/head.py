@@ -130,8 +130,8 @@ def _sweep(
     hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
     if wanted[2]:
         dbias.zero_()
-    sets = 1 if teacher_weight is None else 2  # of logits
-    size = min(len(hidden), block_rows(len(hidden), sets * len(weight), hidden.device))
+    sets = 1 if teacher_weight is None else 2  # of logits. Two models leave less room, so the blocks are smaller
+    size = min(len(hidden), block_rows(len(hidden), sets**2 * len(weight), hidden.device))
     buffer, *teacher_buffer = empty((sets, size, len(weight)), dtype, hidden.device)
     teacher_weight = None if teacher_weight is None else teacher_weight.to(dtype)
     with without_autocast(hidden.device):

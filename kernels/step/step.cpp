@@ -145,9 +145,9 @@ OP(pick, Pick) {
 }
 
 // A unit is 16 outputs. All that counts is to read the weights from memory once and in order, which the processor
-// then fetches ahead faster by itself than when it is told to. One such stream serves a Zen 5; a Zen 3 needs
-// several, far apart.
-constexpr Index STREAMS = LANES == 16 ? 1 : 4;
+// then fetches ahead faster by itself than when it is told to. One such stream does not use up the memory's
+// bandwidth: a Zen 4 does best with two, far apart, and a Zen 3 needs four.
+constexpr Index STREAMS = LANES == 16 ? 2 : 4;
 
 struct Linear {
     Tensor out, in, weight, bias;
@@ -183,7 +183,7 @@ OP(linear, Linear) {
         using Type = decltype(type);
         constexpr Index ROWS = REGISTERS / 8;
         const Index rows = x.in.size[0], last = min(16 * end, x.out.size[1]);
-        if (STREAMS > 1 && rows == 1) {
+        if (rows == 1) {
             const Index gap = (last - 16 * first) / STREAMS;
             for (Index j = 16 * first; j < 16 * first + gap; j++) multiply_tile<Type, 1, STREAMS, 2>(x, 0, j, gap);
             for (Index j = 16 * first + STREAMS * gap; j < last; j++) multiply_tile<Type, 1, 1, 2>(x, 0, j);

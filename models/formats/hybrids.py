@@ -111,9 +111,10 @@ class WithMamba2(PublishedConfig):
         require_positive(self, "mamba_n_heads", "mamba_n_groups", "mamba_d_state", "mamba_d_conv", "mamba_expand")
         require_positive(self, "mamba_chunk_size")
         require_multiple(self, "mamba_n_heads", "mamba_n_groups")
+        width_key = "mamba_d_ssm" if hasattr(self, "mamba_d_ssm") else "mamba_expand × hidden_size"
         inner = inner or self.mamba_expand * self.hidden_size
         if inner % self.mamba_n_heads or self.mamba_d_head not in ("auto", inner // self.mamba_n_heads):
-            raise ModelError(f"mamba_n_heads × mamba_d_head must equal the mixer's inner width, {inner}")
+            raise ModelError(f"mamba_n_heads × mamba_d_head must equal {width_key}, {inner}")
         options = dict(
             d_state=self.mamba_d_state, d_conv=self.mamba_d_conv, heads=self.mamba_n_heads, groups=self.mamba_n_groups,
             head_dim=inner // self.mamba_n_heads, use_bias=self.mamba_proj_bias, use_conv_bias=self.mamba_conv_bias,

@@ -40,6 +40,8 @@ class Context:
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """`make()`, computed by the first layer that asks. For bookkeeping that needs no gradient."""
+        if torch.compiler.is_compiling():  # a block that is run again for backward must get the same graph as at first
+            return make()
         if key not in self._shared:
             self._shared[key] = make()
         return self._shared[key]  # type: ignore[no-any-return]

@@ -19,7 +19,7 @@ from longzoo.train.distilling.stages import Aligning, Distilling
 from longzoo.train.trainer import train
 
 STUDENT = "--set layers=window+gated_delta mixers.window.size=3 mixers.window.sinks=1"
-STEPS = "--global-batch-size 4 --max-steps 3 --warmup-steps 0 --learning-rate 3e-3 --sample-tokens 0 --eval-tokens 120"
+STEPS = "--global-batch-size 4 --max-steps 3 --warmup-steps 0 --learning-rate 3e-4 --sample-tokens 0 --eval-tokens 120"
 WHOLE, WINDOWS = "--seq-length 24 --initial-state carried", "--seq-length 8 --bptt-windows 3 --initial-state carried"
 
 
@@ -115,7 +115,7 @@ def test_teachers_that_do_not_fit_are_refused(home, tmp_path, capsys):
 
 
 def test_the_stages_share_the_budget_and_the_report_is_true(home, tmp_path, capsys):
-    longzoo(["distill", *stages(home, tmp_path, "--max-tokens 9600 --keep-attention 0.34 --learning-rate 3e-3")])
+    longzoo(["distill", *stages(home, tmp_path, "--max-tokens 9600 --keep-attention 0.34")])
     out, aligned, distilled = capsys.readouterr().out, read_metrics(tmp_path / "align"), read_metrics(tmp_path)
     assert "inherited: " in out and "window.q_proj" in out and "| recurrence off" in out
     assert aligned[-1]["tokens"] + distilled[-2]["tokens"] == 9600

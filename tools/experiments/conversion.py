@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-import psutil
+import psutil  # type: ignore[import-untyped]
 import torch
 
 from ...models.formats.json_file import read_json
@@ -18,7 +18,7 @@ from .lab import Experiment, Figure, Findings, Lab, Run, Table
 TEACHER = "HuggingFaceTB/SmolLM2-135M"
 # The window alone is trained in the same way, so that it shows what a recurrence adds to that training.
 STUDENTS = {"gated_delta": "window+gated_delta", "kda": "window+kda", "window": "window"}
-TOKENS = 163_840
+TOKENS = 131_072
 
 
 def run(lab: Lab) -> Findings:

@@ -37,9 +37,9 @@ class Settings(TextSettings):
     longzoo distill --model HuggingFaceTB/SmolLM2-135M --set layers=window+gated_delta --data books --max-tokens 4e5
     """
 
-    align_share: float = setting(0.5, STAGES, at_least=0, below=1)
+    align_share: float = setting(0.25, STAGES, at_least=0, below=1)
     """The share of --max-tokens that goes to aligning each new mixer with the one that it replaces."""
-    align_rate: float = setting(1e-2, STAGES, above=0)
+    align_rate: float = setting(3e-3, STAGES, above=0)
     """The peak rate of that stage. --learning-rate is that of the distillation. Windows get a tenth of each."""
     keep_attention: float = setting(0.0, COMMON, at_least=0, below=1)
     """The share of the converted layers that get their own mixer back: those that lower the KL most."""
@@ -69,7 +69,7 @@ class Stage(TextModelling[Settings]):
     settings_class = Settings
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "demo": dict(
-            seq_length=1024, global_batch_size=1, learning_rate=1e-3, warmup_steps=50, lr_schedule="linear",
+            seq_length=1024, global_batch_size=1, learning_rate=3e-3, warmup_steps=50, lr_schedule="linear",
             eval_every=0, eval_tokens=8192, save_every=250, keep_checkpoints=1,
         ),
     }  # fmt: skip
