@@ -40,8 +40,8 @@ _BOOKKEEPING = frozenset(
 _LIMITS = {
     r".*layers?|num_mamba_per_gca|num_upper_groups": MAX_DEPTH,
     r".*(hidden|intermediate|state)_size|.*d_(model|inner|intermediate|state|conv|head)|D_[GL]|P": MAX_WIDTH,
-    r".*(dim|width|heads|groups|expand|rank|experts)|conv_kernel|chunk_topk|.*multiple_of|.*ffn_dim_multiplier": MAX_WIDTH,
-    r"conv_L_cache|mamba_d_ssm|n_group|topk_group|num_experts_per_tok": MAX_WIDTH,
+    r".*(dim|width|heads|groups|expand|rank|experts)|.*multiple_of|.*ffn_dim_multiplier": MAX_WIDTH,
+    r"conv_kernel|chunk_topk|conv_L_cache|mamba_d_ssm|n_group|topk_group|num_experts_per_tok": MAX_WIDTH,
     r"vocab_size|pad_vocab_size_multiple|V|N": MAX_VOCABULARY,
     r"window|sliding_window|.*chunk_size": MAX_WINDOW,
     r"seq_length|T_MAX": MAX_LENGTH,

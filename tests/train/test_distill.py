@@ -47,7 +47,8 @@ def taught(home, folder, more):
 
 
 def stages(home, folder, more=""):
-    return flags(home, folder, f"{STUDENT} --seq-length 32 --eval-tokens 256 --report-length 64 --threads 1 {more}")
+    sizes = "--seq-length 32 --align-share 0.5 --align-rate 1e-2 --eval-tokens 256 --report-length 64 --threads 1"
+    return flags(home, folder, f"{STUDENT} {sizes} {more}")
 
 
 def test_the_loss_is_the_kl_at_the_targets_alone(home, tmp_path):
@@ -90,7 +91,8 @@ def test_windows_ranks_and_adapters_change_nothing(home, tmp_path):
         for way in ways:
             found, wanted = (read_metrics(tmp_path / kind / name) for name in (way, "one"))
             for key in ("loss", "grad_norm", "eval_kl"):
-                assert [x.get(key) for x in found] == pytest.approx([x.get(key) for x in wanted], rel=2e-4), (kind, way)
+                values, expected = ([x[key] for x in lines if key in x] for lines in (found, wanted))
+                assert values == pytest.approx(expected, rel=2e-4), (kind, way, key)
 
 
 @pytest.mark.parametrize("transformer", [False, True])
@@ -115,9 +117,9 @@ def test_teachers_that_do_not_fit_are_refused(home, tmp_path, capsys):
 
 
 def test_the_stages_share_the_budget_and_the_report_is_true(home, tmp_path, capsys):
-    longzoo(["distill", *stages(home, tmp_path, "--max-tokens 9600 --keep-attention 0.34")])
+    longzoo(["distill", *stages(home, tmp_path, "--set layers=gated_delta --max-tokens 9600 --keep-attention 0.34")])
     out, aligned, distilled = capsys.readouterr().out, read_metrics(tmp_path / "align"), read_metrics(tmp_path)
-    assert "inherited: " in out and "window.q_proj" in out and "| recurrence off" in out
+    assert "inherited: " in out and "gated_delta.in_proj_qkv" in out and "| recurrence off" in out
     assert aligned[-1]["tokens"] + distilled[-2]["tokens"] == 9600
     assert np.mean([x["loss"] for x in aligned[-20:]]) < 0.7 * np.mean([x["loss"] for x in aligned[:5]])
 
@@ -133,8 +135,8 @@ def test_the_stages_share_the_budget_and_the_report_is_true(home, tmp_path, caps
 
     found = json.loads((tmp_path / "choice.json").read_text())["kl_with_layer_restored"]
     best = int(min(found, key=found.get))
-    assert student.config.layers == tuple("attention" if n == best else "window+gated_delta" for n in range(3))
-    kept = {name: x for name, x in student.state_dict().items() if ".window." not in name and "gated_delta" not in name}
+    assert student.config.layers == tuple("attention" if n == best else "gated_delta" for n in range(3))
+    kept = {name: x for name, x in student.state_dict().items() if ".mixer." not in name or f".{best}." in name}
     assert len(kept) > 20 and all(torch.equal(x, teacher.state_dict()[name]) for name, x in kept.items())
 
 
