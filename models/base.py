@@ -78,6 +78,7 @@ class LanguageModel(nn.Module):
     caches_in_training: bool = True  # if False, a call in training mode need not return a state
     split: Split | None = None  # if set, a call in training mode gets this rank's segment of longer rows
     listener: Listener | None = None  # if set, it gets what the layers report in each call
+    compute_device: torch.device | None = None  # set if the weights wait elsewhere between calls; see `device_of`
     pretrained: bool = False  # whether its weights were loaded, and not drawn at random
 
     prepare_inputs_for_generation = None  # peft looks for it on a causal model
@@ -111,7 +112,7 @@ class LanguageModel(nn.Module):
         write_state(Path(path).expanduser(), state, self)
 
     def load_state(self, path: str | os.PathLike[str]) -> Any:
-        return read_state(Path(path).expanduser(), self)
+        return read_state(Path(path).expanduser(), self, device_of(self))
 
     # Weights
 
@@ -222,6 +223,11 @@ class LanguageModel(nn.Module):
         """Take what is saved beside the config and the weights."""
         for name in ("tokenizer_files", "generation_config", "special_ids"):
             setattr(self, name, dict(getattr(other, name)))
+
+
+def device_of(model: nn.Module) -> torch.device:
+    """Where the model computes, and so where its inputs and states belong. Offloaded weights lie on the host."""
+    return getattr(model, "compute_device", None) or next(model.parameters()).device
 
 
 def named_weights(module: nn.Module, remove_duplicate: bool = True) -> Iterator[tuple[str, Tensor]]:

@@ -6,7 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .base import IGNORE, LanguageModel, Output, Teaching, apply_head, check_inputs, check_shapes, taught_output
+from .base import (
+    IGNORE,
+    LanguageModel,
+    Output,
+    Teaching,
+    apply_head,
+    check_inputs,
+    check_shapes,
+    device_of,
+    taught_output,
+)
 from .errors import ModelError
 from .layers import Context, Linear, Mixer, Stack
 from .layers.combined import branches
@@ -129,7 +139,7 @@ class CausalModel(LanguageModel):
         return self.backbone.embeddings
 
     def zero_state(self, batch: int, device: torch.device | str | None = None) -> tuple[Any, ...]:
-        return self.backbone.zero_state(batch, torch.device(device or next(self.parameters()).device))
+        return self.backbone.zero_state(batch, torch.device(device or device_of(self)))
 
     def check_state(self, state: Any, batch: int) -> None:
         if torch.compiler.is_compiling():

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from .base import LanguageModel
+from .base import LanguageModel, device_of
 from .causal import CausalModel
 from .decoding import Decoder
 from .errors import ModelError
@@ -165,7 +165,7 @@ def require_room(model: LanguageModel, rows: int, length: int, at_once: int = 1)
         caches = [part.config for mixer in mixers for part in mixer.modules() if isinstance(part, Attention)]
         cached = sum(2 * c.kv_heads * c.head_dim for c in caches if c.window is None)
         size += (cached * length + 4 * model.width * at_once) * weight.element_size()
-    require_memory(rows * size, what, "ask for fewer or shorter ones", weight.device)
+    require_memory(rows * size, what, "ask for fewer or shorter ones", device_of(model))
 
 
 @contextlib.contextmanager
@@ -183,7 +183,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def prefill(model: LanguageModel, prompts: Prompts, slice_length: int = 4096, state: Any = None) -> tuple[Tensor, Any]:
     """Read prompts, padded on the left, in slices. Returns the next logits (batch, vocabulary) and the state."""
-    device = next(model.parameters()).device
+    device = device_of(model)
     longest = max(len(prompt) for prompt in prompts)
     for start in range(0, max(longest, 1), slice_length):
         width = min(slice_length, longest - start)
@@ -229,7 +229,7 @@ class LogitFilter:
         if len(banned) == model.vocab_size:
             raise ModelError("every id is banned, so there is nothing to generate")
         self.temperature, self.top_k, self.top_p, self.min_p = temperature, top_k, top_p, min_p
-        self.banned = torch.tensor(banned, dtype=torch.int64, device=next(model.parameters()).device)
+        self.banned = torch.tensor(banned, dtype=torch.int64, device=device_of(model))
 
     def __call__(self, logits: Tensor) -> Tensor:
         probabilities, finite = self.unchecked(logits)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from .base import IGNORE, Output, apply_head, check_shapes
+from .base import IGNORE, Output, apply_head, check_shapes, device_of
 from .causal import embed, take_transformers_names
 from .config import require_positive
 from .errors import ModelError
@@ -299,7 +299,7 @@ class Megabyte(MegabyteFormat):
         return _Steps(self, state, counts[0] % self.config.P, length) if in_step and fits and stock else None
 
     def zero_state(self, batch: int, device: torch.device | str | None = None) -> MegabyteState:
-        c, device = self.config, torch.device(device or next(self.parameters()).device)
+        c, device = self.config, torch.device(device or device_of(self))
         recent, patch, hidden = (
             torch.zeros(batch, *shape, device=device) for shape in ((c.P - 1, self.width), (c.P, c.D_G), (1, c.D_L))
         )

@@ -5,13 +5,13 @@ import os
 import platform
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import metadata
 from typing import Literal
 
 import torch
 
 from longzoo import __version__
 from longzoo.kernels.runtime import BACKENDS, selfcheck, unavailable
+from longzoo.kernels.runtime.machine import triton_version
 from longzoo.kernels.runtime.native import cache_folder
 from longzoo.tools.checking.large import large_cases
 from longzoo.utils.cli import script
@@ -94,10 +94,7 @@ def _device(name: str | None) -> torch.device:
 
 
 def _describe(device: torch.device) -> None:
-    try:
-        triton = metadata.version("triton")
-    except metadata.PackageNotFoundError:
-        triton = "absent"
+    triton = triton_version() or "absent"
     print(f"longzoo {__version__}, Python {platform.python_version()}, torch {torch.__version__}, Triton {triton}")
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)

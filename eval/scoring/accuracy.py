@@ -7,12 +7,12 @@ from statistics import NormalDist
 import numpy as np
 import torch
 
-from ...models.base import IGNORE, LanguageModel
+from ...models.base import IGNORE, LanguageModel, device_of
 from ...models.generation import evaluating, prefill
 from ..tasks.answers import Graded, grade_logits
 from ..tasks.synthetic import Row
+from .slices import fitting_slice
 
-MOST_LOGITS = 2**26  # of one call
 Z = NormalDist().inv_cdf(0.975)
 
 
@@ -28,8 +28,8 @@ def grade(model: LanguageModel, rows: Sequence[Row], slice_length: int, *, skip:
     state = prefill(model, ids[:, :first], slice_length)[1] if first else None
     targets = torch.from_numpy(np.stack([row.targets[first:] for row in rows]))
     right, nats = torch.zeros(targets.shape, dtype=torch.bool), torch.zeros(targets.shape)
-    device = next(model.parameters()).device
-    width = max(1, min(slice_length, MOST_LOGITS // (len(rows) * model.vocab_size)))
+    device = device_of(model)
+    width = fitting_slice(model, len(rows), slice_length)
     for piece in (slice(start, start + width) for start in range(0, targets.shape[1], width)):
         with evaluating(model):
             output = model(ids[:, first:][:, piece].to(device), state)

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ...models.base import device_of
 from ...models.d3pm.sampling import estimate_bound
 from ...utils.data import Corpus
 from ...utils.ranks import Ranks
@@ -73,7 +74,7 @@ def score_bound(
 
     A piece's noise depends on the seed and its index alone. All ranks make the same calls of the model.
     """
-    device = next(model.parameters()).device
+    device = device_of(model)
     chosen, text, tally = spread(len(pieces), rows), text or Measured(pieces.corpus, tokenizer), Tally()
     for batch in ranks.deal(len(chosen), batch_size):
         indices = [chosen[item or 0] for item in batch]

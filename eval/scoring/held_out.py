@@ -10,6 +10,7 @@ from ...utils.ranks import Ranks
 from ...utils.tokenizer import Tokenizer
 from .rows import Row, Score, Tally, score_rows
 from .sizes import Measured
+from .slices import fitting_slice
 
 
 def spread(count: int, most: int | None) -> list[int]:
@@ -44,6 +45,7 @@ def tally_rows(
     rows = [replace(row, source=Measured(row.source, tokenizer)) for row in rows]
     filler = replace(rows[0], scored_from=len(rows[0]))
     own = [filler if index is None else rows[index] for batch in ranks.deal(len(rows), batch_size) for index in batch]
+    window = min(ranks.gather(fitting_slice(model, min(batch_size, len(own)), window)))  # their cards may differ
     tally = score_rows(model, own, tokenizer.token_bytes, batch_size=batch_size, slice_length=window)
     tally.sums = ranks.sum(tally.sums)
     return tally

@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from ...models.base import LanguageModel
+from ...models.base import LanguageModel, device_of
 from .sizes import NO_TEXT, Measured, TokenSource, ignored_in, size_table
-
-MAX_LOGITS = 2**25  # per call of the model: 128 MiB
+from .slices import fitting_slice
 
 
 @dataclass(frozen=True)
@@ -156,8 +155,8 @@ class Slice(NamedTuple):
 @torch.no_grad()
 def predict(model: LanguageModel, rows: Sequence[Row], slice_length: int = 4096) -> Iterator[Slice]:
     """Run a batch of rows through a causal model slice by slice, carrying its state."""
-    device = next(model.parameters()).device
-    slice_length = max(1, min(slice_length, MAX_LOGITS // (len(rows) * model.vocab_size)))
+    device = device_of(model)
+    slice_length = fitting_slice(model, len(rows), slice_length)
     longest, state = max(map(len, rows)), None
     for first in range(1, longest, slice_length):
         stop = min(first + slice_length, longest)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...models.base import LanguageModel
+from ...models.base import LanguageModel, device_of
 from ...models.errors import ModelError
 from ...models.generation import evaluating
 from ...models.layers import Attention, Context, Mixer
@@ -94,7 +94,7 @@ def trace(
         if isinstance(input_ids, str)
         else input_ids
     )
-    ids = torch.atleast_2d(torch.as_tensor(ids, device=next(model.parameters()).device))
+    ids = torch.atleast_2d(torch.as_tensor(ids, device=device_of(model)))
     length, every = ids.shape[-1], -(-ids.shape[-1] // MOST_NORMS) if every is None else every
     if not ids.numel() or every < 1:
         raise ModelError(f"trace needs at least one token and every ≥ 1, not {length} tokens and every={every}")

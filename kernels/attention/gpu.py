@@ -18,8 +18,10 @@ from ..runtime.gpu import (
     capability,
     cdiv,
     dot,
+    has_tensor_cores,
     jit,
     launch,
+    operand_bytes,
     peel,
     products,
     strided,
@@ -39,9 +41,11 @@ class Tiles(NamedTuple):
 
 
 def tiles_for(q: Tensor) -> Tiles:
-    row = block_for(q.shape[3], 16) * q.itemsize  # in bytes
-    if q.itemsize == 4:
-        usual = Tiles(32, 16, 8) if row <= 256 else Tiles(16, 16, 8)
+    row = block_for(q.shape[3], 16) * operand_bytes(q)  # in bytes
+    if operand_bytes(q) == 4:
+        # A card without tensor cores has 64 KiB of shared memory, which four tiles of 16 of the widest rows overfill.
+        fewest = 16 if row <= 512 or has_tensor_cores(q.device) else 8
+        usual = Tiles(32, 16, 8) if row <= 256 else Tiles(fewest, 16, 8)
     else:
         other = 64 if capability(q.device) == 90 else 32  # Hopper's matmuls need fewer registers
         usual = Tiles(64, other, 4) if row <= 128 else Tiles(64, other // 2, 4) if row <= 256 else Tiles(32, 16, 8)

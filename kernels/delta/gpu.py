@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.gpu import block_for, cdiv, launch, sequence, strided
+from ..runtime.gpu import block_for, cdiv, launch, operand_bytes, sequence, strided
 from ..ssd.gpu import tabulate_decays
 from . import gpu_kernels as kernels
 
@@ -69,11 +69,15 @@ def backward(
 
 
 class _Plan:
-    """One call's sizes. Matmuls are in bfloat16 if all inputs are, else in float32: a state can overflow float16."""
+    """One call's sizes.
+
+    Matmuls are in bfloat16 if all inputs are and the card has it, else in float32: a state can overflow float16.
+    """
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, keep: Tensor | None) -> None:
         (batch, self.length, heads, V), K = v.shape, k.shape[3]
-        self.dtype = torch.bfloat16 if q.dtype == k.dtype == v.dtype == torch.bfloat16 else torch.float32
+        is_narrow = q.dtype == k.dtype == v.dtype == torch.bfloat16 and operand_bytes(v) == 2
+        self.dtype = torch.bfloat16 if is_narrow else torch.float32
         self.readers, self.scale = (sequence(q.to(self.dtype)), sequence(k.to(self.dtype))), scale
         self.keep = keep
         self.state_shape, self.chunk = (batch, heads, K, V), CHUNK[self.dtype.itemsize]

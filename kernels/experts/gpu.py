@@ -10,7 +10,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.gpu import at, block_for, cdiv, dot, jit, launch, peel, strided
+from ..runtime.gpu import at, block_for, cdiv, dot, jit, launch, operand_bytes, peel, strided
 
 
 def product(x: Tensor, weight: Tensor, chosen: Tensor, summed: bool) -> Tensor:
@@ -47,7 +47,7 @@ def _by_slot(x: Tensor, chosen: Tensor) -> Any:
 
 
 def _sizes(x: Tensor, chosen: Tensor, outputs: int, inputs: int) -> dict[str, Any]:
-    most = 32 if x.itemsize == 4 else 64  # a float32 product takes three passes, and so more registers
+    most = 32 if operand_bytes(x) == 4 else 64  # a float32 product takes three passes, and so more registers
     return {
         "SLOTS": chosen.shape[1], "N": outputs, "K": inputs, "ROWS": most, "BLOCK_N": block_for(outputs, 16, 2 * most),
         "BLOCK_K": block_for(inputs, 16, most), "num_warps": 8, "num_stages": 2,

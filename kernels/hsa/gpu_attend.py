@@ -18,6 +18,7 @@ from ..runtime.gpu import (
     jit,
     launch,
     only_if,
+    operand_bytes,
     peel,
     products,
     sequence,
@@ -69,7 +70,7 @@ def backward_keys(
 
 
 def _rows_in_tile(q: Tensor) -> int:
-    return min(max(TILE_BYTES // (block_for(q.shape[3], 16) * q.element_size()), 16), 128 // q.element_size())
+    return min(max(TILE_BYTES // (block_for(q.shape[3], 16) * operand_bytes(q)), 16), 128 // operand_bytes(q))
 
 
 def _sizes(q: Tensor, k: Tensor, indices: Tensor) -> dict[str, Any]:
@@ -84,7 +85,7 @@ def by_token(
     kernel: Any, arguments: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor, indices: Tensor, scale: float,
     **constants: Any,
 ) -> None:  # fmt: skip
-    sizes, warps = _sizes(q, k, indices), 2 if q.element_size() == 2 and q.shape[3] <= 64 else 4
+    sizes, warps = _sizes(q, k, indices), 2 if operand_bytes(q) == 2 and q.shape[3] <= 64 else 4
     launch(
         kernel, indices.numel() // indices.shape[3] * cdiv(sizes["SHARING"], HEADS_PER_PROGRAM), q.device,
         *arguments, strided(q), sequence(k), sequence(v), indices, q.shape[1], k.shape[1], scale,

@@ -8,7 +8,20 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..runtime.gpu import at, block_for, cdiv, dense, dot, jit, launch, multiprocessors, peel, segment_length, strided
+from ..runtime.gpu import (
+    at,
+    block_for,
+    cdiv,
+    dense,
+    dot,
+    jit,
+    launch,
+    multiprocessors,
+    operand_bytes,
+    peel,
+    segment_length,
+    strided,
+)
 from . import gpu_readers
 from .gpu_readers import add_up, find_readers, piece_of
 
@@ -23,7 +36,7 @@ def select(
 ) -> tuple[Tensor, Tensor]:
     (batch, length, groups, width), chunks = query.shape, landmarks.shape[1]
     places = block_for(top_k, 2)
-    tokens = 64 if length > 16 and places <= 16 and query.element_size() == 2 else 16
+    tokens = 64 if length > 16 and places <= 16 and operand_bytes(query) == 2 else 16
     programs = batch * cdiv(length, tokens) * groups
     share = segment_length(chunks, programs, PROGRAMS_WANTED * multiprocessors(query.device), SHORTEST_SHARE)
     shares = cdiv(chunks, share)
@@ -33,7 +46,7 @@ def select(
     launch(
         _select, programs * shares, query.device, strided(query), strided(landmarks), first, visible, seeds,
         indices, scores, ranks, length, share, shares, scale, GROUPS=groups, WIDTH=width, TOP_K=top_k,
-        PLACES=places, TOKENS=tokens, CHUNKS=CHUNKS_PER_TILE, BLOCK=block_for(width, 16, 128 // query.element_size()),
+        PLACES=places, TOKENS=tokens, CHUNKS=CHUNKS_PER_TILE, BLOCK=block_for(width, 16, 128 // operand_bytes(query)),
         num_warps=4, num_stages=3,
     )  # fmt: skip
     if ranks is None:

@@ -29,6 +29,8 @@ _GROUPS = {
 class Kernel:
     """One library has the step for wide blocks, and for narrow ones that give many threads a share of few heads."""
 
+    surely_fits = True
+
     def __init__(self, graph: Graph) -> None:
         self.choices = list({blocks.width: blocks for blocks in (cut(graph, STATE_FLOATS), cut(graph, 0))}.values())
         self.codes = {blocks.width: emit_cpp.emit(blocks, f"_{blocks.width}") for blocks in self.choices}

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 
 from ..runtime.gpu import dense, launch, strided
 from ..runtime.native import BuildError
@@ -26,6 +27,7 @@ class Kernel:
         largest = max(largest, *(self._floats(node.shape) for node in self.blocks.graph.inputs["weight"]), 1)
         if largest > MOST_FLOATS:
             raise BuildError(f"a step holds {largest:,} numbers at once, and a GPU program {MOST_FLOATS:,} at most")
+        self.surely_fits = largest <= STATE_FLOATS  # a larger tensor in a matmul may overfill a card's shared memory
         self.warps = min(max(largest // 512, 1), 16)
         self.tables = {torch.device("cpu"): torch.from_numpy(tables)}
 
@@ -51,7 +53,11 @@ class Kernel:
             last = torch.empty(programs, min(length, SEGMENT), state, dtype=torch.float32, device=device)
         tensors = [tuple(map(strided, group)) or None for group in groups.values()]
         arguments = *tensors, dense(reset), dense(mask), self.tables[device], length, heads, last
-        launch(self.functions[direction], programs, device, *arguments, num_warps=self.warps)
+        try:
+            launch(self.functions[direction], programs, device, *arguments, num_warps=self.warps)
+        except OutOfResources as error:
+            needed = f"{error.required:,} of {error.name}, and this GPU has {error.limit:,}"
+            raise BuildError(f"a step's {direction} kernel needs {needed}; use smaller heads") from error
 
     @staticmethod
     def _floats(shape: tuple[int, ...]) -> int:

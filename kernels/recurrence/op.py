@@ -54,7 +54,7 @@ class Recurrence:
         chosen, handle = choose_backend("recurrence", backend, *inputs), None
         if chosen != "reference" and all(x.numel() for x in inputs):
             sizes, compiling = (head_shapes(form, inputs), range(heads).stop), torch.compiler.is_compiling()
-            handle, lone_output, count = _prepare(self, tuple(form), *sizes, chosen, backend, compiling)
+            handle, lone_output, count = _prepare(self, tuple(form), *sizes, chosen, backend, compiling, device)
         if handle is not None:
             results = RECURRENCE(chosen, handle, inputs, reset, mask, needs_grad(*inputs))
             outputs, after = results[:count], results[count : count + form.states]
@@ -93,14 +93,14 @@ class Recurrence:
 @constant_when_compiled
 def _prepare(
     recurrence: Recurrence, form: tuple[Any, ...], shapes: Sequence[Any], heads: int, backend: str, named: str | None,
-    compiling: bool,
+    compiling: bool, device: torch.device,
 ) -> tuple[str | None, bool, int]:  # fmt: skip
     """The op's handle, or None for the reference; whether the step has a lone output; and how many it has."""
     look_up = functools.partial(recurrence.traced, Form(*form), shapes, heads)
     try:
         step = look_up()
         if not is_assumed():  # a dry run builds nothing
-            step.kernel(backend)
+            step.require_room(backend, device, shapes, heads)
     except (Untraceable, BuildError) as error:
         fall_back("recurrence", named or named_backend(), str(error))
         return None, False, 0

@@ -35,6 +35,7 @@ class Kernel(Protocol):
     """
 
     source: str
+    surely_fits: bool  # if not, only a launch on the device tells
 
     def divide(self, heads: int) -> tuple[Blocks, int]:
         """For this many heads in all: the blocks to use, and how many of them make one part."""
@@ -66,6 +67,31 @@ class TracedStep:
             else:
                 _KERNELS[key] = implementation("recurrence", backend).Kernel(graph)
         return _KERNELS[key]
+
+    def require_room(self, backend: str, device: torch.device, shapes: Sequence[Any], heads: int) -> None:
+        """Raise `BuildError` if `device` cannot hold the kernels, now and not in the middle of a backward pass.
+
+        Where there is doubt, both are tried on zeros. `shapes` are those of `call.head_shapes`.
+        """
+        if self.kernel(backend).surely_fits:
+            return
+
+        def refusal() -> str | None:
+            leading = zip(((1, heads), (1, 2, heads), (heads,)), self.split(shapes), strict=True)
+            inputs = [torch.zeros(*axes, *x, dtype=dtype, device=device) for axes, own in leading for x, dtype in own]
+            try:
+                results = self.forward(backend, inputs, None, None, True)
+                count = len(results) - len(self.graph.inputs["state"])  # the rest are the checkpoints
+                self.backward(backend, inputs, None, None, results[:count], results[count:])
+            except BuildError as error:
+                return str(error)
+            return None
+
+        if (key := (self.digest, device)) not in _REFUSALS:
+            with ThreadPoolExecutor(1) as pool:  # away from any tracer, as in `trace_step`
+                _REFUSALS[key] = pool.submit(refusal).result()
+        if reason := _REFUSALS[key]:
+            raise BuildError(reason)
 
     def split(self, inputs: Sequence[Any]) -> tuple[Sequence[Any], Sequence[Any], Sequence[Any]]:
         states, tokens = len(self.graph.inputs["state"]), len(self.graph.inputs["token"])
@@ -136,6 +162,7 @@ STEPS: list[TracedStep] = []  # a registered op can't take an object, so it take
 _KNOWN: dict[Any, TracedStep] = {}
 _GRAPHS: dict[str, Graph] = {}
 _KERNELS: dict[tuple[Any, ...], Kernel] = {}
+_REFUSALS: dict[tuple[str, torch.device], str | None] = {}
 
 
 def _count_steep(graph: Graph) -> int:

@@ -19,6 +19,7 @@ from .native import BuildError
 BACKENDS = ("cpu", "triton", "reference")
 _FILES = {"cpu": "cpu", "triton": "gpu"}
 _FAST = {"cpu": "cpu", "cuda": "triton"}  # by device type
+_GET_TRITON = "a GPU build of torch brings its own, so reinstall that; for the interpreter, run `pip install triton`"
 
 _assumed = ContextVar[str | None]("assumed", default=None)
 _warned: set[str] = set()
@@ -140,7 +141,7 @@ def _load_failure(op: str, backend: str) -> str | None:
     except BuildError as error:
         return str(error)
     except ImportError as error:
-        return f"{error}; run `pip install triton`" if error.name == "triton" else str(error)
+        return f"{error}; {_GET_TRITON}" if error.name == "triton" else str(error)
     return None
 
 

@@ -54,6 +54,19 @@ def capability(device: torch.device) -> int | None:
     return int(target.arch) if target.backend == "cuda" else None
 
 
+def has_tensor_cores(device: torch.device) -> bool:
+    """Triton uses none on NVIDIA's cards before Ampere, such as the T4."""
+    return (capability(device) or 80) >= 80
+
+
+def operand_bytes(x: Tensor) -> int:
+    """The room that an element of `x` takes in a matmul, by which tiles are sized.
+
+    Without tensor cores, every operand is widened to float32 in shared memory and in registers.
+    """
+    return x.itemsize if has_tensor_cores(x.device) else 4
+
+
 def registers(device: torch.device, count: int) -> dict[str, int]:
     """The launch option for `count` registers a thread. Without it the assembler may spill to fit more warps."""
     return {} if capability(device) is None else {"maxnreg": count}

@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .machine import missing_build_tool, usual_dtype
+
 OPS = (
     "scan", "conv", "norm", "cross_entropy", "ssd", "delta", "hsa", "recurrence", "experts", "step", "attention", "nsa",
 )  # fmt: skip
@@ -99,10 +101,12 @@ def mismatch(op: str, device: torch.device) -> str | None:
 def _first_failure(op: str, device: torch.device) -> str | None:
     for case in cases(op):
         try:
-            verdict = check(case, "triton", device, torch.bfloat16)
+            verdict = check(case, "triton", device, usual_dtype(device))
         except torch.OutOfMemoryError:
             raise  # which says nothing about the kernels
         except Exception as error:
+            if device.type == "cuda" and (cause := missing_build_tool()):
+                return cause
             return f"the Triton kernels for {case.name} do not run on {device} ({summary(error)}); {REMEDY}"
         if not verdict.passed:
             fault = f"{verdict.name} is off by {verdict.error:.1e}"

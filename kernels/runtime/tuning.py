@@ -5,7 +5,6 @@ import json
 import os
 import re
 import warnings
-from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...files import cache_home
+from .machine import triton_version
 
 FORMAT_VERSION = 1
 T = TypeVar("T")
@@ -32,7 +32,7 @@ def table_file(device: torch.device) -> Path:
     if named := os.environ.get("LONGZOO_TUNING"):
         return Path(named).expanduser()
     card = re.sub(r"\W+", "-", torch.cuda.get_device_name(device) if device.type == "cuda" else device.type)
-    return cache_home() / "tuning" / f"{card}-triton-{metadata.version('triton')}.json"
+    return cache_home() / "tuning" / f"{card}-triton-{triton_version()}.json"
 
 
 @functools.cache

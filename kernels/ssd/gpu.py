@@ -9,7 +9,18 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..runtime.gpu import block_for, capability, carry, cdiv, launch, multiprocessors, segment_length, sequence, strided
+from ..runtime.gpu import (
+    block_for,
+    capability,
+    carry,
+    cdiv,
+    launch,
+    multiprocessors,
+    operand_bytes,
+    segment_length,
+    sequence,
+    strided,
+)
 from ..runtime.tuning import tuned
 from . import gpu_kernels as kernels
 
@@ -33,7 +44,7 @@ class Config(NamedTuple):
     across: Tiles
 
 
-# By the bytes in an element, and whether the GPU is a Hopper, whose matmuls need fewer registers.
+# By the bytes in an operand, and whether the GPU is a Hopper, whose matmuls need fewer registers.
 CONFIGS = {
     (2, True): Config(64, sweep=Tiles(64, 128, 4), within=Tiles(64, 64, 4), across=Tiles(64, 64, 8)),
     (2, False): Config(64, sweep=Tiles(32, 128, 8), within=Tiles(32, 32, 4), across=Tiles(64, 64, 8)),
@@ -120,7 +131,7 @@ class _Plan:
         self, x: Tensor, step: Tensor, A: Tensor | None, log_decay: Tensor | None, B: Tensor, reset: Tensor | None,
         keep: Tensor | None,
     ) -> None:  # fmt: skip
-        kind = x.element_size(), capability(x.device) == 90
+        kind = operand_bytes(x), capability(x.device) == 90
         usual = CONFIGS[kind] if keep is None else CONFIGS[kind]._replace(**SMALLER.get(kind, {}))
         tiles = (tuned(f"ssd {name}", x, getattr(usual, name)) for name in ("sweep", "within", "across"))
         self.config = Config(usual.chunk, *tiles)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base import LanguageModel
+from ..base import LanguageModel, device_of
 from ..errors import ModelError
 from ..generation import LogitFilter, Prompts, Tokens, as_ids, draw
 from .process import Diffusion
@@ -62,7 +62,7 @@ def denoise(
     ids_filter: LogitFilter | None = None,
 ) -> Iterator[tuple[int, list[list[int]]]]:
     """Yield (t, every row's symbols) from pure noise to the finished samples, one network call apart."""
-    device = next(model.parameters()).device
+    device = device_of(model)
     lengths = [template.length for template in templates]
     if max(lengths) > MAX_LENGTH:
         raise ModelError(f"a sample of {max(lengths):,} symbols is past the diffusion sampler's {MAX_LENGTH:,}")

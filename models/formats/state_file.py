@@ -29,7 +29,7 @@ def write_state(file: Path, state: Any, model: Any, conversation: bytes | None =
     write_file(file, save({**named, "weights": _sample(model.parameters())}, metadata={"longzoo_state": stamp}))
 
 
-def read_state(file: Path, model: Any) -> Any:
+def read_state(file: Path, model: Any, device: torch.device) -> Any:
     """The state, on the model's device."""
     if not (stamp := _read_stamp(file)):
         raise ModelError(f"{file} is missing, damaged or not a state that `save_state` wrote")
@@ -42,7 +42,6 @@ def read_state(file: Path, model: Any) -> Any:
     theirs, ours = named.pop("weights"), _sample(model.parameters())
     if theirs.shape != ours.shape or not torch.allclose(theirs, ours, rtol=2**-7, atol=1e-7):  # allows bfloat16
         raise ModelError(f"{file} is another model's state: the config is the same, but the weights differ")
-    device = next(model.parameters()).device
     return from_named({name: tensor.to(device) for name, tensor in named.items()}, model.zero_state(1))
 
 

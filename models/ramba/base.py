@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ..base import LanguageModel
+from ..base import LanguageModel, device_of
 from ..causal import CausalModel, blank_embeddings
 from ..errors import ModelError
 from ..layers import Block, Context, RMSNorm, Stack
@@ -152,7 +152,7 @@ class PiecewiseModel(CausalModel):
     def zero_pieces(self, batch: int, length: int, device: torch.device | str | None = None) -> PieceState:
         """The state that starts every piece of `batch` rows of `length` tokens from zero."""
         shape = self._piece_shape(batch, length, self.config.segment_size)
-        device = device or next(self.parameters()).device
+        device = device or device_of(self)
         return PieceState(tuple(torch.zeros(shape, device=device) for _ in range(self.config.mamba_blocks)))
 
     def _piece_shape(self, batch: int, length: int, size: int) -> tuple[int, ...]:

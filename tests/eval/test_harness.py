@@ -115,7 +115,7 @@ def test_every_causal_model_runs_a_task_file(tasks, kind):
 def test_a_continuation_may_straddle_slices(monkeypatch):
     from longzoo.eval.scoring.harness_model import HarnessModel
 
-    monkeypatch.setattr("longzoo.eval.scoring.rows.MAX_LOGITS", 3 * 264)
+    monkeypatch.setattr("longzoo.eval.scoring.slices.MAX_LOGITS", 3 * 264)
     model = tiny("mamba")
     ((likelihood, _),) = HarnessModel(model, tokenizer_of(model))._loglikelihood_tokens([(None, [1] * 5, [*range(9)])])
     assert likelihood == pytest.approx(-losses(model, [1] * 5 + [*range(9)])[4:].sum(), rel=1e-5)

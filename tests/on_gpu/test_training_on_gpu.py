@@ -1,4 +1,5 @@
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -64,6 +65,21 @@ def test_a_script_gives_the_cpus_losses_and_waits_only_for_what_it_logs(script, 
     torch.testing.assert_close(updates(folder, "loss"), updates(expected, "loss"), rtol=2e-2, atol=0)
     assert read_metrics(folder)[-1]["eval_loss"] == pytest.approx(read_metrics(expected)[-1]["eval_loss"], rel=2e-2)
     assert len(seen[1]) == SCRIPTS[script][1], seen[1]  # the last update may draw samples
+
+
+@pytest.mark.parametrize("script", ["mamba", "task", "amber", "d3pm", "ramba"])
+def test_fsdp_with_weights_on_the_host_validates_on_the_gpu(script, train):
+    expected = train(script, "cpu", "--device", "cpu", "--max-steps", "1")
+    folder = train(script, "gpu", "--strategy", "fsdp", "--offload", "--max-steps", "1")
+    assert read_metrics(folder)[-1]["eval_loss"] == pytest.approx(read_metrics(expected)[-1]["eval_loss"], rel=2e-3)
+
+
+def test_a_card_without_bfloat16_trains_in_float32(train, monkeypatch):
+    card = torch.cuda.get_device_properties(0)
+    turing = SimpleNamespace(**{name: getattr(card, name) for name in ("total_memory", "multi_processor_count")})
+    turing.major = 7
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: turing)
+    assert '"precision": "fp32"' in (train("d3pm", "gpu", "--max-steps", "1") / "run.json").read_text()
 
 
 @pytest.mark.parametrize("script", ["mamba", "amber"])

@@ -143,6 +143,16 @@ def attention(dtype):
 
 
 @workload
+def widest(dtype):
+    """The largest heads that the kernels take. They may spill, but must fit in shared memory."""
+    run_spans(dtype, 16, 4, 256, alibi=False, packed=True)
+    run_delta(dtype, 4096, 4, 4, 256)
+    run_attend(dtype, 16, 1, 128, softmax1=False)
+    run_blocks(dtype, 16, 1, 128)
+    run_recurrence(dtype, nonlinear_step, [(32, 64), (64,)], [(32,), (128,)], {"W": (64, 64)}, flagged=False)
+
+
+@workload
 def experts(dtype):
     x, chosen = empty(8192, 1, 2048, dtype=dtype), empty(8192, 10, dtype=torch.int64)  # Qwen3-Next
     weight = empty(512, 1024, 2048, dtype=dtype)

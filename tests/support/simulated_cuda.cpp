@@ -37,10 +37,13 @@ const Registerer<std::string, std::unique_ptr<at::CUDAHooksInterface>, at::CUDAH
 
 }  // namespace
 
+extern "C" void relabel_storage(StorageImpl* storage, bool gpu) {
+    storage->_mutable_data_ptr_no_checks().unsafe_set_device(gpu ? GPU : Device(kCPU));
+}
+
 // Change where a tensor says that it is. Its memory stays the host's.
 extern "C" void relabel(TensorImpl* tensor, bool gpu) {
-    const Device device = gpu ? GPU : Device(kCPU);
-    tensor->unsafe_storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().unsafe_set_device(device);
+    relabel_storage(tensor->unsafe_storage().unsafeGetStorageImpl(), gpu);
     tensor->set_storage_keep_dtype(tensor->unsafe_storage());
-    tensor->_change_backend_component_keys(device);
+    tensor->_change_backend_component_keys(gpu ? GPU : Device(kCPU));
 }

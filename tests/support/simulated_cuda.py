@@ -15,7 +15,6 @@ import traceback
 import types
 import warnings
 from pathlib import Path
-from unittest import mock
 
 with tempfile.TemporaryDirectory() as folder:
     home = Path(importlib.util.find_spec("torch").origin).parent
@@ -25,6 +24,7 @@ with tempfile.TemporaryDirectory() as folder:
     native = ctypes.PyDLL(f"{folder}/gpu.so")
 
 import torch
+import torch.distributed as dist
 from triton.runtime.interpreter import GridExecutor
 
 GPU = torch.device("cuda", 0)
@@ -123,19 +123,58 @@ def _deep_copy(tensor, memo, usual=torch.Tensor.__deepcopy__):
     return tensor.detach().clone().requires_grad_(tensor.requires_grad) if tensor.is_cuda else usual(tensor, memo)
 
 
+class Event:
+    """Everything has always finished, so there is nothing to wait for."""
+
+    def __init__(self, *_, **__):
+        pass
+
+    record = wait = synchronize = __init__
+
+
+class Stream(Event):
+    wait_stream = wait_event = Event.__init__
+
+    def record_event(self, event=None):
+        return event or Event()
+
+
+def _join(backend, *args, usual=dist.init_process_group, **kwargs):
+    """There is no NCCL, and a lone rank needs none: torch's fake group copies a collective's input to its output."""
+    from torch.testing._internal.distributed import fake_pg  # noqa: F401 (which registers the backend)
+
+    return usual("fake", *args, **kwargs)
+
+
+def _resize(storage, size, usual=torch.UntypedStorage.resize_):
+    """FSDP frees and restores gathered weights in this way."""
+    address, is_here = ctypes.c_void_p(storage._cdata), storage.device.type == "cuda"
+    if not is_here:
+        return usual(storage, size)
+    native.relabel_storage(address, False)
+    usual(storage, size)
+    native.relabel_storage(address, True)
+    return storage
+
+
+torch.Tensor.pin_memory = lambda tensor, *_: (
+    tensor
+)  # a copy would not say that it is pinned, so FSDP would pin it again
+dist.init_process_group, torch.UntypedStorage.resize_ = _join, _resize
 GridExecutor.__call__, torch.Tensor.__deepcopy__ = _launch, _deep_copy
 _CARD = types.SimpleNamespace(name="simulated", multi_processor_count=2, total_memory=80 << 30, uuid=0, major=9)
 _ANSWERS = dict(
     is_available=True, is_bf16_supported=True, device_count=1, current_device=0, get_device_properties=_CARD,
     get_device_name=_CARD.name, memory_allocated=0, memory_reserved=0, mem_get_info=(80 << 30, 80 << 30),
     is_current_stream_capturing=False, _lazy_init=None, set_device=None, empty_cache=None,
-    device=contextlib.nullcontext(), is_initialized=True,
+    device=contextlib.nullcontext(), is_initialized=True, stream=contextlib.nullcontext(), current_stream=Stream(),
 )  # fmt: skip
 vars(torch.cuda).update(
     {name: lambda *_, answer=answer, **__: answer for name, answer in _ANSWERS.items()},
     synchronize=_wait,
     set_sync_debug_mode=lambda mode: setattr(state, "sync_mode", mode),
-    Stream=mock.Mock,  # a class, which transformers' annotations need
+    Stream=Stream,
+    Event=Event,
     CUDAGraph=Graph,
     graph=_capture,
     get_rng_state=lambda *_: torch.get_rng_state(),

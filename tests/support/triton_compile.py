@@ -1,8 +1,9 @@
 """Compiles the Triton kernels for a GPU that is not there, by running the backends on meta tensors.
 
-    python tests/support/triton_compile.py sm_90 [WORKLOAD:DTYPE ...]
+    python tests/support/triton_compile.py sm_90 [--layout] [WORKLOAD:DTYPE ...]
 
-prints one JSON line per kernel. It needs a process of its own, without TRITON_INTERPRET.
+prints one JSON line per kernel. With --layout, compiling for NVIDIA stops once shared memory has been laid out, which
+is several times as quick. It needs a process of its own, without TRITON_INTERPRET.
 """
 
 import json
@@ -17,11 +18,15 @@ os.environ.pop("TRITON_INTERPRET", None)
 import torch
 import triton
 from gpu_workloads import WORKLOADS
+from triton._C.libtriton import ir, nvidia, passes
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend, get_ptx_version_from_options
 from triton.runtime.jit import JITFunction
 
 TARGETS = {
+    "sm_75": GPUTarget("cuda", 75, 32),
     "sm_80": GPUTarget("cuda", 80, 32),
+    "sm_86": GPUTarget("cuda", 86, 32),
     "sm_90": GPUTarget("cuda", 90, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
@@ -41,8 +46,27 @@ class AbsentDriver:
         return 0
 
 
+class LaidOut(Exception):
+    """Carries what is known of a kernel out of the compiler."""
+
+
+def stop_after_layout(backend, module, metadata, options, capability):
+    """In place of the lowering to LLVM: only the passes that decide how much shared memory a kernel asks for."""
+    products = transposed_products(str(module))
+    manager, version = ir.pass_manager(module.context), get_ptx_version_from_options(options, capability)
+    passes.ttgpuir.add_combine_tensor_select_and_if(manager)
+    passes.convert.add_scf_to_cf(manager)
+    nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, capability, version)
+    manager.run(module, "layout")
+    raise LaidOut(metadata["hash"], {"shared": module.get_int_attr("ttg.shared"), "transposed_products": products})
+
+
+def transposed_products(ttgir):
+    return len(re.findall(r"tt\.trans .* : tensor<[^>]*#mma\d*> ->", ttgir))
+
+
 def resources(kernel):
-    found = {"kernel": kernel.name, "warps": kernel.metadata.num_warps, "shared": kernel.metadata.shared}
+    found = {"warps": kernel.metadata.num_warps, "shared": kernel.metadata.shared}
     if "cubin" not in kernel.asm:
         return found
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
@@ -54,7 +78,7 @@ def resources(kernel):
     return found | {
         "registers": int(registers),
         "spilled": int(stack),
-        "transposed_products": len(re.findall(r"tt\.trans .* : tensor<[^>]*#mma\d*> ->", kernel.asm["ttgir"])),
+        "transposed_products": transposed_products(kernel.asm["ttgir"]),
         "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
         "shuffles": ptx.count("shfl.sync"),
         "vector_loads": len(re.findall(r"ld\.global\S*\.v[24]|cp\.async\.c", ptx)),
@@ -65,14 +89,20 @@ def resources(kernel):
 def main(target, *names):
     triton.runtime.driver.set_active(AbsentDriver(TARGETS[target]))
     run, seen = JITFunction.run, set()
+    if names[:1] == ("--layout",):
+        CUDABackend.make_llir, names = stop_after_layout, names[1:]
 
     def compile_only(self, *arguments, grid, warmup, **constants):
-        kernel = run(self, *arguments, grid=grid, warmup=True, **constants)
-        if kernel.hash not in seen:
-            seen.add(kernel.hash)
-            source = f"{self.fn.__module__}.{self.fn.__name__}"
-            facts = {"workload": name, "source": source, "grid": grid, "triton": triton.__version__}
-            print(json.dumps(facts | resources(kernel)), flush=True)
+        try:
+            kernel = run(self, *arguments, grid=grid, warmup=True, **constants)
+            identity, found = kernel.hash, None
+        except LaidOut as stop:
+            identity, found = stop.args
+        if identity not in seen:
+            seen.add(identity)
+            facts = {"workload": name, "source": f"{self.fn.__module__}.{self.fn.__name__}", "kernel": self.fn.__name__}
+            facts |= {"grid": grid, "triton": triton.__version__}
+            print(json.dumps(facts | (found or resources(kernel))), flush=True)
 
     JITFunction.run = compile_only
     for name in names or [f"{workload}:{dtype}" for workload in WORKLOADS for dtype in ("bfloat16", "float32")]:

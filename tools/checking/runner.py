@@ -24,6 +24,7 @@ import torch
 from ... import __version__
 from ...files import claim, write_file, write_json
 from ...kernels.runtime import FallbackWarning
+from ...kernels.runtime.machine import triton_version
 from ...models.formats.json_file import read_json
 from ...utils.cli import script
 from ...utils.command_line import parse
@@ -34,7 +35,7 @@ from .steps import Skipped, Step, plan
 
 FORMAT_VERSION = 1
 _SKIPPED = 77  # an exit status
-_PACKAGES = "torch triton transformers mamba-ssm causal-conv1d flash-attn liger-kernel flash-linear-attention"
+_PACKAGES = "torch transformers mamba-ssm causal-conv1d flash-attn liger-kernel flash-linear-attention fla-core"
 
 
 @dataclass(kw_only=True)
@@ -157,6 +158,7 @@ def _describe(s: Settings) -> dict[str, str]:
     about = {"device": torch.cuda.get_device_name() if s.device == "cuda" else "cpu"}
     about |= {"sizes": "tiny, so the times mean nothing" if s.smoke else "real"}
     about |= {"longzoo": __version__, "Python": platform.python_version(), "CUDA": str(torch.version.cuda)}
+    about["triton"] = triton_version() or "absent"
     for package in _PACKAGES.split():
         about[package] = next((found.version for found in metadata.distributions(name=package)), "absent")
     return about

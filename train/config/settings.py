@@ -114,7 +114,7 @@ class TrainSettings(DataSettings):
     zero_stage: Literal[0, 1, 2, 3] = setting(2, MACHINES, needs=Needs("strategy", "deepspeed"), may_change=True)
     """The ZeRO stage of --strategy deepspeed."""
     precision: Literal["fp32", "bf16-mixed"] | None = setting(None, MACHINES)
-    """Default: fp32 on a CPU, bf16-mixed on a GPU. Weights and optimiser state are float32 in both."""
+    """Default: bf16-mixed on a GPU that has bfloat16, else fp32. Weights and optimiser state are float32 in both."""
     activation_checkpointing: bool = setting(False, MACHINES, may_change=True)
     """Recompute each block in backward instead of keeping its activations."""
     offload: bool = setting(False, MACHINES, may_change=True)

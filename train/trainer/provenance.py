@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ... import __version__
+from ...kernels.runtime.machine import triton_version
 
-_PACKAGES = ("torch", "numpy", "triton", "transformers", "tokenizers", "datasets", "deepspeed")
+_PACKAGES = ("torch", "numpy", "transformers", "tokenizers", "datasets", "deepspeed")
 
 
 def describe_software() -> dict[str, Any]:
@@ -18,6 +19,8 @@ def describe_software() -> dict[str, Any]:
     for package in _PACKAGES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
+    if triton := triton_version():
+        versions["triton"] = triton
     own = _commit(root) if (root / ".git").exists() else None  # else it may lie inside somebody else's repository
     return {"versions": versions, "git_commit": own, "project_commit": _commit(Path())}
 

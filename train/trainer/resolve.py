@@ -3,10 +3,11 @@
 import contextlib
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, Literal, NamedTuple
 
 import torch
 
+from ...kernels.runtime.machine import usual_dtype
 from ...utils.config_file import read_config, read_values
 from ...utils.errors import UserError
 from ...utils.flags import declarations, flag, unmet_needs, value_types
@@ -67,9 +68,17 @@ def resolve(recipe: type[Recipe[S]], flags: Values, ranks: Ranks) -> Resolved[S]
         s, given, ranks.world_size // s.context_parallel, aliases=recipe.aliases,
         follows_ranks=recipe.batch_follows_ranks, resumed=has_past,
     )  # fmt: skip
-    precision = s.precision or ("bf16-mixed" if s.device_kind == "cuda" else "fp32")
+    precision = s.precision or _default_precision(s.device_kind)
     decided = frozenset(vars(s) if has_past else merge(kind, sources._replace(preset={}, fitted={})))
     return Resolved(replace(s, device=s.device_kind, precision=precision, **batch), ranks, given, decided)
+
+
+def _default_precision(device_kind: str) -> Literal["fp32", "bf16-mixed"]:
+    """Every visible card is asked, so that a machine's ranks agree. A dry run that sees none assumes a recent one."""
+    if device_kind == "cpu":
+        return "fp32"
+    cards = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
+    return "bf16-mixed" if all(usual_dtype(card) == torch.bfloat16 for card in cards) else "fp32"
 
 
 def _given_sources(recipe: type[Recipe[Any]], flags: Values) -> Sources:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from ...eval.scoring.accuracy import grade
+from ...eval.scoring.slices import fitting_slice
 from ...eval.tasks.synthetic import Task, draw
 from ...models.base import IGNORE, LanguageModel
 from ...utils.ranks import Ranks
@@ -44,9 +45,11 @@ class TaskAccuracy(Validation):
         s, length = self._settings, self._settings.row_length
         count = max(1, s.eval_tokens // length) if s.eval_tokens else VALIDATION_ROWS
         sums = torch.zeros(2, dtype=torch.float64)
+        # The ranks of a sharded model must make the same calls, though their cards may differ.
+        piece = min(self._ranks.gather(fitting_slice(model, min(count, s.rows_per_eval), s.segment_length)))
         for share in self._ranks.deal(count, s.rows_per_eval):
             rows = [draw(self._task, length, seeded_rng(*self._stream, index or 0)) for index in share]
-            for index, graded in zip(share, grade(model, rows, s.segment_length, skip=False), strict=True):
+            for index, graded in zip(share, grade(model, rows, piece, skip=False), strict=True):
                 if index is not None:
                     sums += torch.stack([part.double().mean() for part in graded])
         accuracy, loss = (self._ranks.sum(sums) / count).tolist()

@@ -9,9 +9,10 @@ import pytest
 import torch
 from launch import ROOT, oldest_releases
 from steps import BINARY, ELEMENTWISE, MIXING, applying, assert_equals_loop, random_step
+from triton.runtime.errors import OutOfResources
 from triton_checks import DEVICE, watch  # noqa: F401
 
-from longzoo.kernels.recurrence import Recurrence
+from longzoo.kernels.recurrence import Recurrence, gpu, traced
 from longzoo.kernels.runtime import BackendError
 
 
@@ -46,6 +47,22 @@ def test_a_step_too_large_for_a_program_is_refused():
     step, state = Recurrence(lambda S, x: (x, S.softmax(0).softmax(1))), torch.zeros(1, 1, 512, 512, device=DEVICE)
     with pytest.raises(BackendError, match="holds 262,144 numbers at once"):
         step.run(state, [torch.zeros(1, 2, 1, 3, device=DEVICE)], {}, backend="triton")
+
+
+def test_a_step_whose_backward_overfills_the_cards_shared_memory_is_refused_before_forward(monkeypatch):
+    def small_card(kernel, *arguments, launch=gpu.launch, **options):
+        if kernel.fn.__name__ == "backward":
+            raise OutOfResources(204800, 65536, "shared memory")
+        launch(kernel, *arguments, **options)
+
+    step = Recurrence(lambda S, x, *, W: ((x @ S[0],), ((S[0] @ W / 8).tanh() + x,)))
+    shapes = [(64, 64)], [(64,)], {"W": (64, 64)}
+    assert_equals_loop(step, shapes, "triton", batch=1, length=2, heads=1, device=DEVICE)
+    monkeypatch.setattr(gpu, "launch", small_card)
+    monkeypatch.setattr(traced, "_REFUSALS", {})
+    state, x = torch.zeros(1, 1, 64, 64, device=DEVICE), torch.zeros(1, 2, 1, 64, device=DEVICE)
+    with pytest.raises(BackendError, match="backward kernel needs 204,800 of shared memory, and this GPU has 65,536"):
+        step.run((state,), [x], {"W": state[0]}, backend="triton")
 
 
 @pytest.mark.parametrize(("target", "release"), [("sm_80", "newest"), ("sm_90", "newest"), ("sm_90", "3.6")])

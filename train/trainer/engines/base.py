@@ -51,6 +51,8 @@ class Engine:
         self.settings, self.ranks, self.device = settings, ranks, device
         self._remaining, self._stored = 0, plan.model.stored_name
         self._build(plan, weights, partial(_checked_optimizer, make_optimizer), saved)
+        if settings.offload:
+            self.module.compute_device = device
         self._rate_factors = _rate_factors(self.optimizer, settings.learning_rate)
         self._parameters = list(self.module.parameters())
 
