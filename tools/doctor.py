@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 
 from longzoo import __version__
-from longzoo.kernels.runtime import BACKENDS, selfcheck, unavailable
+from longzoo.kernels.runtime import BACKENDS, peers, selfcheck, unavailable
 from longzoo.kernels.runtime.machine import triton_version
 from longzoo.kernels.runtime.native import cache_folder
 from longzoo.tools.checking.large import large_cases
@@ -55,6 +55,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     ops = [op for op in dict.fromkeys(settings.ops) if on_triton or op not in selfcheck.GPU_ONLY]
     obstacles = {(backend, op): unavailable(op, backend, device) for backend in BACKENDS for op in ops}
     _list_backends(obstacles, device)
+    _list_peers([op for op in ops if op in peers.OPS], device, list(dict.fromkeys(settings.dtypes)))
 
     fast = "triton" if device.type == "cuda" else "cpu"
     off = [op for op in ops if obstacles[fast, op] and (fast == "triton" or op not in selfcheck.GPU_ONLY)]
@@ -124,6 +125,26 @@ def _list_backends(obstacles: dict[tuple[str, str], str | None], device: torch.d
         for reason, ops in verdicts.items():
             scope = f" for {', '.join(ops)}" if len(verdicts) > 1 else ""
             print(printable(f"{backend:<11}{'off' if reason else 'on'}{scope}: {reason or working[backend]}"))
+
+
+def _list_peers(ops: Sequence[str], device: torch.device, dtypes: Sequence[str]) -> None:
+    """Each peer is checked at the widths of a real model. One that fails is no failure here, since ours then runs."""
+    if device.type != "cuda" or os.environ.get("LONGZOO_BACKEND"):
+        print(f"{'peer':<11}off: {'LONGZOO_BACKEND is set' if device.type == 'cuda' else 'peers serve GPUs only'}")
+        return
+    for op in ops:
+        peer, verdicts = peers.describe(op), dict[str | None, list[str]]()
+        for name, form in itertools.product(dtypes, peer.forms):
+            if (dtype := getattr(torch, name)) in peer.dtypes:
+                found = peers.obstacle(op, device, dtype, form)
+                verdicts.setdefault(found.reason if found else None, []).append(
+                    f"masked {name}" if form.masked else name
+                )
+        for reason, calls in verdicts.items():
+            said = reason or f"{peers.release(op)} runs the calls that it supports in full"
+            print(
+                printable(f"{'peer':<11}{'off' if reason else 'on'} for {op} ({', '.join(calls)}): {said}"), flush=True
+            )
 
 
 def _run(case: selfcheck.Case, backend: str, device: torch.device, dtype: str, large: bool) -> bool | None:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import Kernel, check_flags, check_floats, check_rank, choose_backend
+from ..runtime.peers import by_peer
 from . import reference
 
 
@@ -55,6 +56,8 @@ def causal_conv1d(
     if reset is not None and mask is not None:
         reset = reset & mask
     inputs = (x, weight, bias, initial_state)
+    if results := by_peer("conv", backend, *inputs, reset, mask, activation is not None):
+        return results[0], results[1]
     backend = choose_backend("conv", backend, *inputs)
     if backend == "reference" or x.numel() == 0:
         return reference.causal_conv1d(*inputs, reset, mask, activation is not None)

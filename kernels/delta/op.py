@@ -30,6 +30,7 @@ from ..runtime.autocast import without_autocast
 from ..runtime.backend import implementation
 from ..runtime.checks import check_groups
 from ..runtime.isolation import Packed, only
+from ..runtime.peers import by_peer
 from . import reference
 
 LONGEST_GPU_KEY = 256  # a program holds whole columns of the state
@@ -78,10 +79,13 @@ def gated_delta_rule(
         raise ValueError(f"scale must be finite, not {scale}")
 
     floats = (q, k, v, log_decay, beta, initial_state)
-    backend, wide = choose_backend("delta", backend, *floats), compute_dtype(*floats)
+    wide = compute_dtype(*floats)
     reset = reset if reset is None or mask is None else reset & mask
     log_decay, beta = (only(mask, tensor.to(wide)).contiguous() for tensor in (log_decay, beta))
     initial_state = None if initial_state is None else initial_state.to(wide).contiguous()
+    if results := by_peer("delta", backend, q, k, v, log_decay, beta, initial_state, reset, mask, float(scale)):
+        return results[0], results[1]
+    backend = choose_backend("delta", backend, *floats)
     if backend == "reference" or v.numel() == 0 or K == 0 or (backend == "triton" and K > LONGEST_GPU_KEY):
         with without_autocast(q.device):
             return reference.gated_delta_rule(q, k, v, log_decay, beta, initial_state, reset, mask, float(scale))

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import Kernel, check_floats, check_rank, choose_backend
+from ..runtime.peers import by_peer
 from . import reference
 
 
@@ -64,6 +65,8 @@ def _norm(
     if not eps >= 0:
         raise ValueError(f"eps must not be negative, but is {eps}")
 
+    if results := by_peer("norm", backend, x, weight, residual, gate, float(eps), groups):
+        return results[0], x if residual is None else results[1]
     backend = choose_backend("norm", backend, x, weight, residual, gate)
     if backend == "reference" or x.numel() == 0:
         return reference.rms_norm(x, weight, residual, gate, eps, groups)

@@ -56,8 +56,8 @@ class Kernel:
         try:
             launch(self.functions[direction], programs, device, *arguments, num_warps=self.warps)
         except OutOfResources as error:
-            needed = f"{error.required:,} of {error.name}, and this GPU has {error.limit:,}"
-            raise BuildError(f"a step's {direction} kernel needs {needed}; use smaller heads") from error
+            excess = f"{error.name} than this GPU has ({error.required:,} against {error.limit:,})"
+            raise BuildError(f"a step's {direction} kernel needs more {excess}; use smaller heads") from error
 
     @staticmethod
     def _floats(shape: tuple[int, ...]) -> int:

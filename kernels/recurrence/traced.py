@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..runtime.backend import implementation
 from ..runtime.memory import empty
-from ..runtime.native import rows
+from ..runtime.native import BuildError, rows
 from .blocks import Blocks
 from .call import FlatStep, Form
 from .graph import Graph

@@ -24,6 +24,7 @@ from ..runtime import Kernel, bounded_rates, check_flags, check_floats, check_ra
 from ..runtime.backend import implementation
 from ..runtime.checks import check_groups
 from ..runtime.isolation import Packed
+from ..runtime.peers import by_peer
 from ..runtime.registration import needs_grad
 from . import reference
 
@@ -85,10 +86,12 @@ def selective_scan(
     if reset is not None and mask is not None:
         reset = reset & mask
     inputs = (u, delta, bounded_rates(A), B, C, D, z, delta_bias, initial_state)
+    rest = (reset, mask, bool(delta_softplus), float(delta_ratio))
+    if results := by_peer("scan", backend, *inputs, *rest):
+        return results[0], results[1]
     backend = choose_backend("scan", backend, *inputs)
     if backend == "reference" or u.numel() == 0 or n == 0:
-        return reference.selective_scan(*inputs, reset, mask, delta_softplus, delta_ratio)
-    rest = (reset, mask, bool(delta_softplus), float(delta_ratio))
+        return reference.selective_scan(*inputs, *rest)
     if backend == "triton" and reset is not None and not is_one_step(length, n, needs_grad(*inputs)):
         y, state = PACKED(backend, *inputs, reset, mask, *rest, True)
     else:

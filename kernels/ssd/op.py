@@ -31,6 +31,7 @@ from ..runtime.autocast import without_autocast
 from ..runtime.backend import implementation
 from ..runtime.checks import check_groups
 from ..runtime.isolation import Packed, only
+from ..runtime.peers import by_peer
 from . import reference
 
 
@@ -90,12 +91,16 @@ def ssd(
         raise ValueError(f"delta_limit must be (low, high) with 0 <= low <= high, not {delta_limit}")
 
     floats = (x, delta, A, B, C, D, z, delta_bias, initial_state)
-    backend, wide = choose_backend("ssd", backend, *floats), compute_dtype(*floats)
+    wide = compute_dtype(*floats)
     step = only(mask, step_sizes(only(mask, delta).to(wide), delta_bias, delta_softplus, delta_limit, delta_ratio))
     if B.dim() == 3:
         B, C = B.unsqueeze(2), C.unsqueeze(2)
     A = bounded_rates(A.to(wide))
-    y, state = _run(backend, wide, x, step, A, B, C, D, initial_state, None, None, reset, mask)
+    if results := by_peer("ssd", backend, x, step, A, B, C, D, initial_state, reset, mask):
+        y, state = results
+    else:
+        backend = choose_backend("ssd", backend, *floats)
+        y, state = _run(backend, wide, x, step, A, B, C, D, initial_state, None, None, reset, mask)
     return y if z is None else (y * F.silu(only(mask, z).to(wide))).to(x.dtype), state
 
 

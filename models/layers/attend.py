@@ -1,4 +1,4 @@
-"""Softmax attention with grouped heads, ALiBi, windows, packed documents and padding, by our kernels or by SDPA."""
+"""Softmax attention with grouped heads, ALiBi, windows, packed documents and padding, by a fused kernel or by SDPA."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -14,6 +14,7 @@ from ...kernels.attention import span_attention
 from ...kernels.runtime.autocast import is_autocasting, matmul_dtype
 from ...kernels.runtime.backend import choose_backend, runs_on_triton
 from ...kernels.runtime.isolation import can_look, isolate
+from ...kernels.runtime.peers import by_peer
 from ...kernels.runtime.registration import needs_grad
 from .cache import PADDING, Timeline
 
@@ -68,6 +69,10 @@ def attend(
         timeline = None
     if window is not None and window >= keys - 1:
         window = None
+    if timeline is None and q.is_cuda:
+        by_token = (x.transpose(1, 2) for x in (q.to(matmul_dtype(q)), k, v))
+        if results := by_peer("attention", None, *by_token, causal, window, slopes, scale):
+            return results[0].transpose(1, 2)
     is_plain = timeline is None and window is None and slopes is None and (not causal or queries in (1, keys))
     if q.shape[3] == v.shape[3] and _prefers_kernel(q, is_plain):
         spans = find_spans(timeline, (len(q), keys), queries, causal, window, q.device)

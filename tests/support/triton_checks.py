@@ -100,7 +100,7 @@ def watch(monkeypatch):
     seen = Watch()
     if INTERPRETED:
         _guard(monkeypatch, seen)
-        _repair(monkeypatch)
+        repair(monkeypatch)
         monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
         torch._C._set_deterministic_algorithms(True)
     with np.errstate(all="ignore"):
@@ -169,7 +169,7 @@ def _guard(patch, seen):
     patch.setattr(Executor, "_restore_args_dev", lambda *_: seen.end())
 
 
-def _repair(patch):
+def repair(patch):
     """Round to bfloat16 as hardware does, skip needless work, and let Triton 3.6 loop under numpy 2.4."""
     cast, patch_tensor = interpreter.InterpreterBuilder.cast_impl, interpreter._patch_lang_tensor
 

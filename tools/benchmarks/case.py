@@ -27,6 +27,7 @@ import torch
 from torch import Tensor, nn
 
 from ...kernels.linear.op import native_matmul
+from ...kernels.runtime.backend import named_backend
 
 T = TypeVar("T")
 Suite = Literal["kernels", "train"]
@@ -41,6 +42,11 @@ class Setup:
     device: torch.device
     dtype: torch.dtype
     smoke: bool = False  # shrink every size: only the wiring is being tested
+
+    @property
+    def backend(self) -> str | None:
+        """For a call that must reach our own kernels, where a GPU might otherwise choose a peer's."""
+        return named_backend() or ("triton" if self.device.type == "cuda" else None)
 
     def pick(self, real: T, *, smoke: T) -> T:
         return smoke if self.smoke else real

@@ -4,13 +4,14 @@ import dataclasses
 import math
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...kernels.runtime.peers import take_served
 from ...models.formats.checkpoint import Checkpoint, list_checkpoints
 from ...utils.bptt import seed_torch
 from ...utils.errors import UserError
@@ -82,9 +83,14 @@ class Loop:
             self._save(keep=0)  # a branch with no update to make still gets a checkpoint of its own
         if progress.step == 0 and self.recipe.fine_tunes:
             self._evaluate(0)  # so that the run shows whether it made the model better
+        first = progress.step + 1
+        take_served()  # forget the calls that came before this run's updates
         while progress.step < total_steps:
             step = progress.step = progress.step + 1
-            self.recipe.log(step, self._update(step))
+            metrics = self._update(step)
+            if step == first and self.recipe.device.type == "cuda":
+                self.ranks.say(_describe_kernels(take_served()))
+            self.recipe.log(step, metrics)
             if progress.bad_steps:
                 self._report_bad_step()
             last = step == total_steps
@@ -192,6 +198,12 @@ class Loop:
             yield
         for fields in self._modules:
             fields["training"] = True
+
+
+def _describe_kernels(peers: Mapping[str, str]) -> str:
+    """Which peers serve a model is known only once it has made its calls."""
+    served = ", ".join(f"{release} for {op}" for op, release in sorted(peers.items()))
+    return f"Kernels: {served}; ours for the rest" if peers else "Kernels: ours for every op, and no peer's"
 
 
 def _is_due(step: int, interval: int) -> bool:

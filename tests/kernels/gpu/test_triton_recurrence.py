@@ -61,7 +61,7 @@ def test_a_step_whose_backward_overfills_the_cards_shared_memory_is_refused_befo
     monkeypatch.setattr(gpu, "launch", small_card)
     monkeypatch.setattr(traced, "_REFUSALS", {})
     state, x = torch.zeros(1, 1, 64, 64, device=DEVICE), torch.zeros(1, 2, 1, 64, device=DEVICE)
-    with pytest.raises(BackendError, match="backward kernel needs 204,800 of shared memory, and this GPU has 65,536"):
+    with pytest.raises(BackendError, match=r"backward kernel needs more shared memory .*204,800 against 65,536"):
         step.run((state,), [x], {"W": state[0]}, backend="triton")
 
 

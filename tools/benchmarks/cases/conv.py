@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ....kernels.conv import causal_conv1d
+from ....kernels.runtime import peers
 from .. import Case, Entrant, Setup, Work, benchmark, channel_first, compiled, forward_backward
 
 WIDTH = 4
@@ -21,15 +22,17 @@ def conv(setup: Setup) -> Case:
     timed = functools.partial(forward_backward, upstream=upstream)
 
     def tri_dao() -> Work:
-        from causal_conv1d import causal_conv1d_fn
+        run = peers.wrapper("conv")
+        return Work(timed(lambda *xs: run(*xs, None, None, None, True)[0], *inputs))
 
-        return channel_first(functools.partial(causal_conv1d_fn, activation="silu"), *inputs, upstream=upstream)
+    def ours(*inputs: Tensor) -> Tensor:
+        return causal_conv1d(*inputs, activation="silu", backend=setup.backend)[0]
 
     return Case(
         shape=f"1 × {setup.length:,} × {channels:,}",
         tokens=setup.length,
         bytes_moved=5 * x.nbytes,
-        ours=Entrant("longzoo", lambda: timed(lambda *xs: causal_conv1d(*xs, activation="silu")[0], *inputs)),
+        ours=Entrant("longzoo", lambda: timed(ours, *inputs)),
         rivals=[
             Entrant("pytorch conv1d", lambda: channel_first(_conv1d, *inputs, upstream=upstream)),
             Entrant("pytorch, channels last", lambda: timed(_conv2d, *inputs)),

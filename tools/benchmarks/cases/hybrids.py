@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ....kernels.delta import gated_delta_rule
+from ....kernels.runtime import peers
 from ....models.loading import load_model
 from .. import Case, Entrant, Setup, benchmark, forward_backward
 from ..causal import Transformers, decoding_case, training_case
@@ -35,7 +36,7 @@ def delta(setup: Setup) -> Case:
         shape=f"{rows[0]} × {setup.length:,}, {heads} heads of {size}",
         tokens=rows[0] * setup.length,
         flops=18 * q.numel() * size,  # reading the state twice and writing it, and two gradients of each
-        ours=entrant("longzoo", gated_delta_rule),
+        ours=entrant("longzoo", functools.partial(gated_delta_rule, backend=setup.backend)),
         rivals=[*stock, entrant("fla", _fla, needs=("fla",), device="cuda")],
     )
 
@@ -89,6 +90,4 @@ def _transformers(*inputs: Tensor, chunk_size: int) -> Any:
 
 
 def _fla(*inputs: Tensor) -> Any:
-    from fla.ops.gated_delta_rule import chunk_gated_delta_rule
-
-    return chunk_gated_delta_rule(*inputs)
+    return peers.wrapper("delta")(*inputs, None, None, None, inputs[0].shape[3] ** -0.5)

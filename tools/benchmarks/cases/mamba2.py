@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import softplus
 
+from ....kernels.runtime import peers
 from ....kernels.ssd import ssd as our_ssd
 from ....models.base import LanguageModel
 from ....models.loading import load_model
@@ -36,7 +38,7 @@ def ssd(setup: Setup) -> Case:
         shape=f"{rows[0]} × {setup.length:,}, {heads} heads of {p}, n = {n}",
         tokens=rows[0] * setup.length,
         flops=12 * x.numel() * n,  # writing and reading the state, and two gradients of each
-        ours=entrant("longzoo", _ours),
+        ours=entrant("longzoo", functools.partial(_ours, backend=setup.backend)),
         rivals=[
             entrant("pytorch blocked matmuls", functools.partial(_ours, backend="reference"), max_length=16384),
             entrant("mamba-ssm", _mamba_ssm, needs=("mamba_ssm",), device="cuda"),
@@ -65,17 +67,14 @@ def mamba2_decode(setup: Setup) -> Case:
     return decoding_case(model, setup, shape, [Transformers(options={"chunk_size": 32})])
 
 
-def _ours(*inputs: Tensor, backend: str | None = None) -> Tensor:
+def _ours(*inputs: Tensor, backend: str | None) -> Tensor:
     x, delta, B, C, A, D, bias = inputs
     return our_ssd(x, delta, A, B, C, D, delta_bias=bias, delta_softplus=True, backend=backend)[0]
 
 
 def _mamba_ssm(*inputs: Tensor) -> Tensor:
-    from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
-
     x, delta, B, C, A, D, bias = inputs
-    y: Tensor = mamba_chunk_scan_combined(x, delta, A, B, C, 256, D=D, dt_bias=bias, dt_softplus=True)
-    return y
+    return peers.wrapper("ssd")(x, softplus(delta.float() + bias), A, B, C, D, None, None, None)[0]
 
 
 def _byte_model(setup: Setup) -> tuple[LanguageModel, str]:

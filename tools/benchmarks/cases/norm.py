@@ -1,5 +1,6 @@
 """RMSNorm fused with the residual add."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ....kernels.norm import add_rms_norm
+from ....kernels.runtime import peers
 from .. import Case, Entrant, Setup, benchmark, compiled, forward_backward
 
 EPS = 1e-5
@@ -28,7 +30,7 @@ def norm(setup: Setup) -> Case:
         shape=f"{setup.length:,} × {width}",
         tokens=setup.length,
         bytes_moved=8 * x.nbytes,  # both inputs share one gradient
-        ours=entrant("longzoo", lambda: _ours),
+        ours=entrant("longzoo", lambda: functools.partial(add_rms_norm, eps=EPS, backend=setup.backend)),
         rivals=[
             entrant("pytorch", lambda: _pytorch),
             entrant("torch.compile", lambda: compiled(_pytorch), slow=True),
@@ -38,19 +40,14 @@ def norm(setup: Setup) -> Case:
     )
 
 
-def _ours(x: Tensor, residual: Tensor, weight: Tensor) -> Any:
-    return add_rms_norm(x, residual, weight, eps=EPS)
-
-
 def _pytorch(x: Tensor, residual: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     total = x + residual
     return F.rms_norm(total, weight.shape, weight, EPS), total
 
 
 def _flash_attn() -> Norm:
-    from flash_attn.ops.triton.layer_norm import rms_norm_fn
-
-    return lambda x, residual, weight: rms_norm_fn(x, weight, None, residual=residual, eps=EPS, prenorm=True)
+    run = peers.wrapper("norm")
+    return lambda x, residual, weight: run(x, weight, residual, None, EPS, 1)
 
 
 def _liger() -> Norm:

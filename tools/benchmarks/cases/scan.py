@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ....kernels.runtime import widened
+from ....kernels.runtime import peers, widened
 from ....kernels.scan import selective_scan
 from .. import Case, Entrant, Setup, Work, benchmark, channel_first, compiled, forward_backward, relative_error
 
@@ -65,7 +65,7 @@ def _case(setup: Setup, batch: int, channels: int) -> Case:
         shape=f"{batch} × {setup.length:,} × {channels:,}, n = {STATES}",
         tokens=batch * setup.length,
         bytes_moved=11 * u.nbytes,  # forward reads three and writes one; backward reads four and writes three
-        ours=Entrant("longzoo", lambda: timed(_ours, *inputs)),
+        ours=Entrant("longzoo", lambda: timed(functools.partial(_ours, setup.backend), *inputs)),
         verify=lambda results: _error_at_the_end(results, inputs, upstream),
         rivals=[
             Entrant("pytorch loop", lambda: unfused(_in_blocks(_steps, 64)), max_length=min(longest, 8192)),
@@ -78,9 +78,9 @@ def _case(setup: Setup, batch: int, channels: int) -> Case:
     )
 
 
-def _ours(*inputs: Tensor) -> Tensor:
+def _ours(backend: str | None, *inputs: Tensor) -> Tensor:
     u, delta, z, B, C, A, D, bias = inputs
-    return selective_scan(u, delta, A, B, C, D, z, bias, True)[0]
+    return selective_scan(u, delta, A, B, C, D, z, bias, True, backend=backend)[0]
 
 
 def _error_at_the_end(results: Sequence[Tensor], inputs: Sequence[Tensor], upstream: Tensor) -> float:
@@ -128,11 +128,12 @@ def _mambapy_scan() -> Scan:
 
 
 def _mamba_ssm(inputs: Sequence[Tensor], upstream: Tensor) -> Work:
-    from mamba_ssm.ops.selective_scan_interface import selective_scan_fn
+    """Its gradients are complete here, where no state is carried. It gets its own layout, so nothing is copied."""
+    run = peers.wrapper("scan")
 
     def scan(*inputs: Tensor) -> Any:
-        u, delta, z, B, C, A, D, bias = inputs
-        return selective_scan_fn(u, delta, A, B, C, D, z, bias, delta_softplus=True)
+        u, delta, z, B, C, A, D, bias = (x.mT if x.dim() == 3 else x for x in inputs)
+        return run(u, delta, A, B[:, :, None], C[:, :, None], D, z, bias, None, None, None, True, 1.0)[0].mT
 
     return channel_first(scan, *inputs, upstream=upstream)
 
@@ -146,6 +147,5 @@ def _sdpa() -> Callable[..., Tensor]:
 
 
 def _flash_attention() -> Callable[..., Tensor]:
-    from flash_attn import flash_attn_func
-
-    return functools.partial(flash_attn_func, causal=True)
+    run = peers.wrapper("attention")
+    return lambda *qkv: run(*qkv, True, None, None, None)[0]
