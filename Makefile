@@ -14,7 +14,7 @@ demo: $(VENV)/.installed
 	$(BIN)/torchrun train/mamba_infinite.py
 
 # The tests hide any GPU. With GPU=1, those that are written for one then run on it.
-test: $(VENV)/.dev $(VENV)/.oldest
+test: $(VENV)/.dev $(VENV)/.oldest $(VENV)/.pinned $(VENV)/.peers
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 	$(if $(GPU),LONGZOO_TEST_GPU=real $(BIN)/pytest)
 
@@ -50,12 +50,21 @@ $(VENV)/.installed: requirements.txt pyproject.toml
 	$(BIN)/pip install --quiet -r requirements.txt
 	touch $@
 
+# A GPU build of torch has brought its own Triton, which PyPI's must not replace.
 $(VENV)/.dev: $(VENV)/.installed
 	$(BIN)/pip install --quiet -e ".[dev,deepspeed,wandb,tensorboard,eval]"
+	$(BIN)/python -c "import triton" 2>/dev/null || $(BIN)/pip install --quiet "triton; sys_platform == 'linux'"
 	touch $@
 
-# Old releases that we support, beside the new ones, for tests/test_oldest.py.
-$(VENV)/.oldest: tests/oldest.txt | $(VENV)/.installed
-	rm -rf $(VENV)/oldest
-	$(BIN)/pip install --quiet --no-deps --no-compile --target $(VENV)/oldest -r tests/oldest.txt
+# Other releases that we support, beside the newest ones.
+$(VENV)/.oldest $(VENV)/.pinned: $(VENV)/.%: tests/%.txt | $(VENV)/.installed
+	rm -rf $(VENV)/$*
+	$(BIN)/pip install --quiet --no-deps --no-compile --target $(VENV)/$* -r $<
+	touch $@
+
+# The peers without their CUDA extensions, for tests/kernels/test_peers.py. pip must not cache such wheels for others.
+$(VENV)/.peers: tests/peers.txt | $(VENV)/.dev
+	rm -rf $(VENV)/peers
+	$(foreach peer,MAMBA CAUSAL_CONV1D FLASH_ATTENTION,$(peer)_SKIP_CUDA_BUILD=TRUE $(peer)_FORCE_BUILD=TRUE) \
+		$(BIN)/pip install --quiet --no-deps --no-compile --no-cache-dir --no-build-isolation --target $(VENV)/peers -r $<
 	touch $@

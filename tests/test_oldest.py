@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 import torch_api
-from launch import ROOT, oldest_releases
+from launch import ROOT, releases
 
 
 def test_torch_2_11_has_every_name_and_keyword_that_we_use():
@@ -23,7 +23,7 @@ def test_torch_2_11_has_every_name_and_keyword_that_we_use():
 
 
 def test_what_calls_transformers_works_with_5_17():
-    env = os.environ | oldest_releases() | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # the newer hub has one
+    env = os.environ | releases("oldest") | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}  # the newer hub has one
     program = "import sys, pytest, transformers as t; assert t.__version__ < '5.18'; sys.exit(pytest.main())"
     files = ["tests/test_notebook.py", "tests/utils/test_tokenizer.py", "tests/test_examples.py"]
     chosen = ["-k", "patched_transformers or test_tokenizer or chat_rows"]

@@ -136,15 +136,11 @@ def _list_peers(ops: Sequence[str], device: torch.device, dtypes: Sequence[str])
         peer, verdicts = peers.describe(op), dict[str | None, list[str]]()
         for name, form in itertools.product(dtypes, peer.forms):
             if (dtype := getattr(torch, name)) in peer.dtypes:
-                found = peers.obstacle(op, device, dtype, form)
-                verdicts.setdefault(found.reason if found else None, []).append(
-                    f"masked {name}" if form.masked else name
-                )
+                found, call = peers.obstacle(op, device, dtype, form), f"masked {name}" if form.masked else name
+                verdicts.setdefault(found.reason if found else None, []).append(call)
         for reason, calls in verdicts.items():
             said = reason or f"{peers.release(op)} runs the calls that it supports in full"
-            print(
-                printable(f"{'peer':<11}{'off' if reason else 'on'} for {op} ({', '.join(calls)}): {said}"), flush=True
-            )
+            print(printable(f"{'peer':<11}{'off' if reason else 'on'} for {op} ({', '.join(calls)}): {said}"))
 
 
 def _run(case: selfcheck.Case, backend: str, device: torch.device, dtype: str, large: bool) -> bool | None:

@@ -276,7 +276,7 @@ def test_the_calls_of_doctor_and_tune_have_the_forms_that_they_are_filed_under(o
 )
 def test_the_benchmarks_time_the_same_work_through_the_wrappers(op, rival, by_references):
     by_references(op)
-    case = BENCHMARKS[op](Setup(8, CPU, torch.float32, smoke=True))
+    case = BENCHMARKS[op].build(Setup(8, CPU, torch.float32, smoke=True))
     [theirs] = [as_work(entrant.prepare()) for entrant in case.rivals if entrant.name == rival]
     results = theirs.arrange(theirs.run()) if theirs.arrange else theirs.run()
     torch.testing.assert_close(results, as_work(case.ours.prepare()).run(), rtol=1e-4, atol=1e-4)

@@ -3,13 +3,16 @@
 import csv
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import torch
 from corpora import PROSE, write_chunks
 from zoo import saved
 
 from longzoo.__main__ import main
 from longzoo.eval import synthetic
+from longzoo.eval.scoring.slices import fitting_slice
 from longzoo.eval.tasks import answers
 
 PLACES = "--device cpu", "--device cuda --dtype bfloat16"
@@ -51,6 +54,16 @@ def test_synthetic(monkeypatch):
     monkeypatch.setattr(synthetic, "grade", lambda *arguments: graded.append(grade(*arguments)) or graded[-1])
     command = "synthetic --model model --task mqar,vocab_size=64 --lengths 32 --trials 1 --slice-length 16"
     assert_alike(command, lambda: graded[-1][0].nats.tolist())
+
+
+def test_slices_are_as_long_as_the_cards_memory_allows(monkeypatch):
+    """Eight rows with Qwen3.5's vocabulary."""
+    model, card = SimpleNamespace(vocab_size=248_320, compute_device=torch.device("cuda", 0)), SimpleNamespace()
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    for card.total_memory in (16 << 30, 80 << 30):
+        logits = 8 * fitting_slice(model, 8, 4096) * model.vocab_size
+        assert 0.05 < 12 * logits / card.total_memory < 0.1
+    assert fitting_slice(model, 1, 512) == 512
 
 
 def test_harness():

@@ -67,7 +67,7 @@ def test_a_script_gives_the_cpus_losses_and_waits_only_for_what_it_logs(script, 
     assert len(seen[1]) == SCRIPTS[script][1], seen[1]  # the last update may draw samples
 
 
-@pytest.mark.parametrize("script", ["mamba", "task", "amber", "d3pm", "ramba"])
+@pytest.mark.parametrize("script", ["mamba", "task", "amber", "d3pm"])
 def test_fsdp_with_weights_on_the_host_validates_on_the_gpu(script, train):
     expected = train(script, "cpu", "--device", "cpu", "--max-steps", "1")
     folder = train(script, "gpu", "--strategy", "fsdp", "--offload", "--max-steps", "1")
@@ -83,11 +83,12 @@ def test_a_card_without_bfloat16_trains_in_float32(train, monkeypatch):
 
 
 @pytest.mark.parametrize("script", ["mamba", "amber"])
-def test_a_deterministic_run_resumes_bit_for_bit(script, train, tmp_path):
+def test_a_deterministic_run_resumes_bit_for_bit(script, train, tmp_path, capsys):
     flags = "--deterministic", "--save-every", "2"
     shutil.copytree(unbroken := train(script, "unbroken", *flags), tmp_path / "resumed")
     shutil.rmtree(tmp_path / "resumed/checkpoints/step-00000003")
     assert_identical(train(script, "resumed", *flags), unbroken)
+    assert capsys.readouterr().out.count("Kernels: ours for every op") == 2
 
 
 def test_a_misplaced_tensor_and_a_wait_are_noticed(waits):

@@ -144,11 +144,11 @@ def attention(dtype):
 
 @workload
 def widest(dtype):
-    """The largest heads that the kernels take. They may spill, but must fit in shared memory."""
+    """The largest heads of real models. They may spill, but must fit in shared memory."""
     run_spans(dtype, 16, 4, 256, alibi=False, packed=True)
+    run_ssd(dtype, 8, 4096, 80, 64, 256, train=True)
     run_delta(dtype, 4096, 4, 4, 256)
     run_attend(dtype, 16, 1, 128, softmax1=False)
-    run_blocks(dtype, 16, 1, 128)
     run_recurrence(dtype, nonlinear_step, [(32, 64), (64,)], [(32,), (128,)], {"W": (64, 64)}, flagged=False)
 
 

@@ -1,5 +1,6 @@
 """Running the project's scripts as real processes."""
 
+import json
 import os
 import socket
 import subprocess
@@ -21,11 +22,23 @@ __all__ = ["ROOT", "Job", "make_recipe", "read_metrics", "run_script", "settings
 ROOT = Path(__file__).parents[2]
 
 
-def oldest_releases():
-    """The environment in which the releases of tests/oldest.txt come first."""
-    if not (folder := Path(sys.prefix, "oldest")).is_dir():
-        pytest.skip("the old releases are not installed; `make test` installs them")
+def releases(name):
+    """The environment in which the releases of tests/oldest.txt, or of tests/pinned.txt, come first."""
+    if not (folder := Path(sys.prefix, name)).is_dir():
+        pytest.skip(f"the releases of tests/{name}.txt are not installed; `make test` installs them")
     return {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])])}
+
+
+def compiled_kernels(target, release, *arguments):
+    """What triton_compile.py reports under the "newest" Triton, the "oldest" or the "pinned" one."""
+    env = os.environ | {"CUDA_VISIBLE_DEVICES": "", "TRITON_DISABLE_LINE_INFO": "1"}
+    env |= {} if release == "newest" else releases(release)
+    command = [sys.executable, ROOT / "tests/support/triton_compile.py", target, *arguments]
+    result = subprocess.run(command, capture_output=True, text=True, env=env)
+    assert result.returncode == 0, result.stderr
+    kernels = [json.loads(line) for line in result.stdout.splitlines()]
+    assert release == "newest" or f"triton=={kernels[0]['triton']};" in (ROOT / f"tests/{release}.txt").read_text()
+    return kernels
 
 
 def free_port():

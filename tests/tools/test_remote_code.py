@@ -10,7 +10,7 @@ import sys
 import pytest
 import torch
 from corpora import train_tokenizer, write_jsonl
-from launch import ROOT, oldest_releases
+from launch import ROOT, releases
 from run_checks import refusal
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from zoo import CAUSAL, saved, tiny
@@ -232,7 +232,7 @@ print(json.dumps([logits.tolist(), [row[0]["generated_token_ids"][-8:] for row i
 
 @pytest.mark.parametrize("release", ["installed", "oldest"])
 def test_a_new_process_needs_only_the_folder(users, tmp_path, release):
-    (folder, logits, ids), env = users[0], os.environ | (oldest_releases() if release == "oldest" else {})
+    (folder, logits, ids), env = users[0], os.environ | (releases(release) if release == "oldest" else {})
     command = [sys.executable, "-c", NEW_PROCESS, folder, *PROMPTS]
     result = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

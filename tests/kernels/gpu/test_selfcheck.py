@@ -1,9 +1,14 @@
+import sys
+import sysconfig
+import types
+
 import pytest
 import torch
+from triton.runtime.build import compile_module_from_src
 from triton_checks import DEVICE, watch  # noqa: F401
 
 from longzoo.kernels.norm import gpu as norm_gpu
-from longzoo.kernels.runtime import BackendError, FallbackWarning, backend, selfcheck
+from longzoo.kernels.runtime import BackendError, FallbackWarning, backend, selfcheck, tuning
 
 
 @pytest.mark.parametrize("op", selfcheck.OPS)
@@ -32,6 +37,30 @@ def test_running_out_of_memory_is_no_verdict(monkeypatch):
     monkeypatch.setattr(norm_gpu, "forward", exhausted)
     with pytest.raises(torch.OutOfMemoryError):
         selfcheck.mismatch("norm", DEVICE)
+
+
+@pytest.mark.parametrize(("lack", "advice"), [("headers", "Python's headers"), ("compiler", "no C compiler")])
+def test_what_triton_lacks_to_build_its_driver_is_named(lack, advice, monkeypatch, tmp_path):
+    def build_a_driver(*_):
+        compile_module_from_src("#include <Python.h>", "driver")
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(selfcheck, "check", build_a_driver)
+    monkeypatch.setattr(selfcheck, "usual_dtype", lambda _: torch.float32)
+    if lack == "headers":
+        monkeypatch.setattr(sysconfig, "get_paths", lambda **_: {"include": str(tmp_path)})
+    else:
+        monkeypatch.setenv("CC", str(tmp_path / "cc"))
+    reason = selfcheck.mismatch("norm", torch.device("cuda", 0))
+    assert advice in reason and selfcheck.REMEDY not in reason
+
+
+def test_a_triton_under_another_name_finds_its_tuning_table(monkeypatch):
+    """As ROCm's: the module is there, but no distribution is called triton."""
+    monkeypatch.delenv("LONGZOO_TUNING", raising=False)
+    monkeypatch.setitem(sys.modules, "triton", types.SimpleNamespace(__version__="3.7.0+rocm"))
+    monkeypatch.setattr(sys, "path", [])
+    assert tuning.table_file(DEVICE).name.endswith("-triton-3.7.0+rocm.json")
 
 
 def test_a_failed_check_runs_once_and_turns_the_backend_off(monkeypatch):

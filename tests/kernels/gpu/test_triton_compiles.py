@@ -1,19 +1,14 @@
 """Every kernel compiles for real GPUs at the sizes of real models, within their registers and shared memory."""
 
 import ast
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+import re
 
 import pytest
-from launch import oldest_releases
+from launch import ROOT, compiled_kernels
 
 pytest.importorskip("triton")
 
-ROOT = Path(__file__).parents[3]
-SHARED_MEMORY = {"sm_80": 163 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
+SHARED_MEMORY = {"sm_75": 64 * 1024, "sm_80": 163 * 1024, "sm_86": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
 WORKLOADS = {  # the file whose kernels each must compile, all of them
     "scan": "scan/gpu_kernels.py",
     "conv": "conv/gpu.py",
@@ -28,6 +23,7 @@ WORKLOADS = {  # the file whose kernels each must compile, all of them
     "nsa": "nsa/gpu.py",
     "step": "step/gpu_kernels.py",
 }
+WITH_MATMULS = ("ssd", "delta", "hsa", "select", "attention", "experts", "nsa")
 HOPPERS = {"ssd:bfloat16", "hsa:bfloat16"}
 WARP_GROUP_MATMULS = {"sweep", "within_chunks", "across_chunks", "_backward_keys"}
 
@@ -40,16 +36,12 @@ def kernels_in(file):
     return {function.name for function in jitted} - called
 
 
-@pytest.mark.parametrize(("target", "release"), [*((target, "newest") for target in SHARED_MEMORY), ("sm_90", "3.6")])
+@pytest.mark.parametrize(
+    ("target", "release"), [("sm_80", "pinned"), ("sm_90", "newest"), ("gfx942", "newest"), ("sm_90", "oldest")]
+)
 def test_kernels_fit_the_target(target, release):
-    dtypes = ["bfloat16", "float32"] if release == "newest" and target != "gfx942" else ["bfloat16"]
-    command = [sys.executable, ROOT / "tests/support/triton_compile.py", target]
-    command += [f"{workload}:{dtype}" for workload in WORKLOADS for dtype in dtypes]
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | ({} if release == "newest" else oldest_releases())
-    result = subprocess.run(command, capture_output=True, text=True, env=env)
-    assert result.returncode == 0, result.stderr
-    compiled = [json.loads(line) for line in result.stdout.splitlines()]
-    assert release == "newest" or compiled[0]["triton"].startswith(release)
+    dtypes = ["bfloat16", "float32"] if release != "oldest" and target != "gfx942" else ["bfloat16"]
+    compiled = compiled_kernels(target, release, *(f"{name}:{dtype}" for name in WORKLOADS for dtype in dtypes))
     for file in WORKLOADS.values():
         module = f"longzoo.kernels.{file.removesuffix('.py').replace('/', '.')}"
         assert {kernel["source"] for kernel in compiled} >= {f"{module}.{name}" for name in kernels_in(file)} != set()
@@ -58,8 +50,10 @@ def test_kernels_fit_the_target(target, release):
         return
     assert [kernel for kernel in compiled if kernel["atomics"]] == []
     assert target != "sm_90" or [kernel for kernel in compiled if kernel["transposed_products"]] == []
-    if release != "newest":
+    if release == "oldest":
         return
+    # Without a matmul, a kernel is laid out alike on every card, so it must fit the smallest.
+    assert [kernel for kernel in compiled if not kernel["matmul"] and kernel["shared"] > SHARED_MEMORY["sm_75"]] == []
     # The sine of a huge argument uses the stack.
     assert [kernel for kernel in compiled if kernel["spilled"] > 32 * (kernel["kernel"] == "elementwise")] == []
     for kernel in compiled:
@@ -69,3 +63,19 @@ def test_kernels_fit_the_target(target, release):
             assert kernel["matmul"] == "wgmma", kernel
     for workload in ("conv:bfloat16", "cross_entropy:bfloat16"):  # the first sizes are multiples of 8 but not of 16
         assert all(kernel["vector_loads"] for kernel in [x for x in compiled if x["workload"] == workload][:2])
+
+
+@pytest.mark.parametrize("target", ["sm_75", "sm_86"])
+def test_matmuls_fit_the_shared_memory_of_small_cards(target):
+    """Each card runs the type that it has by default, and the widest heads in the other too."""
+    usual, other = ("float32", "bfloat16") if target == "sm_75" else ("bfloat16", "float32")
+    names = [f"{name}:{usual}" for name in WITH_MATMULS] + [f"widest:{usual}", f"widest:{other}"]
+    compiled = compiled_kernels(target, "pinned", "--layout", *names)
+    assert {kernel["workload"] for kernel in compiled} == set(names)
+    assert [kernel for kernel in compiled if kernel["shared"] > SHARED_MEMORY[target]] == []
+
+
+def test_the_pinned_triton_is_that_of_the_pinned_torch():
+    """Whoever moves torch's pin must look up the Triton that its CUDA build requires."""
+    [pin] = re.findall(r"^torch==\S+", (ROOT / "requirements.txt").read_text(), re.M)
+    assert f" {pin} " in (ROOT / "tests/pinned.txt").read_text()

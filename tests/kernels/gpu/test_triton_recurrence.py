@@ -1,13 +1,8 @@
 """Generated Triton kernels against a loop in float64."""
 
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
-from launch import ROOT, oldest_releases
+from launch import compiled_kernels
 from steps import BINARY, ELEMENTWISE, MIXING, applying, assert_equals_loop, random_step
 from triton.runtime.errors import OutOfResources
 from triton_checks import DEVICE, watch  # noqa: F401
@@ -65,19 +60,9 @@ def test_a_step_whose_backward_overfills_the_cards_shared_memory_is_refused_befo
         step.run((state,), [x], {"W": state[0]}, backend="triton")
 
 
-@pytest.mark.parametrize(("target", "release"), [("sm_80", "newest"), ("sm_90", "newest"), ("sm_90", "3.6")])
+@pytest.mark.parametrize(("target", "release"), [("sm_80", "pinned"), ("sm_90", "newest"), ("sm_90", "oldest")])
 def test_generated_kernels_compile(target, release):
-    command = [
-        sys.executable,
-        ROOT / "tests/support/triton_compile.py",
-        target,
-        "recurrence:bfloat16",
-        "random_steps:float32",
-    ]
-    env = os.environ | {"CUDA_VISIBLE_DEVICES": ""} | ({} if release == "newest" else oldest_releases())
-    result = subprocess.run(command, capture_output=True, text=True, env=env)
-    assert result.returncode == 0, result.stderr
-    compiled = [json.loads(line) for line in result.stdout.splitlines()]
+    compiled = compiled_kernels(target, release, "recurrence:bfloat16", "random_steps:float32")
     assert [kernel["kernel"] for kernel in compiled] == ["forward", "backward"] * 5
-    assert not any(kernel["atomics"] or kernel["shared"] > 163 * 1024 for kernel in compiled)
+    assert not any(kernel["atomics"] or kernel["shared"] > 64 * 1024 for kernel in compiled)  # a T4's
     assert [kernel for kernel in compiled[:4] if kernel["spilled"]] == []  # the delta rule's state stays in registers
