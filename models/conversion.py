@@ -4,9 +4,10 @@ The result is a plain hybrid. Each of its weights has one of three origins:
 
     kept        its part of the model has not changed
     inherited   a new mixer takes it from the attention that it replaces, in its method `start_from(attention)`
-    fresh       it is what the new layer's constructor draws
+    fresh       it is what the new layer's constructor draws, or zeros that make a new mixer start by adding nothing
 """
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -16,14 +17,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .base import LanguageModel, named_weights
 from .config import override_config
 from .errors import ModelError
 from .formats.folder import ModelFolder
 from .hybrid import BlockSpec, Hybrid, HybridConfig, build_block, build_mixer
-from .layers import Attention
+from .layers import Attention, Context, Mixer
 from .plan import ModelPlan
 from .registry import MIXERS
 
@@ -152,15 +153,19 @@ class ConvertedPlan(ModelPlan):
             torch.default_generator.manual_seed(zlib.crc32(f"{torch.initial_seed()} {index}".encode()))
             block = build_block(self.new, after)
             drawn = {name: x.clone() for name, x in named_weights(block)}
-            if replaced := next((name for name in before.all_mixers if name in ATTENTION), None):
-                attention = self._old_mixer(index, replaced)
-                for name in (name for name in after.all_mixers if name not in before.all_mixers):
-                    mixer: Any = block.mixer if len(after.all_mixers) == 1 else getattr(block.mixer, name)
-                    if hasattr(mixer, "start_from"):
-                        mixer.start_from(attention)
+            replaced, silencing = next((name for name in before.all_mixers if name in ATTENTION), None), set[Tensor]()
+            for name in (name for name in after.all_mixers if name not in before.all_mixers):
+                mixer: Any = block.mixer if len(after.all_mixers) == 1 else getattr(block.mixer, name)
+                if replaced and hasattr(mixer, "start_from"):
+                    mixer.start_from(self._old_mixer(index, replaced))
+                # A gain of zero silences any mixer, but the mixer then learns only as fast as the gain grows, and the
+                # gain grows only once the mixer is useful. An output projection of zeros has no such slow start.
+                gain = getattr(block.mixer, f"{name}_gain", None)
+                if gain is not None and (projection := _output_projection(mixer, self.new.d_model)):
+                    silencing |= {gain.fill_(1), *(x.zero_() for x in projection.parameters())}
         prefix = f"backbone.layers.{index}."
         return {
-            prefix + name: (x.detach(), "fresh" if torch.equal(x, drawn[name]) else "inherited")
+            prefix + name: (x.detach(), "fresh" if x in silencing or torch.equal(x, drawn[name]) else "inherited")
             for name, x in named_weights(block)
         }
 
@@ -170,6 +175,16 @@ class ConvertedPlan(ModelPlan):
         for own, weight in named_weights(mixer):
             weight.copy_(self._base.weight(self._sources[index, name, own]))
         return mixer  # type: ignore[no-any-return]
+
+
+def _output_projection(mixer: Mixer, d_model: int) -> nn.Linear | None:
+    """The linear layer whose result the mixer returns as it is, if there is one. A call on two tokens finds it."""
+    results = dict[nn.Linear, Tensor]()
+    with contextlib.ExitStack() as hooks:
+        for layer in (layer for layer in mixer.modules() if isinstance(layer, nn.Linear)):
+            hooks.enter_context(layer.register_forward_hook(lambda layer, _, y: results.update({layer: y.clone()})))
+        output = mixer(torch.randn(1, 2, d_model), mixer.zero_state(1, torch.device("cpu")), Context())[0]
+    return next((layer for layer, y in results.items() if output.any() and torch.equal(y, output)), None)
 
 
 def mixer_of_weight(name: str, hybrid: Any) -> str | None:

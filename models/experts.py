@@ -114,9 +114,9 @@ class Router(nn.Module):
         load = counts["load"]
         relative = load / load.mean().clamp(min=1e-30)
         if self.config.balance == "loss":
-            self.shares.copy_(relative / len(load))
+            self.shares.copy_(relative / len(load), non_blocking=True)
         elif self.config.balance == "bias" and self.weight.requires_grad:  # a frozen router keeps its choices
-            self.bias.add_((load.mean() - load).sign().to(self.bias), alpha=self.config.rate)
+            self.bias.add_((load.mean() - load).sign().to(self.bias, non_blocking=True), alpha=self.config.rate)
         return {"max_load": relative.max(), "min_load": relative.min()}
 
 

@@ -23,7 +23,7 @@ SHAPES = {  # batch, length, threads, config
 
 def results(block, inputs, context):
     x, residual, *state = leaves = [tensor.to(block.norm.weight.dtype, copy=True).requires_grad_() for tensor in inputs]
-    y, total, state = block(x, residual, SSMState(*state), context)
+    y, total, state, _ = block(x, residual, SSMState(*state), context)
     outputs, generator = [y, total, *state], torch.Generator().manual_seed(1)
     loss = sum((out * torch.randn(out.shape, generator=generator)).sum() for out in outputs)
     return [*outputs, *torch.autograd.grad(loss, [*leaves, *block.parameters()])], type(y.grad_fn).__name__

@@ -57,8 +57,9 @@ def test_losses_and_linear_pass_opcheck():
     torch.library.opcheck(OPS.cross_entropy, ("cpu", logits, LABELS, *LOSS, False))
     logits, hidden, weight, bias, rows = (x.detach() for x in (logits, hidden, weight, bias, torch.rand(5)))
     torch.library.opcheck(OPS.cross_entropy_backward, ("cpu", rows, logits, LABELS, rows + 2, *LOSS))
-    head = ("cpu", hidden, weight, bias, LABELS, rows, torch.float32, [True, True, False], *LOSS)
-    torch.library.opcheck(OPS.linear_cross_entropy, head)
+    for teacher in ((None, None), (hidden.flip(0), weight.flip(0))):
+        head = ("cpu", hidden, weight, bias, LABELS, *teacher, rows, torch.float32, [True, True, False], *LOSS)
+        torch.library.opcheck(OPS.linear_cross_entropy, head)
 
 
 def test_losses_compile_whole():

@@ -64,7 +64,7 @@ def test_one_of_many_ranks_asks_and_the_weights_are_of_the_configs_commit(reques
     [
         ({"model_type": "gpt2", "longzoo": None}, {}, "'gpt2' is not recognised"),
         ({"hidden_act": "gelu"}, {}, "hidden_act"),
-        ({}, {"n_layer": 2}, "unknown config key"),
+        ({}, {"depth": 2}, "unknown config key"),
         ({"vocab_size": 10**7}, {}, "GB of memory"),
     ],
 )

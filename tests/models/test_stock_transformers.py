@@ -14,6 +14,7 @@ from longzoo.models.errors import ModelError
 IDS = torch.arange(48).view(2, 24) * 5
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
 # For each family that transformers has: changes that the sweep over bools and floats cannot think of.
+# test_published_hybrids.py compares the other published families, Nemotron-H among them.
 CHANGES = {
     "mamba": [{"pad_vocab_size_multiple": 16, "dt_rank": 5, "d_conv": 2}],
     "mamba2": [{"time_step_limit": (0.02, 0.03), "n_groups": 2, "pad_vocab_size_multiple": 8}],
@@ -56,7 +57,7 @@ def test_each_key_is_honoured_or_keeps_the_folder_from_loading(tmp_path, kind):
     assert refused == REFUSED.get(kind, set())
 
 
-@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in CHANGES])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in (*CHANGES, "nemotron")])
 def test_a_family_that_transformers_lacks_is_not_taken_for_another(tmp_path, kind):
     with pytest.raises(ValueError, match=r"model.type"):
         transformers.AutoModelForCausalLM.from_pretrained(saved(kind, tmp_path / "llama-mamba2"))

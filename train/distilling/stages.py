@@ -26,7 +26,7 @@ from .choice import kept_layers
 from .report import Comparison
 
 ALIGNED = "align"  # the first stage's folder, inside the second's
-WINDOW_RATE_SHARE = 0.1
+WINDOW_RATE_SHARE = 0.2
 STAGES = "Stages"
 UPDATES, MOST_ROWS = 1000, 32  # by default a batch grows with the budget once a stage has this many updates
 
@@ -37,10 +37,10 @@ class Settings(TextSettings):
     longzoo distill --model HuggingFaceTB/SmolLM2-135M --set layers=window+gated_delta --data books --max-tokens 4e5
     """
 
-    align_share: float = setting(0.25, STAGES, at_least=0, below=1)
+    align_share: float = setting(0.6, STAGES, at_least=0, below=1)
     """The share of --max-tokens that goes to aligning each new mixer with the one that it replaces."""
     align_rate: float = setting(3e-3, STAGES, above=0)
-    """The peak rate of that stage. --learning-rate is that of the distillation. Windows get a tenth of each."""
+    """The peak rate of that stage. --learning-rate is that of the distillation. Windows get a fifth of each."""
     keep_attention: float = setting(0.0, COMMON, at_least=0, below=1)
     """The share of the converted layers that get their own mixer back: those that lower the KL most."""
     choice_tokens: int = setting(2048, STAGES, at_least=1)
@@ -69,7 +69,7 @@ class Stage(TextModelling[Settings]):
     settings_class = Settings
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "demo": dict(
-            seq_length=1024, global_batch_size=1, learning_rate=3e-3, warmup_steps=50, lr_schedule="linear",
+            seq_length=1024, global_batch_size=1, learning_rate=5e-4, warmup_steps=50, lr_schedule="linear",
             eval_every=0, eval_tokens=8192, save_every=250, keep_checkpoints=1,
         ),
     }  # fmt: skip

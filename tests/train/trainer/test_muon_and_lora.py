@@ -16,6 +16,7 @@ import longzoo
 from longzoo import load_model
 from longzoo.models.formats.checkpoint import Checkpoint
 from longzoo.models.loading import plan_model
+from longzoo.models.base import named_weights
 from longzoo.models.lora import AdaptedPlan, Adapter, linear_layers, merge_adapters
 from longzoo.train.trainer.muon import Muon
 
@@ -59,7 +60,8 @@ def test_roles():
 def test_adapters_on_every_linear_layer_are_pefts_and_merge(kind, tmp_path):
     peft = pytest.importorskip("peft")
     base = plan_model(saved(kind, tmp_path / "base"))
-    names = list(linear_layers(base.model))
+    layers = linear_layers(base.model).items()
+    names = [name for name, layer in layers if isinstance(layer, torch.nn.Linear)]  # peft cannot adapt our experts
     ours = AdaptedPlan(base, dict.fromkeys(names, Adapter(2, 1.5))).build()
     torch.testing.assert_close(call(ours).logits, call(base.build()).logits)
     task = "CAUSAL_LM" if ours.causal else None
@@ -74,7 +76,7 @@ def test_adapters_on_every_linear_layer_are_pefts_and_merge(kind, tmp_path):
         call(model, targets=IDS).loss.backward()
     assert {x for x in ours.parameters() if x.requires_grad} == {own for own, _ in pairs}
     torch.testing.assert_close([own.grad for own, _ in pairs], [twin.grad for _, twin in pairs], rtol=1e-4, atol=1e-5)
-    ours.save_weights(tmp_path / "merged", merge_adapters(ours, dict(ours.named_parameters())))
+    ours.save_weights(tmp_path / "merged", merge_adapters(ours, dict(named_weights(ours))))
     torch.testing.assert_close(call(load_model(tmp_path / "merged")).logits, call(ours).logits, rtol=1e-4, atol=1e-4)
 
 
