@@ -52,17 +52,12 @@ class LaidOut(Exception):
 
 def stop_after_layout(backend, module, metadata, options, capability):
     """In place of the lowering to LLVM: only the passes that decide how much shared memory a kernel asks for."""
-    products = transposed_products(str(module))
     manager, version = ir.pass_manager(module.context), get_ptx_version_from_options(options, capability)
     passes.ttgpuir.add_combine_tensor_select_and_if(manager)
     passes.convert.add_scf_to_cf(manager)
     nvidia.passes.ttgpuir.add_allocate_shared_memory_nv(manager, capability, version)
     manager.run(module, "layout")
-    raise LaidOut(metadata["hash"], {"shared": module.get_int_attr("ttg.shared"), "transposed_products": products})
-
-
-def transposed_products(ttgir):
-    return len(re.findall(r"tt\.trans .* : tensor<[^>]*#mma\d*> ->", ttgir))
+    raise LaidOut(metadata["hash"], {"shared": module.get_int_attr("ttg.shared")})
 
 
 def resources(kernel):
@@ -78,7 +73,7 @@ def resources(kernel):
     return found | {
         "registers": int(registers),
         "spilled": int(stack),
-        "transposed_products": transposed_products(kernel.asm["ttgir"]),
+        "transposed_products": len(re.findall(r"tt\.trans .* : tensor<[^>]*#mma\d*> ->", kernel.asm["ttgir"])),
         "atomics": len(re.findall(r"\b(?:atom|red)\.", ptx)),
         "shuffles": ptx.count("shfl.sync"),
         "vector_loads": len(re.findall(r"ld\.global\S*\.v[24]|cp\.async\.c", ptx)),

@@ -8,7 +8,8 @@ from launch import ROOT, compiled_kernels
 
 pytest.importorskip("triton")
 
-SHARED_MEMORY = {"sm_75": 64 * 1024, "sm_80": 163 * 1024, "sm_86": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
+# An A100 has 163 KiB, but gets the same kernels as the smaller cards of its generation.
+SHARED_MEMORY = {"sm_75": 64 * 1024, "sm_80": 99 * 1024, "sm_86": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}
 WORKLOADS = {  # the file whose kernels each must compile, all of them
     "scan": "scan/gpu_kernels.py",
     "conv": "conv/gpu.py",
@@ -40,8 +41,10 @@ def kernels_in(file):
     ("target", "release"), [("sm_80", "pinned"), ("sm_90", "newest"), ("gfx942", "newest"), ("sm_90", "oldest")]
 )
 def test_kernels_fit_the_target(target, release):
-    dtypes = ["bfloat16", "float32"] if release != "oldest" and target != "gfx942" else ["bfloat16"]
-    compiled = compiled_kernels(target, release, *(f"{name}:{dtype}" for name in WORKLOADS for dtype in dtypes))
+    # Only a matmul's tiles depend on the card, so the other kernels are compiled in float32 just once.
+    in_float32 = {("sm_90", "newest"): WORKLOADS, ("sm_80", "pinned"): WITH_MATMULS}.get((target, release), ())
+    names = [f"{name}:bfloat16" for name in WORKLOADS] + [f"{name}:float32" for name in in_float32]
+    compiled = compiled_kernels(target, release, *names)
     for file in WORKLOADS.values():
         module = f"longzoo.kernels.{file.removesuffix('.py').replace('/', '.')}"
         assert {kernel["source"] for kernel in compiled} >= {f"{module}.{name}" for name in kernels_in(file)} != set()
@@ -67,9 +70,8 @@ def test_kernels_fit_the_target(target, release):
 
 @pytest.mark.parametrize("target", ["sm_75", "sm_86"])
 def test_matmuls_fit_the_shared_memory_of_small_cards(target):
-    """Each card runs the type that it has by default, and the widest heads in the other too."""
-    usual, other = ("float32", "bfloat16") if target == "sm_75" else ("bfloat16", "float32")
-    names = [f"{name}:{usual}" for name in WITH_MATMULS] + [f"widest:{usual}", f"widest:{other}"]
+    """The widest heads reach the largest tiles of SSD, the delta rule and HSA, so those need no other sizes."""
+    names = [f"{name}:bfloat16" for name in ("widest", "attention", "experts", "nsa", "select")] + ["widest:float32"]
     compiled = compiled_kernels(target, "pinned", "--layout", *names)
     assert {kernel["workload"] for kernel in compiled} == set(names)
     assert [kernel for kernel in compiled if kernel["shared"] > SHARED_MEMORY[target]] == []
