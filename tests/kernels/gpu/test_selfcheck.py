@@ -8,12 +8,27 @@ from triton.runtime.build import compile_module_from_src
 from triton_checks import DEVICE, watch  # noqa: F401
 
 from longzoo.kernels.norm import gpu as norm_gpu
-from longzoo.kernels.runtime import BackendError, FallbackWarning, backend, selfcheck, tuning
+from longzoo.kernels.runtime import BackendError, FallbackWarning, backend, peers, selfcheck, tuning
 
 
 @pytest.mark.parametrize("op", selfcheck.OPS)
 def test_our_kernels_pass(op):
     assert selfcheck.mismatch(op, DEVICE) is None
+
+
+@pytest.mark.parametrize(
+    ("op", "widths", "dtype"),
+    [
+        ("ssd", (1, 16, 1, 32), torch.bfloat16),
+        ("delta", (1, 1, 16, 16), torch.bfloat16),
+        ("attention", (1, 1, 256), torch.float32),
+    ],
+)
+def test_the_tiles_of_a_card_without_tensor_cores_give_the_same_values(op, widths, dtype, monkeypatch):
+    for module in ("runtime", "attention"):
+        monkeypatch.setattr(f"longzoo.kernels.{module}.gpu.has_tensor_cores", lambda _: False)
+    case = peers.describe(op).case(peers.Form(widths, masked=True), 1, 40)
+    assert selfcheck.check(case, "triton", DEVICE, dtype).passed
 
 
 def test_first_use_may_come_in_any_mode_and_leaves_the_generator_alone():
