@@ -47,15 +47,12 @@ class Config(NamedTuple):
 # By the bytes in an operand, and whether the GPU is a Hopper, whose matmuls need fewer registers.
 CONFIGS = {
     (2, True): Config(64, sweep=Tiles(64, 128, 4), within=Tiles(64, 64, 4), across=Tiles(64, 64, 8)),
-    (2, False): Config(64, sweep=Tiles(32, 128, 8), within=Tiles(32, 32, 4), across=Tiles(64, 64, 8)),
+    (2, False): Config(64, sweep=Tiles(32, 128, 8), within=Tiles(32, 32, 4), across=Tiles(64, 32, 8)),
     (4, True): Config(32, sweep=Tiles(64, 32, 4, stages=1), within=Tiles(16, 16, 4), across=Tiles(16, 32, 4)),
     (4, False): Config(32, sweep=Tiles(64, 16, 8), within=Tiles(16, 16, 4), across=Tiles(16, 32, 4)),
 }
 # Where the flags of `keep` would not fit in the registers beside those tiles.
-SMALLER: dict[tuple[int, bool], dict[str, Any]] = {
-    (2, False): {"across": Tiles(64, 32, 8)},
-    (4, True): {"sweep": Tiles(64, 16, 4, stages=1)},
-}
+SMALLER: dict[tuple[int, bool], dict[str, Any]] = {(4, True): {"sweep": Tiles(64, 16, 4, stages=1)}}
 
 
 def checkpoint_shape(batch: int, length: int, heads: int, p: int, n: int) -> tuple[int, ...]:
