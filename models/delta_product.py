@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..kernels.pointwise import gated
 from ..kernels.runtime import widened
 from .config import count_heads
 from .errors import ModelError
@@ -68,7 +69,7 @@ class DeltaProduct(Mixer):
         q, k = unit_length(q.squeeze(3)) * self.K**-0.5, unit_length(k)
         beta = self.max_beta * widened(self.beta_proj(x)).sigmoid().unflatten(-1, (self.heads, self.R))
         o, S = delta_product(S, v, q, k, beta, self.log_decay(x, state, context).exp(), context=context)
-        return self.out_proj(self.norm(o).flatten(2) * F.silu(self.gate_proj(x))), ConvState(conv, S)
+        return self.out_proj(gated(self.norm(o).flatten(2), self.gate_proj(x))), ConvState(conv, S)
 
     def start_from(self, attention: Attention) -> None:
         """Take the projections of the attention that this replaces in a converted model."""

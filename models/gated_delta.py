@@ -23,6 +23,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..kernels.norm import rms_norm
+from ..kernels.pointwise import gated
 from ..kernels.runtime import compute_dtype, widened
 from .config import build_config, count_heads, require_multiple, require_positive
 from .errors import ModelError
@@ -75,7 +76,7 @@ class HeadNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(width))
 
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, eps=self.eps) * F.silu(gate)
+        return gated(rms_norm(x, self.weight, eps=self.eps), gate)
 
 
 class GatedDeltaMixer(Mixer):

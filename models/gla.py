@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..kernels.pointwise import gated
 from ..kernels.runtime import widened
 from .config import count_heads
 from .layers import Attention, Context, Linear, Mixer, RMSNorm, linear_attention, register_mixer
@@ -43,7 +44,7 @@ class GatedLinearAttention(Mixer):
         parts = self.q_proj(x), self.k_proj(x), self.v_proj(x), self.gate_proj(x), self.log_decay(x, state, context)
         q, k, v, gate, log_decay = (part.unflatten(-1, (self.heads, -1)) for part in parts)
         o, state = linear_attention(q * self.K**-0.5, k, v, log_decay, state, context=context)
-        return self.out_proj((self.norm(o) * F.silu(gate)).flatten(2)), state
+        return self.out_proj(gated(self.norm(o), gate).flatten(2)), state
 
     def start_from(self, attention: Attention) -> None:
         """Take the projections of the attention that this replaces in a converted model."""

@@ -24,9 +24,10 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad, silu, softplus
+from torch.nn.functional import pad, softplus
 
 from ..kernels.norm import rms_norm
+from ..kernels.pointwise import gated
 from ..kernels.runtime import compute_dtype
 from .causal import CausalModel, blank_embeddings
 from .config import require_positive
@@ -139,7 +140,7 @@ class Mamba3Mixer(Mixer):
         pending = first[..., None] * v_before, k_before
         o, h = run_general_ssd(v, log_decay, total, own, k, q, self.D, state.ssm, pending, context)
         o = o.flatten(2) if self.norm is None else self.norm(o.flatten(2))
-        return self.out_proj(o * silu(z)), Mamba3State(phase, h, last_k.to(h.dtype), last_v.to(h.dtype))
+        return self.out_proj(gated(o, z)), Mamba3State(phase, h, last_k.to(h.dtype), last_v.to(h.dtype))
 
     def _steps(self, gates: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Δ, which is 0 on padding, log α and λ. Each is (batch, length, H)."""

@@ -2,6 +2,7 @@
 //
 // A tile is PANEL queries of one head, and each query has a lane of its own. So scores are (keys, queries), a softmax
 // needs no sums across lanes, and keys and values are multiplied where they lie. Scores are in units of log 2.
+// With PAIRS, both sides of each product are pairs of bfloat16 along its depth (see pairs.h).
 #include "matmul.h"
 
 namespace {
@@ -9,10 +10,12 @@ namespace {
 constexpr Index KEYS = 8 * ROWS;  // at one turn
 constexpr float NOTHING = -1e30f;  // the log-sum-exp of a query that sees no key, as in reference.py
 
-// q is (batch, queries, heads, d). k and v are contiguous float32, (batch, groups, keys, d).
+// q is (batch, queries, heads, d). k and v are contiguous, (batch, groups, keys, steps of d). `summed` is whichever of
+// them is summed over the keys, v in forward and k in backward, as (batch, groups, steps of keys, d).
 struct Inputs {
-    Tensor q, k, v, first, stop, ranks, slopes, keep;
+    Tensor q, k, v, summed, first, stop, ranks, slopes, keep;
     double scale;
+    Index narrow;  // whether a step is a pair of bfloat16, and not one float32
 };
 
 struct Forward : Inputs {
@@ -36,8 +39,10 @@ union IntLanes {
 };
 
 // out (height, width) = a (height, depth) · panel (depth, PANEL), added to what `out` holds if `add`.
+template <bool PAIRS>
 void multiply_panel(Matrix a, const float* panel, Matrix out, Index height, Index width, Index depth, bool add) {
-    const auto multiply = tile_for(width);
+    const auto multiply = tile_for<PAIRS>(width);
+    depth = steps_in<PAIRS>(depth);
     for (Index i = 0; i < height; i += ROWS) {
         const Matrix rows{out.at(i, 0), out.down, 1};
         multiply({a.at(i, 0), a.down, a.across}, panel, add ? rows : Matrix{}, rows, min(ROWS, height - i), width, depth);
@@ -46,6 +51,26 @@ void multiply_panel(Matrix a, const float* panel, Matrix out, Index height, Inde
 
 INLINE Matrix by_query(Lanes* x) { return {x->each, PANEL, 1}; }
 
+// Makes `rows` rows of x the right side of a product that sums over them, in place.
+template <bool PAIRS>
+INLINE void pair_rows(Lanes* x, Index rows) {
+    if constexpr (PAIRS)
+        for (Index i = 0; i < rows; i += 2)
+            UNROLL for (Index v = 0; v < VECTORS; v++)
+                x[i / 2].vectors[v] = pair_lanes(x[i].vectors[v], i + 1 < rows ? x[i + 1].vectors[v] : Vec{});
+}
+
+// x as the left side of a product that sums over the queries. Pairs are written to `room`.
+template <bool PAIRS>
+INLINE Matrix pair_queries(Lanes* x, Index rows, Lanes* room) {
+    if constexpr (PAIRS)
+        for (Index i = 0; i < rows; i++)
+            UNROLL for (Index v = 0; v < VECTORS; v += 2)
+                room[i].vectors[v / 2] = pair_neighbours(x[i].vectors[v], x[i].vectors[v + 1]);
+    return by_query(PAIRS ? room : x);
+}
+
+template <bool PAIRS>
 struct Tile {
     const Inputs& in;
     const Index row, head, group, top, count, d;
@@ -72,12 +97,12 @@ struct Tile {
     void turns(Visit visit) const {
         for (Index key = begin, i = 0; key < end; key += KEYS) {
             while (stop.each[i] <= key || first.each[i] >= stop.each[i]) i++;  // spans never move back
-            key = max(key, first.each[i]);
+            key = max(key, first.each[i]) >> PAIRS << PAIRS;  // the start of a step
             visit(key, min(KEYS, end - key));
         }
     }
 
-    // This tile's rows of (batch, queries, heads, d), times `factor`, as (d, queries).
+    // This tile's rows of (batch, queries, heads, d), times `factor`, as (steps of d, queries).
     void read(Lanes* to, const Tensor& x, float factor) const {
         for (Index v = 0; v < VECTORS; v++)
             for (Index c = 0; c < d; c += LANES) {
@@ -87,9 +112,13 @@ struct Tile {
                 transpose(square);
                 UNROLL for (Index i = 0; i < LANES; i++) if (c + i < d) to[c + i].vectors[v] = square[i];
             }
+        pair_rows<PAIRS>(to, d);
     }
 
-    // The reverse, with a factor for each query.
+    // Scaled queries would be rounded a second time as pairs, so then `score` scales the scores instead.
+    void read_queries(Lanes* to) const { read(to, in.q, PAIRS ? 1 : in.scale * LOG2E); }
+
+    // The reverse for float32, with a factor for each query.
     void write(const Tensor& x, const Lanes* from, const Lanes& factors) const {
         for (Index v = 0; v * LANES < count; v++)
             for (Index c = 0; c < d; c += LANES) {
@@ -102,23 +131,25 @@ struct Tile {
             }
     }
 
-    // The same rows as they are, in panels of PANEL columns: (panels, queries, PANEL).
+    // The same rows as they are, in panels of PANEL columns: (panels, steps of queries, PANEL).
     void read_panels(float* to, const Tensor& x) const {
         for (Index i = 0; i < count; i++)
             for (Index c = 0; c < d; c += LANES) {
                 const Vec value = is_kept(i) ? x.row(row, top + i, head).load(c, d - c) : Vec{};
                 store(to + (c / PANEL * PANEL + i) * PANEL + c % PANEL, value);
             }
+        for (Index c = 0; c < d; c += PANEL) pair_rows<PAIRS>((Lanes*)to + c, count);
     }
 
-    Matrix rows_of(const Tensor& x, Index key) const { return {x.at(row, group, key), d, 1}; }
-    Matrix columns_of(const Tensor& x, Index key) const { return {x.at(row, group, key), 1, d}; }
+    Matrix rows_of(const Tensor& x, Index key) const { return {x.at(row, group, key), x.size[3], 1}; }
+    Matrix summed_from(Index key) const { return {in.summed.at(row, group, key >> PAIRS), 1, d}; }
 
     // (keys, queries), with -inf where a query does not see a key.
     void score(Lanes* scores, Lanes* queries, Index key, Index keys) const {
-        multiply_panel(rows_of(in.k, key), queries->each, by_query(scores), keys, PANEL, d, false);
-        const float slope = in.slopes ? *in.slopes.at(head) * LOG2E : 0;
+        multiply_panel<PAIRS>(rows_of(in.k, key), queries->each, by_query(scores), keys, PANEL, d, false);
+        const float slope = in.slopes ? *in.slopes.at(head) * LOG2E : 0, scale = in.scale * LOG2E;
         for (int32_t j = key; j < key + keys; j++) {
+            if (PAIRS) UNROLL for (Index v = 0; v < VECTORS; v++) scores[j - key].vectors[v] *= scale;
             const int32_t own = in.ranks ? *in.ranks.at<int32_t>(row, j) : 0;
             if (own >= 0 && !in.slopes && shared_begin <= j && j < shared_end) continue;
             UNROLL for (Index v = 0; v < VECTORS; v++) {
@@ -138,10 +169,11 @@ INLINE void exponentiate(Lanes& scores, const Lanes& shift) {
     UNROLL for (Index v = 0; v < VECTORS; v++) scores.vectors[v] = x[v];
 }
 
-void forward_tile(const Forward& args, const Tile& tile, Lanes* room) {
+template <bool PAIRS>
+void forward_tile(const Forward& args, const Tile<PAIRS>& tile, Lanes* room) {
     const Index d = tile.d;
     Lanes *queries = room, *mixed = queries + d, *scores = mixed + d, best, total{};
-    tile.read(queries, args.q, args.scale * LOG2E);
+    tile.read_queries(queries);
     clear(mixed->vectors, d * VECTORS);
     for (Vec& x : best.vectors) x = splat(NOTHING);  // finite, so that scores of -inf give no NaN
 
@@ -165,7 +197,8 @@ void forward_tile(const Forward& args, const Tile& tile, Lanes* room) {
             UNROLL for (Index v = 0; v < VECTORS; v++) added.vectors[v] += scores[j].vectors[v];
         }
         UNROLL for (Index v = 0; v < VECTORS; v++) total.vectors[v] += added.vectors[v];
-        multiply_panel(tile.columns_of(args.v, key), scores->each, by_query(mixed), d, PANEL, keys, true);
+        pair_rows<PAIRS>(scores, keys);
+        multiply_panel<PAIRS>(tile.summed_from(key), scores->each, by_query(mixed), d, PANEL, keys, true);
     });
 
     Lanes inverse{};
@@ -179,11 +212,13 @@ void forward_tile(const Forward& args, const Tile& tile, Lanes* room) {
 }
 
 // Writes the tile's dq, and adds its share to this part's dk and dv, which are (keys, d).
-void backward_tile(const Backward& args, const Tile& tile, float* dk, float* dv, Lanes* room) {
+template <bool PAIRS>
+void backward_tile(const Backward& args, const Tile<PAIRS>& tile, float* dk, float* dv, Lanes* room) {
     const Index d = tile.d, padded = round_up(d, PANEL);
     Lanes *queries = room, *upstream = queries + d, *dq = upstream + d, *shares = dq + d, *dscores = shares + KEYS;
-    float *query_rows = dscores[KEYS].each, *upstream_rows = query_rows + padded * PANEL;
-    tile.read(queries, args.q, args.scale * LOG2E), tile.read(upstream, args.dout, 1);
+    Lanes* pairs = dscores + KEYS;
+    float *query_rows = pairs[KEYS].each, *upstream_rows = query_rows + padded * PANEL;
+    tile.read_queries(queries), tile.read(upstream, args.dout, 1);
     tile.read_panels(query_rows, args.q), tile.read_panels(upstream_rows, args.dout);
     clear(dq->vectors, d * VECTORS);
 
@@ -202,19 +237,23 @@ void backward_tile(const Backward& args, const Tile& tile, float* dk, float* dv,
 
     tile.turns([&](Index key, Index keys) {
         tile.score(shares, queries, key, keys);
-        multiply_panel(tile.rows_of(args.v, key), upstream->each, by_query(dscores), keys, PANEL, d, false);
+        multiply_panel<PAIRS>(tile.rows_of(args.v, key), upstream->each, by_query(dscores), keys, PANEL, d, false);
         const float scale = args.scale;
         for (Index j = 0; j < keys; j++) {
             exponentiate(shares[j], lse);
             UNROLL for (Index v = 0; v < VECTORS; v++)
                 dscores[j].vectors[v] = (dscores[j].vectors[v] - mean.vectors[v]) * shares[j].vectors[v] * scale;
         }
-        for (Index c = 0; c < d; c += PANEL) {
-            const Index at = key * d + c, width = min(PANEL, d - c);
-            multiply_panel(by_query(shares), upstream_rows + c * PANEL, {dv + at, d, 1}, keys, width, tile.count, true);
-            multiply_panel(by_query(dscores), query_rows + c * PANEL, {dk + at, d, 1}, keys, width, tile.count, true);
-        }
-        multiply_panel(tile.columns_of(args.k, key), dscores->each, by_query(dq), d, PANEL, keys, true);
+        auto add_product = [&](float* sums, Lanes* weights, const float* rows) {
+            const Matrix left = pair_queries<PAIRS>(weights, keys, pairs);
+            for (Index c = 0; c < d; c += PANEL) {
+                const Matrix out{sums + key * d + c, d, 1};
+                multiply_panel<PAIRS>(left, rows + c * PANEL, out, keys, min(PANEL, d - c), tile.count, true);
+            }
+        };
+        add_product(dv, shares, upstream_rows), add_product(dk, dscores, query_rows);
+        pair_rows<PAIRS>(dscores, keys);
+        multiply_panel<PAIRS>(tile.summed_from(key), dscores->each, by_query(dq), d, PANEL, keys, true);
     });
     tile.write(args.dq, dq, ones);
 }
@@ -229,7 +268,8 @@ ENTRY(attention_forward, Forward) {
         Buffer<Lanes> room(2 * args.q.size[3] + KEYS);
         for (Index unit = task * run; unit < min(all, (task + 1) * run); unit++) {
             const Index head = unit / tiles, top = (tiles - 1 - unit % tiles) * PANEL;
-            forward_tile(args, Tile(args, head / heads, head % heads, top), room);
+            if (args.narrow) forward_tile(args, Tile<HAS_PAIRS>(args, head / heads, head % heads, top), room);
+            else forward_tile(args, Tile<false>(args, head / heads, head % heads, top), room);
         }
     });
 }
@@ -242,10 +282,11 @@ ENTRY(attention_backward, Backward) {
         float *dk = args.dk.at(part, row, group), *dv = args.dv.at(part, row, group);
         const Index bytes = args.k.size[2] * d * sizeof(float);
         __builtin_memset(dk, 0, bytes), __builtin_memset(dv, 0, bytes);
-        Buffer<Lanes> room(3 * d + 2 * KEYS + 2 * round_up(d, PANEL));
+        Buffer<Lanes> room(3 * d + 3 * KEYS + 2 * round_up(d, PANEL));
         for (Index unit = part; unit < tiles * per_group; unit += parts) {
-            const Tile tile(args, row, group * per_group + unit % per_group, unit / per_group * PANEL);
-            backward_tile(args, tile, dk, dv, room);
+            const Index head = group * per_group + unit % per_group, top = unit / per_group * PANEL;
+            if (args.narrow) backward_tile(args, Tile<HAS_PAIRS>(args, row, head, top), dk, dv, room);
+            else backward_tile(args, Tile<false>(args, row, head, top), dk, dv, room);
         }
     });
 }

@@ -63,10 +63,12 @@ Matrix expert_matrix(const Tensor& weight, Index expert, Index left, Index width
 
 struct Forward {
     Tensor x, weight, chosen, y;
+    Index narrow;  // as in Product
 };
 
 struct Outer {
     Tensor dy, x, chosen, dweight;
+    Index narrow;
 };
 
 // Columns [left, left + width) of y for the tokens [first, end). Experts are visited in order, one after another.
@@ -85,7 +87,8 @@ void multiply_block(const Forward& args, Index first, Index end, Index left, Ind
         const Matrix weight = expert_matrix(args.weight, e, left, width, room);
         groups.batches(e, [&](const Index* numbers, Index count) {
             const Matrix rows = gather(in, args.x, numbers, count, slots, 0, inputs);
-            multiply_packed({rows, weight, {out, width, 1}, nullptr, count, width, inputs, false}, 0, count, 0, width);
+            const Product product{rows, weight, {out, width, 1}, nullptr, count, width, inputs, false, args.narrow != 0};
+            multiply_packed(product, 0, count, 0, width);
             for (Index i = 0; i < count; i++) {
                 float* y = (float*)slot_row(args.y, numbers[i], slots).data + left;
                 const Row ahead = slot_row(args.y, numbers[min(i + 4, count - 1)], slots);
@@ -135,7 +138,7 @@ ENTRY(experts_outer, Outer) {
         groups.batches(e, [&](const Index* numbers, Index count) {
             const Matrix dy = gather(upstream, args.dy, numbers, count, slots, top, height);
             const Matrix rows = gather(in, args.x, numbers, count, slots, 0, inputs);
-            const Product product{{dy.data, 1, height}, rows, out, nullptr, height, inputs, count, begun};
+            const Product product{{dy.data, 1, height}, rows, out, nullptr, height, inputs, count, begun, args.narrow != 0};
             multiply_packed(product, 0, height, 0, inputs);
             begun = true;
         });

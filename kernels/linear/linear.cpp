@@ -25,3 +25,5 @@ ENTRY(matmul, Arguments) {
     Matrix out{args.out.at(), b.columns, 1};
     multiply({a.matrix, b.matrix, out, args.bias.at(), a.rows, b.columns, a.columns, args.accumulate != 0}, threads);
 }
+
+extern "C" int has_pairs() { return HAS_PAIRS; }

@@ -71,6 +71,16 @@ def own_matmul() -> bool:
     return choice == "native"
 
 
+@constant_when_compiled
+def narrow_matmul(dtype: torch.dtype) -> bool:
+    """Whether the native kernels multiply in bfloat16 when their operands, or autocast, have this type.
+
+    AMD's instruction for that has twice the float32 rate. Intel's is no faster than float32, so like the native matmul
+    it is used there only under LONGZOO_MATMUL=native.
+    """
+    return dtype == torch.bfloat16 and own_matmul() and bool(cpu.LIBRARY.load().has_pairs())
+
+
 @functools.cache
 def _mkl_is_slow() -> bool:
     return "AuthenticAMD" in processor() and " avx2 " in processor()

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..linear.op import own_matmul
+from ..linear.op import narrow_matmul, own_matmul
 from ..runtime import Kernel, check_flags
+from ..runtime.autocast import matmul_dtype
 from ..runtime.backend import constant_when_compiled, named_backend, unavailable
 from ..runtime.checks import check_placement
 from ..runtime.isolation import only
@@ -27,12 +28,16 @@ SMALL = 1 << 19  # numbers in in_proj, up to which each task can afford its own 
 
 
 def can_fuse(x: Tensor, residual: Tensor, weights: Sequence[Any]) -> bool:
-    """Whether `mamba_block` takes these and is the fastest route. Wide matmuls are left to torch where it is faster."""
+    """Whether `mamba_block` takes these and is the fastest route. Wide matmuls are left to torch where it is faster.
+
+    Under autocast the block's matmuls run in bfloat16, and all its activations stay float32.
+    """
     return (
-        all(w is None or (w.is_cpu and w.dtype is torch.float32) for w in (x, residual, *weights))
+        all(w is None or (w.is_cpu and w.dtype is torch.float32) for w in (residual, *weights))
+        and x.is_cpu
         and x.dim() == 3
         and x.numel() > 0
-        and not torch.is_autocast_enabled("cpu")
+        and (narrow_matmul(matmul_dtype(x)) if torch.is_autocast_enabled("cpu") else x.dtype is torch.float32)
         and _chosen(weights[1].numel() <= SMALL)
     )
 
@@ -60,11 +65,12 @@ def mamba_block(
     check_flags(x.device, (batch, length), reset=reset, mask=mask)
     if reset is not None and mask is not None:
         reset = reset & mask
-    return KERNEL("cpu", x, residual, *tensors, reset, mask, float(eps), float(ratio))
+    narrow = torch.is_autocast_enabled("cpu")
+    return KERNEL("cpu", x, residual, *tensors, reset, mask, float(eps), float(ratio), narrow)
 
 
 def forward(x: Tensor, residual: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    tensors, settings, results = rest[:12], rest[12:16], _allocate("cpu", x, residual, *rest)
+    tensors, settings, results = rest[:12], rest[12:17], _allocate("cpu", x, residual, *rest)
     inputs = *map(floats, (x, *tensors)), *settings, *_plan(x, tensors, 1 if rest[-1] else 4, most=16)
     LIBRARY.call("mamba_forward", *inputs, floats(residual), *results)
     return results
@@ -72,7 +78,7 @@ def forward(x: Tensor, residual: Tensor, *rest: Any) -> tuple[Tensor, ...]:
 
 def backward(*arguments: Any) -> tuple[Tensor | None, ...]:
     upstream, total, rest = arguments[:4], arguments[4], arguments[6:]
-    tensors, settings, saved = rest[:12], rest[12:16], rest[16:]
+    tensors, settings, saved = rest[:12], rest[12:17], rest[17:]
     # The weights' gradients sum over the padding too, so it must hold no NaN.
     total, upstream = only(settings[1], total), (only(settings[1], upstream[0]), *upstream[1:])
     dtotal, *gradients = (empty_like(tensor, torch.float32) for tensor in (total, *tensors))
@@ -120,7 +126,7 @@ KERNEL = _Block(
     "mamba",
     inputs=", ".join(["Tensor x", *(f"Tensor? {name}" for name in ("residual", *NAMES))]),
     constants="Tensor? reset, Tensor? mask",
-    options="float eps, float ratio",
+    options="float eps, float ratio, bool narrow",
     outputs=4,
     saved=4,
     fake=_allocate,

@@ -20,7 +20,7 @@ enum Weight { GAIN, IN, TAPS, TAP_BIAS, NARROW, STEP, STEP_BIAS, A_LOG, SKIP, OU
 struct Inputs {
     Tensor x, weights[WEIGHTS], conv, ssm, reset, mask;
     double eps, ratio;
-    Index tasks, rows;
+    Index narrow, tasks, rows;  // `narrow` is as in Product
     Tensor room;
 };
 
@@ -87,17 +87,19 @@ struct Piece {
 
     Matrix tokens(const Tensor& x) const { return {x.at(), x.size[2] < x.stride[1] ? x.stride[1] : x.size[2], 1}; }
 
+    void multiply(Product product) const { product.narrow = in.narrow, ::multiply(product, threads); }
+
     // y = x·wᵀ
     void project(const Tensor& y, const Tensor& x, Weight w) const {
         Matrix transposed{weights[w].at(), 1, x.size[2]};
-        multiply({tokens(x), transposed, tokens(y), nullptr, rows * length, y.size[2], x.size[2], false}, threads);
+        multiply({tokens(x), transposed, tokens(y), nullptr, rows * length, y.size[2], x.size[2], false});
     }
     // Its gradients. With `accumulate`, dx is added to.
     void unproject(const Tensor& dy, const Tensor& x, Weight w, const Tensor& dx, float* dw, bool accumulate) const {
         Index outputs = dy.size[2], inputs = x.size[2];
         Matrix weight{weights[w].at(), inputs, 1}, transposed{dy.at(), 1, tokens(dy).down};
-        multiply({tokens(dy), weight, tokens(dx), nullptr, rows * length, inputs, outputs, accumulate}, threads);
-        multiply({transposed, tokens(x), {dw, inputs, 1}, nullptr, outputs, inputs, rows * length, false}, threads);
+        multiply({tokens(dy), weight, tokens(dx), nullptr, rows * length, inputs, outputs, accumulate});
+        multiply({transposed, tokens(x), {dw, inputs, 1}, nullptr, outputs, inputs, rows * length, false});
     }
 
     norm::Inputs norm_inputs() const { return {flat(own(in.x)), weights[GAIN], {}, in.eps, 1}; }

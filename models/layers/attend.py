@@ -11,6 +11,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from ...kernels.attention import span_attention
+from ...kernels.linear.op import narrow_matmul
 from ...kernels.runtime.autocast import is_autocasting, matmul_dtype
 from ...kernels.runtime.backend import choose_backend, runs_on_triton
 from ...kernels.runtime.isolation import can_look, isolate
@@ -89,12 +90,13 @@ def attend(
 
 
 def _prefers_kernel(q: Tensor, is_plain: bool) -> bool:
-    """Whether to use our kernel. SDPA is left the calls that need no bias, on a GPU or in 16 bits."""
+    """Whether to use our kernel. Calls that need no bias are left to SDPA on a GPU, or if ours would widen them."""
     if runs_on_triton("attention", q):
         return not is_plain and q.shape[3] <= MAX_HEAD_DIM
     if not q.is_cpu or q.dtype == torch.float64 or q.shape[2] < FEW_QUERIES:
         return False
-    return (not is_plain or matmul_dtype(q) == torch.float32) and choose_backend("attention", None, q) != "reference"
+    is_faster = not is_plain or matmul_dtype(q) == torch.float32 or narrow_matmul(matmul_dtype(q))
+    return is_faster and choose_backend("attention", None, q) != "reference"
 
 
 def _reset_and_mask(documents: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,9 +5,10 @@ from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, silu
+from torch.nn.functional import gelu
 
 from ...kernels.linear import linear
+from ...kernels.pointwise import gated, gated_gradients
 from ..registry import MLPS
 from .linear import Linear, is_plain
 from .mixer import Context, matrix_flops
@@ -23,18 +24,17 @@ class _GateAndProject(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up, weight)
-        return linear(silu(gate).mul_(up), weight)
+        return linear(gated(up, gate), weight)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         gate, up, weight = ctx.saved_tensors
-        activated, grad_weight = silu(gate), None
-        if ctx.needs_input_grad[2]:
-            grad_weight = linear(grad.reshape(-1, grad.shape[-1]).T, (activated * up).reshape(-1, up.shape[-1]).T)
         grad_product = linear(grad, weight.T.to(grad.dtype))
-        grad_up = activated.mul_(grad_product)
-        return torch.ops.aten.silu_backward(grad_product.mul_(up), gate), grad_up, grad_weight
+        grad_up, grad_gate, product = gated_gradients(grad_product, up, gate, with_result=ctx.needs_input_grad[2])
+        if product is None:
+            return grad_gate, grad_up, None
+        return grad_gate, grad_up, linear(grad.reshape(-1, grad.shape[-1]).T, product.reshape(-1, up.shape[-1]).T)
 
 
 class MLP(nn.Module):
@@ -73,7 +73,7 @@ class MLP(nn.Module):
             gate, up = self.gate_proj(x), self.up_proj(x)
         if torch.is_grad_enabled() and not torch.compiler.is_compiling() and is_plain(down) and down.bias is None:
             return _GateAndProject.apply(gate, up, down.weight)
-        return down(silu(gate) * up)
+        return down(gated(up, gate))
 
     def flops_per_token(self, length: int) -> float:
         return matrix_flops(self)
@@ -83,7 +83,7 @@ def activate(activation: Activation, x: Tensor) -> Tensor:
     """For `swiglu`, the first half of the channels is the gate."""
     if activation == "swiglu":
         gate, up = x.chunk(2, -1)
-        return silu(gate) * up
+        return gated(up, gate)
     return gelu(x) if activation == "gelu" else x.relu().square()
 
 

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import layer_norm, silu
+from torch.nn.functional import layer_norm
 
 from ...kernels.norm import add_rms_norm, rms_norm
+from ...kernels.pointwise import gated
 from ...kernels.runtime import widened
 from .recompute import recomputable
 
@@ -62,11 +63,11 @@ class GateAfterNorm(GatedRMSNorm):
     """The RMSNorm of x, times silu(gate)."""
 
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, eps=self.eps, groups=self.groups) * silu(gate)
+        return gated(rms_norm(x, self.weight, eps=self.eps, groups=self.groups), gate)
 
 
 class GateAlone(nn.Module):
     """x·silu(gate), in the place of a gated norm."""
 
     def forward(self, x: Tensor, gate: Tensor) -> Tensor:
-        return x * silu(gate)
+        return gated(x, gate)

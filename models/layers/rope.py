@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...kernels.pointwise import rotate_halves, runs_natively
 from ..errors import ModelError
 
 _SCALING_KEYS = {
@@ -29,11 +30,14 @@ class Rotation(NamedTuple):
         The arithmetic is in float32 or wider.
         """
         cos, sin = self.cos, self.sin
+        if skipped := cos.shape[-2] - x.shape[-2]:
+            cos, sin = cos[..., skipped:, :], sin[..., skipped:, :]
+        if not self.adjacent and runs_natively(x, cos, sin) and x.dim() == 4:
+            half = cos.shape[-1] // 2
+            return rotate_halves(x, cos[..., 0, :, half:], sin[..., 0, :, half:])
         if unrotated := x.shape[-1] - cos.shape[-1]:
             x, rest = x.split([cos.shape[-1], unrotated], -1)
             return torch.cat((self.apply(x), rest), -1)
-        if skipped := cos.shape[-2] - x.shape[-2]:
-            cos, sin = cos[..., skipped:, :], sin[..., skipped:, :]
         if self.adjacent:
             first, second = x.unflatten(-1, (-1, 2)).unbind(-1)
             partner = torch.stack((second, first), -1).flatten(-2)

@@ -67,7 +67,7 @@ def test_the_op_can_be_traced():
     m, streams = block.mixer, torch.randn(2, 2, 5, 8, requires_grad=True)
     weights = [block.norm.weight, m.in_proj.weight, *m.conv1d.parameters(), m.x_proj.weight, *m.dt_proj.parameters()]
     tensors = [*streams, *weights, m.A_log, m.D, m.out_proj.weight]
-    torch.library.opcheck(cpu.KERNEL.forward_op, ("cpu", *tensors, None, None, None, None, 1e-5, 1.0, True))
+    torch.library.opcheck(cpu.KERNEL.forward_op, ("cpu", *tensors, None, None, None, None, 1e-5, 1.0, False, True))
 
 
 def test_a_weight_of_the_wrong_shape_is_named():

@@ -14,9 +14,9 @@ from zoo import KINDS, saved, tiny
 
 import longzoo
 from longzoo import load_model
+from longzoo.models.base import named_weights
 from longzoo.models.formats.checkpoint import Checkpoint
 from longzoo.models.loading import plan_model
-from longzoo.models.base import named_weights
 from longzoo.models.lora import AdaptedPlan, Adapter, linear_layers, merge_adapters
 from longzoo.train.trainer.muon import Muon
 
