@@ -30,6 +30,12 @@ class Heir(Mixer):
         self.value.weight.copy_(attention.matrices(len(self.value.weight) // self.head_dim, 1, self.head_dim)[2])
 
 
+@register_mixer("test_offset")
+class Offset(Heir):
+    def forward(self, x, state, context):
+        return self.other(self.value(x)) + x, state
+
+
 def assert_same_logits(model, folder):
     torch.testing.assert_close(model(IDS).logits, load_model(folder)(IDS).logits, rtol=0, atol=1e-4)
 
@@ -55,6 +61,17 @@ def test_attention_or_a_window_that_holds_the_row_gives_the_teachers_logits(kind
         assert student.fixed_state == mixer.startswith("window")
     student.save_pretrained(tmp_path / "student")
     assert_same_logits(load_model(tmp_path / "student"), folder)
+
+
+def test_a_mixer_beside_a_window_is_silenced_by_its_last_layer_or_else_by_its_gain(tmp_path):
+    plan = plan_model(folder := saved("llama", tmp_path), layers="window+test_heir,window+test_offset")
+    assert_same_logits(student := plan.load(), folder)
+    student(IDS, targets=IDS).loss.backward()
+    first, second = (block.mixer for block in student.blocks())
+    assert (first.test_heir_gain == 1).all() and not first.test_heir.other.weight.any()
+    assert first.test_heir.value.weight.any() and first.test_heir.other.weight.grad.any()
+    assert plan.origins()["backbone.layers.0.mixer.test_heir.other.weight"] == "fresh"
+    assert not second.test_offset_gain.any() and second.test_offset_gain.grad.any()
 
 
 def test_a_converted_window_has_sinks_unless_told_otherwise(tmp_path):

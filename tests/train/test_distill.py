@@ -87,7 +87,7 @@ def test_windows_ranks_and_adapters_change_nothing(home, tmp_path):
         lm.main(taught(home, tmp_path / kind / "one", f"{words} {WHOLE}"))
         first, *_, last = read_metrics(tmp_path / kind / "one")
         assert 0 < last["eval_kl"] < first["eval_kl"]
-        assert load_model(tmp_path / kind / "one").blocks()[0].mixer.gated_delta_gain.any()  # it learns under LoRA too
+        assert load_model(tmp_path / kind / "one").blocks()[0].mixer.gated_delta.out_proj.weight.any()  # under LoRA too
         for way in ways:
             found, wanted = (read_metrics(tmp_path / kind / name) for name in (way, "one"))
             for key in ("loss", "grad_norm", "eval_kl"):
