@@ -88,7 +88,7 @@ SHORTER = {
     "train mamba-infinite": "--max-steps 2 --eval-tokens 256 --eval-windows 2 --sample-tokens 4",
     "train lm": "--max-steps 2 --global-batch-size 2 --eval-tokens 256",
     "train ramba_passkey": "--max-steps 2 --global-batch-size 2 --eval-tokens 256",
-    "distill --model": "--max-tokens 192 --seq-length 64 --eval-tokens 128 --report-length 64 --recall-trials 0",
+    "distill --model": "--max-tokens 320 --seq-length 64 --eval-tokens 128 --report-length 64 --recall-trials 0",
     "eval perplexity": "--max-tokens 8192",
     "eval passkey": "--lengths 256",
 }
