@@ -51,7 +51,7 @@ class Settings:
     device: str | None = None
     """By default a GPU if there is one."""
     dtype: Dtype = "float32"
-    """Of the weights. Losses are summed in float32 or wider either way."""
+    """Of the weights; int8 runs on a CPU. Losses are always summed in float32 or wider."""
     output_file: Path | None = None
     """Also write the scores to this .json file."""
 

@@ -36,7 +36,7 @@ from longzoo.utils.data.loading import corpus_of, make_encoder, name_of
 from longzoo.utils.data.sources import Finder
 from longzoo.utils.errors import UserError
 from longzoo.utils.flags import check_limits, flag, setting
-from longzoo.utils.inference import Dtype, choose_device, plan_trained, require_extension, text_tokenizer
+from longzoo.utils.inference import Dtype, device_for, plan_trained, require_extension, text_tokenizer
 from longzoo.utils.plots import PlotFormat
 from longzoo.utils.ranks import Ranks
 from longzoo.utils.text import printable
@@ -88,7 +88,7 @@ class Settings(DataSettings):
     """Tokens of each row that the model reads at once."""
     device: Literal["cpu", "cuda"] | None = None
     dtype: Dtype = "float32"
-    """Of the weights. Losses are summed in float32 or wider either way."""
+    """Of the weights; int8 runs on a CPU. Losses are always summed in float32 or wider."""
     output_file: Path | None = None
     """A .csv or .tsv of perplexities. A .json with every figure, a plot and its numbers go beside it."""
     plot_format: PlotFormat = "png"
@@ -172,7 +172,8 @@ def fitting_data(settings: Settings, name: str, model: LanguageModel, tokenizer:
 
 def plan_entries(settings: Settings) -> Iterator[Entry]:
     """Every model and its data are checked before the first is scored."""
-    device, dtype = choose_device(settings.device), getattr(torch, settings.dtype)
+    dtype = getattr(torch, settings.dtype)
+    device = device_for(dtype, settings.device)
     for source in dict.fromkeys(settings.model):
         plan, tokenizer = plan_trained(source, settings.tokenizer, device, dtype)
         corpus, text = fitting_data(settings, source, plan.model, tokenizer)
@@ -346,7 +347,7 @@ def perplexity(
 @script
 def main(argv: Sequence[str] | None = None) -> None:
     settings, ranks = make_settings(read_flags(Settings, argv, ALIASES)), Ranks.detect()
-    evaluate(settings, ranks, ranks.claim_device(choose_device(settings.device).type))
+    evaluate(settings, ranks, ranks.claim_device(device_for(getattr(torch, settings.dtype), settings.device).type))
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ from longzoo.utils.command_line import parse
 from longzoo.utils.data.sources import short_names
 from longzoo.utils.errors import UserError
 from longzoo.utils.flags import flag, setting
-from longzoo.utils.inference import Dtype, choose_device
+from longzoo.utils.inference import Dtype, choose_device, device_for
 from longzoo.utils.metrics import last_line
 from longzoo.utils.plots import Line, Panel, PlotFormat, plot_panels, plots_in
 from longzoo.utils.ranks import Ranks
@@ -78,7 +78,7 @@ class Settings:
     device: str | None = None
     """Default: a GPU if there is one."""
     dtype: Dtype = "float32"
-    """Of the weights. Losses are summed in float32 or wider either way."""
+    """Of the weights; int8 runs on a CPU. Losses are always summed in float32 or wider."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +140,8 @@ def choose_measures(s: Settings, first: Snapshot) -> list[Measure]:
 
 def score_snapshot(snapshot: Snapshot, measures: Sequence[Measure], s: Settings, folder: Path) -> Scores:
     """A result is written only once it is whole, and is used only for the same model and request."""
-    load = cache(lambda: load_model(snapshot.folder, dtype=getattr(torch, s.dtype), device=choose_device(s.device)))
+    dtype = getattr(torch, s.dtype)
+    load = cache(lambda: load_model(snapshot.folder, dtype, device_for(dtype, s.device)))
     scores: Scores = {}
     for measure in measures:
         file = folder / snapshot.folder.name / f"eval_{measure.name}.json"

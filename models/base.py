@@ -20,6 +20,7 @@ from .errors import ModelError
 from .formats.folder import Description, Shapes, write_folder
 from .formats.pieces import Piece, divide
 from .formats.state_file import read_state, write_state
+from .layers.int8 import Int8Linear
 from .layers.linear import is_plain
 from .layers.reports import Listener, Reports
 from .layers.split import Split
@@ -79,6 +80,7 @@ class LanguageModel(nn.Module):
     split: Split | None = None  # if set, a call in training mode gets this rank's segment of longer rows
     listener: Listener | None = None  # if set, it gets what the layers report in each call
     pretrained: bool = False  # whether its weights were loaded, and not drawn at random
+    wide_sample: Tensor | None = None  # set if it was loaded as int8: a few numbers of each original parameter
 
     prepare_inputs_for_generation = None  # peft looks for it on a causal model
 
@@ -125,6 +127,13 @@ class LanguageModel(nn.Module):
             if not weight.is_meta:
                 self.init_weight(name, weight)
 
+    def require_wide(self, use: str) -> None:
+        """Refuse a model that was loaded as int8. `use` is what it cannot be, such as "trained"."""
+        if self.wide_sample is not None:
+            raise ModelError(
+                f"a model that was loaded as int8 is for inference, and cannot be {use}; load it in float32 for that"
+            )
+
     # What the trainer asks
 
     def blocks(self) -> Sequence[nn.Module]:
@@ -151,7 +160,7 @@ class LanguageModel(nn.Module):
     def get_output_embeddings(self) -> nn.Module | None:
         """The linear layer that gives the logits: by default the last one outside the blocks."""
         inner = {module for block in self.blocks() for module in block.modules()}
-        layers = [module for module in self.modules() if isinstance(module, nn.Linear) and module not in inner]
+        layers = [x for x in self.modules() if isinstance(x, nn.Linear | Int8Linear) and x not in inner]
         return layers[-1] if layers else None
 
     def role(self, name: str) -> Role:
@@ -199,6 +208,7 @@ class LanguageModel(nn.Module):
 
     def exported(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """This model's weights, given by name, as the tensors of its folder."""
+        self.require_wide("saved or exported")
         return divide(weights, self.pieces)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:

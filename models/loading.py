@@ -63,15 +63,16 @@ def load_model(
 
     By default in float32 on the CPU. `revision` is a hub model's branch, tag or commit. Other keyword arguments
     override config fields: `load_model(folder, delta_ratio=0.5)`. With other `layers` than it has, a trained model is
-    converted: those mixers are replaced, and every other weight is kept.
+    converted: those mixers are replaced, and every other weight is kept. With `dtype="int8"` the matrices are stored
+    in 8 bits, for inference on a CPU.
     """
     if "weights" in overrides:
         raise ModelError(
             "load_model always reads the weights; for random ones use plan_model(..., weights=False).build()"
         )
     kind = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype or torch.float32
-    if not isinstance(kind, torch.dtype) or not kind.is_floating_point:
-        raise ModelError(f"dtype must be a floating-point type such as torch.bfloat16, not {dtype!r}")
+    if not isinstance(kind, torch.dtype) or not (kind.is_floating_point or kind == torch.int8):
+        raise ModelError(f"dtype must be a floating-point type such as torch.bfloat16, or int8, not {dtype!r}")
     return plan_loading(source, overrides, kind, device, revision).load(kind, device)
 
 

@@ -16,6 +16,7 @@ from .formats.peft_adapter import Change
 from .formats.pieces import Piece, fill
 from .layers import ExpertLinear
 from .limits import require_memory
+from .quantization import build_int8, int8_bytes
 
 Device = torch.device | str | None
 
@@ -75,7 +76,9 @@ class ModelPlan:
 
     def check_memory(self, dtype: torch.dtype | None = None, device: Device = None) -> None:
         count = sum(blank.numel() for blank in self._blanks.values())
-        size = count * (dtype or torch.float32).itemsize
+        if dtype == torch.int8 and torch.device(device or "cpu").type != "cpu":
+            raise ModelError(f"int8 weights run on a CPU only, not on {device}; choose the device cpu, or bfloat16")
+        size = int8_bytes(self.model) if dtype == torch.int8 else count * (dtype or torch.float32).itemsize
         require_memory(size, f"{count:,} weights", "choose a smaller model or a narrower dtype", device)
 
     def load(self, dtype: torch.dtype | None = None, device: Device = None) -> LanguageModel:
@@ -87,7 +90,7 @@ class ModelPlan:
             return weight.to(device, dtype if weight.is_floating_point() and not is_exempt else None)
 
         self.check_memory(dtype, device)
-        return self.build(placed)
+        return build_int8(self.model, self.weight, self.build) if dtype == torch.int8 else self.build(placed)
 
     def build(self, weight: Callable[[str], Tensor] | None = None) -> LanguageModel:
         """A whole model, in eval mode. `weight` stands in for this plan's own. What is frozen here is frozen there."""

@@ -53,6 +53,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     _describe(device)
     on_triton = device.type == "cuda" or os.environ.get("TRITON_INTERPRET") == "1"
     ops = [op for op in dict.fromkeys(settings.ops) if on_triton or op not in selfcheck.GPU_ONLY]
+    ops = [op for op in ops if device.type == "cpu" or op not in selfcheck.CPU_ONLY]
     obstacles = {(backend, op): unavailable(op, backend, device) for backend in BACKENDS for op in ops}
     _list_backends(obstacles, device)
 

@@ -27,7 +27,8 @@ class Settings:
 
     paper: str = setting(positional=True)
     """mamba, ramba, ramba_reader (text and recall in one model), amber, d3pm, megabyte or induction. Also compare (all
-    models at equal FLOPs), mixers (parity and associative recall), recall (exact gradients) and conversion."""
+    models at equal FLOPs), mixers (parity and associative recall), recall (exact gradients), conversion, and int8
+    (the error of 8-bit weights)."""
     scale: Literal["laptop", "paper", "smoke"] = "laptop"
     """paper prints the full-size commands and checks them without training; smoke only tests the wiring."""
     only: tuple[str, ...] = ()

@@ -44,6 +44,7 @@ class GenerationSettings:
     device: str | None = setting(None, _MODEL)
     """Default: a GPU if there is one."""
     dtype: Dtype = setting("float32", _MODEL)
+    """Of the weights. On a CPU int8 is the fastest, and it runs only there."""
 
     def open_model(self) -> tuple[LanguageModel, Tokenizer]:
         overrides = {} if self.delta_ratio is None else {"delta_ratio": self.delta_ratio}

@@ -15,7 +15,7 @@ from .errors import UserError
 from .flags import flag
 from .tokenizer import START_KEY, ByteTokenizer, Tokenizer, choose_tokenizer, own_tokenizer
 
-Dtype = Literal["float32", "bfloat16"]
+Dtype = Literal["float32", "bfloat16", "int8"]
 SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
@@ -41,7 +41,7 @@ def open_model(
     **overrides: Any,
 ) -> tuple[LanguageModel, Tokenizer]:
     """A trained model on `device`, by default a GPU if there is one, and a tokenizer that fits it."""
-    place = choose_device(device)
+    place = device_for(dtype, device)
     plan, chosen = plan_trained(source, tokenizer, place, dtype, **overrides)
     return plan.load(dtype, place), chosen
 
@@ -70,6 +70,11 @@ def text_tokenizer(
     if needs_text and not found.reads_text:
         raise UserError('the model comes without a tokenizer; name one with tokenizer= ("bytes", a folder or a hub id)')
     return found
+
+
+def device_for(dtype: torch.dtype | None, name: str | None) -> torch.device:
+    """`choose_device` for a model of this type. Only a CPU runs int8, so that is then the default."""
+    return choose_device(name or ("cpu" if dtype == torch.int8 else None))
 
 
 def choose_device(name: str | None) -> torch.device:

@@ -44,7 +44,7 @@ class Trials:
     device: str | None = None
     """Default: cuda if there is a GPU."""
     dtype: Dtype = "float32"
-    """Of the weights. Losses are summed in float32 or wider either way."""
+    """Of the weights; int8 runs on a CPU. Losses are always summed in float32 or wider."""
     delta_ratio: float | None = None
     """Mamba: scale the step size."""
     offloading_to_cpu: bool = False

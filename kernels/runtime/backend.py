@@ -83,6 +83,8 @@ def unavailable(op: str, backend: str, device: torch.device) -> str | None:
         return None
     if backend == "cpu" and op in selfcheck.GPU_ONLY:
         return "a CPU does without it"
+    if backend == "triton" and op in selfcheck.CPU_ONLY:
+        return "only a CPU has a kernel for it"
     if backend == "cpu":
         return _load_failure(op, backend) if device.type == "cpu" else f"it takes CPU tensors, not {device.type} ones"
     if device.type == "cuda":

@@ -6,7 +6,7 @@
 
 #include "simd.h"
 
-enum Type : Index { F32, BF16, F16, BOOL, I64, I32 };
+enum Type : Index { F32, BF16, F16, BOOL, I64, I32, I8 };
 
 // A run of adjacent elements of any floating type, read and written as float32.
 struct Row {

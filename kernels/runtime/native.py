@@ -22,6 +22,7 @@ _HEADERS = Path(__file__).parent
 _FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi")
 _REMEDY = "install g++ or clang++ (`apt install g++`, `xcode-select --install`), or point CXX at one that works"
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.bool: 3, torch.int64: 4, torch.int32: 5}
+_DTYPES[torch.int8] = 6
 _AXES = 5
 _TENSORS = [(struct.Struct(f"{2 + _AXES + n}q{8 * (_AXES - n)}x").pack, (1,) * (_AXES - n)) for n in range(_AXES + 1)]
 _ABSENT = bytes(8 * (2 + 2 * _AXES))

@@ -15,8 +15,10 @@ from torch import Tensor
 
 OPS = (
     "scan", "conv", "norm", "cross_entropy", "ssd", "delta", "hsa", "recurrence", "experts", "step", "attention", "nsa",
+    "int8",
 )  # fmt: skip
 GPU_ONLY = ("nsa",)
+CPU_ONLY = ("int8",)
 # The largest error over the largest value. Kernels with matmuls round their operands to the 16-bit types too.
 TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2, torch.float16: 3e-3}
 REPEATS = 4

@@ -8,11 +8,13 @@ from pathlib import Path
 
 import torch
 
+from ..int8 import cpu as int8
 from ..recurrence import cpu as recurrence
 from ..runtime.native import Library, pack
 from .op import Op
 
 LIBRARY = Library(Path(__file__).with_name("step.cpp"))
+_ELSEWHERE = {"recurrence": recurrence.LIBRARY, "int8_linear": int8.LIBRARY, "int8_experts": int8.LIBRARY}  # by op
 GRAIN = 1 << 14  # multiply-adds that are worth another thread's while
 
 
@@ -45,5 +47,5 @@ def _instruction(op: Op, tasks: int) -> bytes:
 
 @functools.cache
 def _entry(name: str) -> int | None:
-    library = recurrence.LIBRARY if name == "recurrence" else LIBRARY
+    library = _ELSEWHERE.get(name, LIBRARY)
     return ctypes.cast(getattr(library.load(), f"op_{name}"), ctypes.c_void_p).value

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ..recurrence.registration import step_of
+from ..runtime import unavailable
 from ..tracing import Untraceable
 
 Recorder = Any  # of record.py, which imports this file
@@ -45,6 +46,13 @@ def _rows(r: Recorder, x: Tensor) -> Any:
     return r.dense(x, x.dim()).view(-1, x.shape[-1])
 
 
+def _spaced_rows(r: Recorder, x: Tensor) -> Any:
+    """`_rows`, but a slice of a wider projection is not copied."""
+    x = r.dense(x)
+    rows = x if x.is_contiguous() or math.prod(x.shape[1:-1]) == 1 else r.dense(x, x.dim())
+    return rows.view(-1, x.shape[-1])
+
+
 def _sequence(r: Recorder, y: Tensor, like: Tensor) -> Any:
     return r.variable(y.view(like.shape))
 
@@ -56,9 +64,7 @@ def _sequence(r: Recorder, y: Tensor, like: Tensor) -> Any:
 def _linear(r: Recorder, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if weight.dim() != 2 or r.is_variable(weight) or r.is_variable(bias):
         return NotImplemented
-    x = r.dense(x)
-    rows = x if x.is_contiguous() or math.prod(x.shape[1:-1]) == 1 else r.dense(x, x.dim())
-    y = r.program.linear(rows.view(-1, x.shape[-1]), _fixed(r, weight), _fixed(r, bias))
+    y = r.program.linear(_spaced_rows(r, x), _fixed(r, weight), _fixed(r, bias))
     return r.variable(y.view(*x.shape[:-1], -1))
 
 
@@ -131,6 +137,24 @@ def _norm(
 def _experts(r: Recorder, _: str, x: Tensor, weight: Tensor, chosen: Tensor, summed: bool) -> Any:
     y = r.program.experts(r.dense(x), _fixed(r, weight), _rows(r, chosen))
     return r.variable(r.program.reduce("sum", y) if summed else y)
+
+
+@form("longzoo.int8_linear")
+def _int8_linear(r: Recorder, _: str, x: Tensor, packed: Tensor, outputs: int, bias: Tensor | None) -> Any:
+    _require_int8(r)
+    y = r.program.int8_linear(_spaced_rows(r, x), packed, outputs, _fixed(r, bias))
+    return r.variable(y.view(*x.shape[:-1], outputs))
+
+
+@form("longzoo.int8_experts")
+def _int8_experts(r: Recorder, _: str, x: Tensor, packed: Tensor, outputs: int, chosen: Tensor) -> Any:
+    _require_int8(r)
+    return r.variable(r.program.int8_experts(r.dense(x), packed, outputs, _rows(r, chosen)))
+
+
+def _require_int8(r: Recorder) -> None:
+    if reason := unavailable("int8", r.program.backend, r.program.device):
+        raise Untraceable(reason)
 
 
 @form("longzoo.conv")

@@ -166,6 +166,18 @@ class Program:
         self._record("experts", chosen.numel() * -(-outputs // 16), out.numel() * inputs, out, *operands)
         return out
 
+    def int8_linear(self, x: Tensor, packed: Tensor, outputs: int, bias: Tensor | None = None) -> Tensor:
+        """`linear` with a matrix that `kernels.int8` has packed. A GPU has neither this op nor the next."""
+        out = self.buffer(len(x), outputs)
+        self._record("int8_linear", len(packed), x.numel() * outputs, out, x, packed, bias)
+        return out
+
+    def int8_experts(self, x: Tensor, packed: Tensor, outputs: int, chosen: Tensor) -> Tensor:
+        """`experts` with matrices that `kernels.int8` has packed."""
+        out, x = self.buffer(*chosen.shape, outputs), x.expand(*chosen.shape, -1)
+        self._record("int8_experts", chosen.numel() * packed.shape[1], x.numel() * outputs, out, x, packed, chosen)
+        return out
+
     def norm(self, x: Tensor, eps: float, centred: bool = False, weight: Tensor | None = None) -> Tensor:
         """Gives (any, groups, n) a mean square of 1 along n, and a mean of 0 if `centred`. `weight` is (groups, n)."""
         out, weight = self.buffer(*x.shape), None if weight is None else weight.view(x.shape[1:])

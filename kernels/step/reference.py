@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..experts.reference import expert_linear
+from ..int8 import unpack
 from ..runtime import functions
 
 # Beside the general functions are some that save a pass, or keep more digits.
@@ -18,6 +19,7 @@ FUNCTIONS: dict[str, Callable[..., Tensor]] = functions.FUNCTIONS | {
     "within_half_turn": lambda a: a - math.tau * (a / math.tau).round(),
 }
 _BINARY = ("add", "sub", "mul", "div", "maximum", "minimum", "eq", "lt", "le", "gate", "exp_of_product")
+_NEED_WIDTH = ("top", "int8_linear", "int8_experts")  # which take the size of their result's last axis
 
 
 def arity(function: str) -> int:
@@ -32,7 +34,7 @@ def build(ops: Sequence[Any]) -> Callable[[int], None]:
                 inputs = [x.float() for x in (_moved(a, token * a_moves), *others) if x is not None]
                 _moved(out, token * out_moves).copy_(FUNCTIONS[name](*inputs))
             else:
-                more = {"attend": [token], "top": [out.shape[-1]]}.get(name, [])
+                more = [token] if name == "attend" else [out.shape[-1]] if name in _NEED_WIDTH else []
                 out.copy_(_OPS[name](*operands, *more))
 
     return run
@@ -73,6 +75,14 @@ def pick(x: Tensor, places: Tensor) -> Tensor:
 
 def experts(x: Tensor, weight: Tensor, chosen: Tensor) -> Tensor:
     return expert_linear(x, weight.float(), chosen.long(), summed=False)
+
+
+def int8_linear(x: Tensor, packed: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
+    return linear(x, unpack(packed, outputs, x.shape[-1]), bias)
+
+
+def int8_experts(x: Tensor, packed: Tensor, chosen: Tensor, outputs: int) -> Tensor:
+    return experts(x, unpack(packed, outputs, x.shape[-1]), chosen)
 
 
 def convolve(state: Tensor, x: Tensor, taps: Tensor) -> Tensor:
@@ -126,5 +136,8 @@ def merge(parts: Tensor) -> Tensor:
 
 _OPS: dict[str, Callable[..., Tensor]] = {
     op.__name__: op
-    for op in (linear, experts, norm, reduce, gather, top, pick, convolve, recur, delta_rule, rotate, attend, merge)
-}
+    for op in (
+        linear, experts, int8_linear, int8_experts, norm, reduce, gather, top, pick, convolve, recur, delta_rule, rotate,
+        attend, merge,
+    )
+}  # fmt: skip

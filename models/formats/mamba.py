@@ -53,6 +53,7 @@ class StateSpacesFormat(TransformersFormat):
 
     def folded_weights(self) -> dict[str, Tensor]:
         """Parameters that compute the same with `delta_ratio` 1, for programs that do not know that key."""
+        self.require_wide("saved or exported")
         return {name: weight.detach().clone() for name, weight in self.named_parameters()}
 
     def to_state_spaces(self) -> tuple[dict[str, Any], dict[str, Tensor]]:

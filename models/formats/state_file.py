@@ -26,7 +26,7 @@ def write_state(file: Path, state: Any, model: Any, conversation: bytes | None =
     if conversation:
         named["conversation"] = torch.frombuffer(bytearray(conversation), dtype=torch.uint8)
     stamp = json.dumps({"format": FORMAT_VERSION if conversation else 1, "model": _describe(model)})
-    write_file(file, save({**named, "weights": _sample(model.parameters())}, metadata={"longzoo_state": stamp}))
+    write_file(file, save({**named, "weights": _sample(model)}, metadata={"longzoo_state": stamp}))
 
 
 def read_state(file: Path, model: Any) -> Any:
@@ -39,7 +39,7 @@ def read_state(file: Path, model: Any) -> Any:
             raise ModelError(f"{file} is another model's state: its {key} is {theirs!r}, not {value!r}")
     with safe_open(file, "pt") as handle:
         named = {name: handle.get_tensor(name) for name in handle.keys()}  # noqa: SIM118 (not a dict)
-    theirs, ours = named.pop("weights"), _sample(model.parameters())
+    theirs, ours = named.pop("weights"), _sample(model)
     if theirs.shape != ours.shape or not torch.allclose(theirs, ours, rtol=2**-7, atol=1e-7):  # allows bfloat16
         raise ModelError(f"{file} is another model's state: the config is the same, but the weights differ")
     device = next(model.parameters()).device
@@ -68,5 +68,10 @@ def _describe(model: Any) -> dict[str, Any]:
     return dict(json.loads(json.dumps({"family": model.family, **config})))
 
 
-def _sample(weights: Iterable[Tensor]) -> Tensor:
+def _sample(model: Any) -> Tensor:
+    """A model in 8 bits goes by the weights that it was made from, so that it can share states with that model."""
+    return sample_weights(model.parameters()) if model.wide_sample is None else model.wide_sample
+
+
+def sample_weights(weights: Iterable[Tensor]) -> Tensor:
     return torch.cat([x.detach().flatten()[:: max(1, x.numel() // 16)].float().cpu() for x in weights])

@@ -146,36 +146,39 @@ def decoding_case(
     vocabulary_sized = sum(w.nbytes for w in model.parameters() if w.dim() == 2 and len(w) == model.vocab_size)
     active = sum(int(size) * w.itemsize for w, size in active_sizes(model).items())  # of experts, the chosen ones
     weight_bytes = active - vocabulary_sized + _head_size(model) * setup.dtype.itemsize
-    ours = Entrant("longzoo", lambda: _our_decoding(model, prompt, tokens))
+    ours = Entrant("longzoo", lambda: our_decoding(model, prompt, tokens))
     narrow = []
     if setup.dtype == torch.float32:
         narrow.append(
             Entrant(
                 "longzoo, bfloat16 weights",
-                lambda: _our_decoding(copy.deepcopy(model).bfloat16(), prompt, tokens),
+                lambda: our_decoding(copy.deepcopy(model).bfloat16(), prompt, tokens),
                 same_result=False,
                 is_ours=True,
             )
         )
-
-    def reading() -> Callable[[], list[Tensor]]:
-        """A shared machine's bandwidth changes by the minute, so it takes its turns too."""
-        buffer = torch.ones(weight_bytes // 4, dtype=torch.float32, device=setup.device)
-        return lambda: [buffer.sum() for _ in tokens]
-
-    yardstick = Entrant("reading as many bytes", reading, same_result=False, is_ours=True)
     engines = [*map(rival, settings), *llama_cpp.entrants(model, prompt, tokens), *others(prompt, tokens)]
     return Case(
         shape=f"{shape}, batch 1, {DECODED} tokens after a prompt of {setup.length:,}",
         tokens=DECODED,
         bytes_read=DECODED * weight_bytes,
         ours=ours,
-        rivals=[yardstick, *narrow, *engines],
+        rivals=[reading(weight_bytes, DECODED, setup.device), *narrow, *engines],
     )
 
 
+def reading(size: int, times: int, device: torch.device) -> Entrant:
+    """Sums `size` bytes. A shared machine's bandwidth changes by the minute, so it takes its turns too."""
+
+    def prepare() -> Callable[[], list[Tensor]]:
+        buffer = torch.ones(size // 4, dtype=torch.float32, device=device)
+        return lambda: [buffer.sum() for _ in range(times)]
+
+    return Entrant("reading as many bytes", prepare, same_result=False, is_ours=True)
+
+
 @torch.no_grad()
-def _our_decoding(model: LanguageModel, prompt: Tensor, tokens: Sequence[Tensor]) -> Work:
+def our_decoding(model: LanguageModel, prompt: Tensor, tokens: Sequence[Tensor]) -> Work:
     """As `generate` does it. Setting the decoder up is part of the time, except on a GPU: there the prompt's last two
     tokens capture a graph that would serve thousands.
     """

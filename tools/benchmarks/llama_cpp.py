@@ -15,31 +15,35 @@ from torch import Tensor
 from ..exporting.gguf_file import write_gguf
 from .case import Entrant, Work
 
+# The settings of its attention, which are tried beside a float32 cache without flash attention.
+CACHES: dict[str, dict[str, Any]] = {
+    "float16 cache": {"cache": "F16"},
+    "float16 cache, flash": {"cache": "F16", "flash": True},
+}
+QUANTISED_CACHES = CACHES | {"Q8_0 cache, flash": {"cache": "Q8_0", "flash": True}}
 
-def entrants(model: Any, prompt: Tensor, tokens: Sequence[Tensor] = ()) -> list[Entrant]:
+
+def entrants(model: Any, prompt: Tensor, tokens: Sequence[Tensor] = (), quantised: bool = False) -> list[Entrant]:
     """They read `prompt` or, after it, decode `tokens`. Only the one that is all float32 can agree with ours."""
     if model.family not in ("mamba", "mamba2", "llama") or model.lm_head.weight.dtype != torch.float32:
         return []
+    title = "llama.cpp, Q8_0" if quantised else "llama.cpp"
 
-    def entrant(name: str, **options: bool) -> Entrant:
+    def entrant(name: str, options: dict[str, Any]) -> Entrant:
         def prepare() -> Work:
-            engine = _Engine(model, prompt.shape[1] + len(tokens), **options)
+            engine = Engine(model, prompt.shape[1] + len(tokens), quantised, **options)
             return engine.decoding(prompt, tokens) if tokens else Work(lambda: engine.read(prompt), engine.forget)
 
-        return Entrant(name, prepare, needs=("llama_cpp",), device="cpu", same_result=not options)
+        return Entrant(name, prepare, needs=("llama_cpp",), device="cpu", same_result=not (quantised or options))
 
-    caches = [
-        entrant("llama.cpp, float16 cache", half_cache=True),
-        entrant("llama.cpp, float16 cache, flash", half_cache=True, flash=True),
-    ]
-    quantised = entrant("llama.cpp, Q8_0", quantised=True, half_cache=True, flash=True)
-    return [entrant("llama.cpp"), *(caches if model.family == "llama" else []), quantised]
+    caches = {} if model.family != "llama" else QUANTISED_CACHES if quantised else CACHES
+    return [entrant(title, {}), *(entrant(f"{title}, {name}", options) for name, options in caches.items())]
 
 
-class _Engine:
-    """Through its C interface, so that no Python of the binding's is timed."""
+class Engine:
+    """Through its C interface, so that no Python of the binding's is timed. `cache` is one of ggml's types."""
 
-    def __init__(self, model: Any, length: int, quantised: bool = False, half_cache: bool = False, flash: bool = False):
+    def __init__(self, model: Any, length: int, quantised: bool = False, cache: str = "F32", flash: bool = False):
         import llama_cpp as api
 
         logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
@@ -52,7 +56,7 @@ class _Engine:
         settings = api.llama_context_default_params()
         settings.n_ctx = settings.n_batch = length
         settings.n_threads = settings.n_threads_batch = torch.get_num_threads()
-        settings.type_k = settings.type_v = api.GGML_TYPE_F16 if half_cache else api.GGML_TYPE_F32
+        settings.type_k = settings.type_v = getattr(api, f"GGML_TYPE_{cache}")
         settings.flash_attn_type = int(flash)
         self.context = weights and api.llama_init_from_model(weights, settings)
         if not self.context:
@@ -70,6 +74,11 @@ class _Engine:
 
     def forget(self) -> None:
         self.api.llama_memory_clear(self.api.llama_get_memory(self.context), True)
+
+    def decode(self, ids: Tensor) -> Tensor:
+        """(1, length, vocabulary): the logits after each of `ids`, which start a text and are read one at a time."""
+        self.forget()
+        return torch.cat([self.read(token) for token in ids.flatten()], 1)
 
     def decoding(self, prompt: Tensor, tokens: Sequence[Tensor]) -> Work:
         self.read(prompt)

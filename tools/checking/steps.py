@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ...__main__ import main as longzoo
-from ...kernels.runtime.selfcheck import GPU_ONLY, OPS
+from ...kernels.runtime.selfcheck import CPU_ONLY, GPU_ONLY, OPS
 from ...train.trainer.fit import fit
 from ...train.trainer.loop import Loop
 from ...utils.metrics import read_series
@@ -49,7 +49,8 @@ def plan(device: str, smoke: bool, folder: Path, text: Path) -> Iterator[Step]:
 
     interpreted = {"TRITON_INTERPRET": "1"} if device == "cpu" else {}
     types = "--dtypes float32" if smoke else "--dtypes bfloat16 float32"
-    for op in OPS:
+    ops = [op for op in OPS if op not in CPU_ONLY]
+    for op in ops:
         env = interpreted if op in GPU_ONLY else {}
         yield command(f"values/{op}", 240, f"doctor --strict --ops {op} {types}", smoky=False, env=env)
     for script in SCRIPTS:
@@ -59,7 +60,7 @@ def plan(device: str, smoke: bool, folder: Path, text: Path) -> Iterator[Step]:
         yield Step(f"train/{script}", 360, _train, ([*line.split(), "--data", str(text), "--device", device],))
     for strategy in ("ddp", "fsdp"):
         yield Step(f"resume/{strategy}", 300, _resume, (strategy, device, text))
-    for op in sorted(OPS, key=lambda op: op != "ssd"):  # whose backward is the likeliest to be miscompiled
+    for op in sorted(ops, key=lambda op: op != "ssd"):  # whose backward is the likeliest to be miscompiled
         env = interpreted if op in GPU_ONLY else {}
         yield command(f"large/{op}", 480, f"doctor --strict --large --ops {op} {types}", alone=not smoke, env=env)
     for op in ("ssd", "scan"):

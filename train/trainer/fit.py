@@ -75,6 +75,7 @@ def _find_recipe(script: str) -> type[Recipe[Any]]:
 
 def _settings_of_object(model: LanguageModel, given: dict[str, Any]) -> dict[str, Any]:
     """Save the object, and return the settings that make a run start from just that."""
+    model.require_wide("trained")
     family = families().get(getattr(model, "family", ""))
     if family is None:
         raise UserError(f"{type(model).__name__} needs a `family` of its own, so that its runs can be loaded")

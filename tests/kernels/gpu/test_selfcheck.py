@@ -6,7 +6,7 @@ from longzoo.kernels.norm import gpu as norm_gpu
 from longzoo.kernels.runtime import BackendError, FallbackWarning, backend, selfcheck
 
 
-@pytest.mark.parametrize("op", selfcheck.OPS)
+@pytest.mark.parametrize("op", [op for op in selfcheck.OPS if op not in selfcheck.CPU_ONLY])
 def test_our_kernels_pass(op):
     assert selfcheck.mismatch(op, DEVICE) is None
 
