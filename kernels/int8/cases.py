@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..runtime.selfcheck import Case, Draw
 from ..step import Program
-from .op import int8_expert_linear, int8_linear
+from .op import int8_embedding, int8_expert_linear, int8_linear
 from .packing import pack
 
 OUTPUTS, INPUTS = 107, 75
@@ -20,6 +20,11 @@ def _arguments(draw: Draw, *rows: int, experts: int = 0) -> dict[str, Any]:
         return {"x": x, "packed": packed, "outputs": OUTPUTS, "chosen": draw.integers(-1, experts, rows[0], 3)}
     packed = pack(draw.parameter(OUTPUTS, INPUTS))
     return {"x": x, "packed": packed, "outputs": OUTPUTS, "bias": draw.activation(OUTPUTS)}
+
+
+def _table(draw: Draw) -> dict[str, Any]:
+    packed = pack(draw.parameter(OUTPUTS, INPUTS))
+    return {"ids": draw.integers(0, OUTPUTS, 2, 30), "packed": packed, "rows": OUTPUTS, "width": INPUTS}
 
 
 @torch.no_grad()
@@ -35,5 +40,6 @@ CASES = [
     Case("8-bit weights, one row", int8_linear, lambda draw: _arguments(draw, 1), gradients=False),
     Case("8-bit weights, many rows", int8_linear, lambda draw: _arguments(draw, 3, 37), gradients=False),
     Case("8-bit experts", int8_expert_linear, lambda draw: _arguments(draw, 20, 3, experts=4), gradients=False),
+    Case("8-bit embedding", int8_embedding, _table, gradients=False),
     Case("decoding with 8-bit weights", _decoding, lambda draw: _arguments(draw, 9, 1, experts=4), gradients=False),
 ]

@@ -15,3 +15,9 @@ def product(x: Tensor, packed: Tensor, outputs: int, bias: Tensor | None) -> Ten
     bias = None if bias is None else bias.contiguous()
     LIBRARY.call("int8_product", y.view(-1, outputs), matrix(x), packed, bias)
     return y.to(x.dtype)
+
+
+def look_up(packed: Tensor, rows: Tensor, inputs: int) -> Tensor:
+    y = empty((len(rows), inputs))
+    LIBRARY.call("int8_rows", y, packed, rows.long())
+    return y

@@ -11,14 +11,8 @@ constexpr Index VECTORS = TILE / LANES;                       // that hold a til
 // The rows and tiles that are multiplied together, whose sums fill the registers.
 constexpr Index ROWS = LANES == 16 ? 6 : REGISTERS / 2 / VECTORS, TILES = LANES == 16 ? 2 : 1;
 constexpr Index BATCH = 96;  // the rows that are rounded at one time, and stay in the cache while the weights pass by
-// One row is bound by reading the weights, and one stream of them does not use up the memory's bandwidth.
-#ifndef NSTREAMS
-#define NSTREAMS (LANES == 4 ? 1 : 2)
-#endif
-#ifndef AHEAD
-#define AHEAD 0
-#endif
-constexpr Index STREAMS = NSTREAMS;
+// One row is bound by reading the weights, in several streams as step.cpp explains. Prefetching them is slower.
+constexpr Index STREAMS = LANES == 8 ? 4 : 2;
 
 struct Linear {
     Tensor out, in, weight, bias;  // (rows, outputs) in float32, (rows, inputs), (tiles, blocks, bytes) and (outputs)
@@ -50,7 +44,6 @@ void multiply_tiles(const Linear& x, const InputBlock* in, Index row, Index tile
     Vec totals[R][V] = {};
     for (Index b = 0; b < blocks; b++, in++, weights += BLOCK_BYTES) {
         Ints dots[R][V] = {};
-        if (AHEAD && R == 1) UNROLL for (Index t = 0; t < T; t++) UNROLL for (Index l = 0; l < 9; l++) __builtin_prefetch(weights + t * across + AHEAD + 64 * l);
         UNROLL for (Index pass = 0; pass < 2; pass++) {
             if (pass) UNROLL for (Index i = 0; i < R; i++) UNROLL for (Index v = 0; v < V; v++)
                 dots[i][v] = between_passes(dots[i][v]);
@@ -110,7 +103,23 @@ struct Experts {
     Tensor out, in, weight, chosen;  // as in Linear, with slots after the rows and experts before the tiles
 };
 
+struct Rows {
+    Tensor out, weight, rows;  // (count, inputs) in float32, (tiles, blocks, bytes), and (count) in int64
+};
+
 }  // namespace
+
+ENTRY(int8_rows, Rows) {
+    for (Index i = 0, inputs = args.out.size[1]; i < args.out.size[0]; i++) {
+        const Index row = *args.rows.at<Index>(i), lane = row % TILE;
+        for (Index start = 0; start < inputs; start += BLOCK) {
+            const int8_t* block = args.weight.at<int8_t>(row / TILE, start / BLOCK);
+            const float scale = from_float16(load_halves((const uint16_t*)(block + TILE * BLOCK) + lane, 1))[0];
+            for (Index c = 0; c < min(BLOCK, inputs - start); c++)
+                *args.out.at(i, start + c) = scale * block[4 * (c % WORDS * TILE + lane) + c / WORDS];
+        }
+    }
+}
 
 // A task is a batch of rows. The tiles are divided only if there are too few batches, since each part rounds them again.
 ENTRY(int8_product, Linear) {
@@ -143,7 +152,7 @@ extern "C" void op_int8_experts(const Experts& x, Index first, Index end, Index)
             continue;
         }
         const Tensor weight{x.weight.at<char>(Index(expert)), I8, {tiles, x.weight.size[2]}, {x.weight.stride[1]}};
-        multiply({{(char*)out, F32, {1, outputs}, {0, 1}}, {x.in.row(row, slot).data, F32, {1, x.in.size[2]}}, weight, {}},
-                 0, from, to);
+        const Tensor in{x.in.row(row, slot).data, F32, {1, x.in.size[2]}, {0, 1}};
+        multiply({{(char*)out, F32, {1, outputs}, {0, 1}}, in, weight, {}}, 0, from, to);
     }
 }

@@ -39,13 +39,8 @@ def pack(weight: Tensor, out: Tensor | None = None) -> Tensor:
 def unpack(packed: Tensor, outputs: int, inputs: int) -> Tensor:
     """The float32 (..., outputs, inputs) that `packed` stands for."""
     values, scales = _fields(packed)
-    return _scaled(values.movedim(-2, -4), scales.mT, inputs).flatten(-3, -2)[..., :outputs, :]
-
-
-def unpack_rows(packed: Tensor, rows: Tensor, inputs: int) -> Tensor:
-    """`unpack(packed, ...)[rows]` for one matrix, without unpacking its other rows."""
-    (values, scales), tile, row = _fields(packed), rows // TILE, rows % TILE
-    return _scaled(values.movedim(-2, 1)[tile, row], scales.mT[tile, row], inputs)
+    blocks = values.movedim(-2, -4).mT.flatten(-2).float() * scales.mT[..., None]  # (..., tiles, 16, blocks, 32)
+    return blocks.flatten(-2).flatten(-3, -2)[..., :outputs, :inputs]
 
 
 def _pack_tiles(rows: Tensor, packed: Tensor) -> None:
@@ -64,8 +59,3 @@ def _pack_tiles(rows: Tensor, packed: Tensor) -> None:
 def _fields(packed: Tensor) -> tuple[Tensor, Tensor]:
     """Views of the weights, (..., tiles, blocks, 8, 16, 4), and of the scales, (..., tiles, blocks, 16)."""
     return packed[..., :WEIGHT_BYTES].unflatten(-1, (8, TILE, 4)), packed[..., WEIGHT_BYTES:].view(torch.float16)
-
-
-def _scaled(values: Tensor, scales: Tensor, inputs: int) -> Tensor:
-    """Rows of weights, (..., blocks, 8, 4), times their scales, (..., blocks), as (..., inputs)."""
-    return (values.mT.flatten(-2).float() * scales[..., None]).flatten(-2)[..., :inputs]

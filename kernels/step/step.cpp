@@ -334,43 +334,86 @@ struct Attend {
     Index reach, length;
 };
 
+// The queries that share a KV head take turns at each LANES keys, and then at each LANES values, so those are read from
+// memory once. Meanwhile each query fetches its share of later ones, or the memory would be idle for most turns.
+constexpr Index QUERIES = 8;  // the most that take turns
+constexpr Index AHEAD = 48;   // slots
+
+INLINE void fetch_share(const Tensor& cache, const char* start, Index slot, Index turn, Index turns) {
+    const Index size = cache.type == F32 ? 4 : 2, step = cache.stride[2] * size;
+    for (Index i = turn; i < LANES; i += turns)
+        for (Index c = 0; c < cache.size[3] * size; c += 64) __builtin_prefetch(start + (slot + i) * step + c, 0, 2);
+}
+
+// Lane i is the product of q and key i, for the first `count` keys. In the WHOLE case no vector is partial.
+template <class Type, bool WHOLE>
+INLINE Vec dot_with_keys(const float* q, char* key, Index at, Index step, Index d, Index count) {
+    Vec dots[LANES] = {};
+    for (Index c = 0; c < d; c += LANES) {
+        const Index width = WHOLE ? LANES : d - c;
+        const Vec own = load(q + c, width);
+        UNROLL for (Index i = 0; i < LANES; i++)
+            dots[i] += own * Type::load(key, at + (WHOLE ? i : min(i, count - 1)) * step + c, width);
+    }
+    return sums(dots);
+}
+
+// Adds `count` weighted values to VECTORS vectors of `out`, the last of which has `width` channels.
+template <class Type, Index VECTORS, class Visible>
+INLINE void add_values(float* out, const float* weights, char* value, Index at, Index step, Index count, Index width,
+                       Visible is_visible) {
+    auto lanes = [=](Index i) { return i + 1 < VECTORS ? LANES : width; };
+    Vec mixed[VECTORS];
+    UNROLL for (Index i = 0; i < VECTORS; i++) mixed[i] = load(out + i * LANES, lanes(i));
+    for (Index j = 0; j < count; j++, at += step)
+        if (is_visible(j))  // or else its weight is 0, but its value may be NaN
+            UNROLL for (Index i = 0; i < VECTORS; i++) mixed[i] += weights[j] * Type::load(value, at + i * LANES, lanes(i));
+    UNROLL for (Index i = 0; i < VECTORS; i++) store(out + i * LANES, mixed[i], lanes(i));
+}
+
+// Part number `part` of `heads` queries from `head` on, over `keys` slots from `start` on.
 template <class Type>
-void attend_part(const Attend& x, const float* q, Index b, Index h, Index shared, float* part, Index start, Index keys,
-                 Index own) {
+void attend_part(const Attend& x, const Tensor& q, Index b, Index head, Index heads, Index shared, Index part,
+                 Index start, Index keys, Index own) {
     const Index d = x.keys.size[3], key_step = x.keys.stride[2], value_step = x.values.stride[2];
     char *key = x.keys.row(b, shared, start).data, *value = x.values.row(b, shared, start).data;
-    alignas(64) float scores[KEYS];
-    Vec top = splat(-INF), total{};
-    EACH_VECTOR(j, keys) {
-        Vec dots[LANES] = {};
-        for (Index c = 0; c < d; c += LANES) UNROLL for (Index i = 0; i < LANES; i++) {
-            const Index at = (j + min(i, count - 1)) * key_step + c;
-            dots[i] += load(q + c, d - c) * Type::load(key, at, d - c);
-        }
-        Vec score = lane_numbers() < int(count) ? sums(dots) * float(x.scale) : splat(-INF);
+    alignas(64) float scores[QUERIES][KEYS];
+    EACH_VECTOR(j, keys) for (Index h = 0; h < heads; h++) {
+        if (count > AHEAD) fetch_share(x.keys, key, j + AHEAD, h, heads);
+        else fetch_share(x.values, value, AHEAD - count, h, heads);
+        const float* query = q.at(b, head + h);
+        const Vec dots = count >= LANES && d % LANES == 0
+                             ? dot_with_keys<Type, true>(query, key, j * key_step, key_step, d, count)
+                             : dot_with_keys<Type, false>(query, key, j * key_step, key_step, d, count);
+        Vec score = lane_numbers() < int(count) ? dots * float(x.scale) : splat(-INF);
         if (x.visible || x.slopes) for (Index i = 0, slot = start + j; i < min(count, LANES); i++, slot++) {
             const Index distance = *x.positions.at<Index>(b, own) - *x.positions.at<Index>(b, slot);
-            if (x.slopes) score[i] -= *x.slopes.at(h) * distance;
+            if (x.slopes) score[i] -= *x.slopes.at(head + h) * distance;
             if (!x.visible.flag(b, slot, true)) score[i] = -INF;
         }
-        store(scores + j, score), top = ::max(top, score);
+        store(scores[h] + j, score);
     }
-    const float best = part[d] = largest(top);
-    EACH_VECTOR(j, keys) {
-        Vec weight = best == -INF ? Vec{} : exp(load(scores + j) - best);
-        store(scores + j, weight), total += weight;
-    }
-    part[d + 1] = sum(total);
-    for (Index c = 0; c < d; c += 4 * LANES) {
-        Vec mixed[4] = {};
-        for (Index j = 0; j < keys; j++) {
-            if (!x.visible.flag(b, start + j, true)) continue;  // its weight is 0, but its value may be NaN
-            UNROLL for (Index i = 0; i < 4; i++)
-                if (Index at = c + i * LANES; at < d)
-                    mixed[i] += scores[j] * Type::load(value, j * value_step + at, d - at);
+    for (Index h = 0; h < heads; h++) {
+        float* out = x.parts.at(b, head + h, part);
+        Vec top = splat(-INF), total{};
+        EACH_VECTOR(j, keys) top = ::max(top, load(scores[h] + j));
+        const float best = largest(top);
+        EACH_VECTOR(j, keys) {
+            Vec weight = best == -INF ? Vec{} : exp(load(scores[h] + j) - best);
+            store(scores[h] + j, weight), total += weight;
         }
-        UNROLL for (Index i = 0; i < 4; i++)
-            if (Index at = c + i * LANES; at < d) store(part + at, mixed[i], d - at);
+        EACH_VECTOR(c, d) store(out + c, Vec{}, count);
+        out[d] = best, out[d + 1] = sum(total);
+    }
+    EACH_VECTOR(j, keys) for (Index h = 0; h < heads; h++) {
+        if (count > AHEAD) fetch_share(x.values, value, j + AHEAD, h, heads);
+        else fetch_share(x.keys, key, j + AHEAD, h, heads);  // those of the next part
+        float *out = x.parts.at(b, head + h, part), *weights = scores[h] + j;
+        auto is_visible = [&](Index i) { return x.visible.flag(b, start + j + i, true); };
+        Index c = 0, n = min(count, LANES), at = j * value_step;
+        for (; c + 4 * LANES <= d; c += 4 * LANES)
+            add_values<Type, 4>(out + c, weights, value, at + c, value_step, n, LANES, is_visible);
+        for (; c < d; c += LANES) add_values<Type, 1>(out + c, weights, value, at + c, value_step, n, d - c, is_visible);
     }
 }
 
@@ -384,8 +427,8 @@ OP(attend, Attend) {
             const Index start = of_sinks ? *x.first_sink.at<Index>(b) : earliest + part * KEYS;
             const Index keys = of_sinks ? min(x.sinks, earliest - start) : min(KEYS, own + 1 - start);
             const Tensor& q = of_sinks ? x.sink_q : x.q;
-            for (Index h = shared * group; h < (shared + 1) * group; h++)
-                attend_part<decltype(type)>(x, q.at(b, h), b, h, shared, x.parts.at(b, h, part), start, keys, own);
+            for (Index h = shared * group, left = group; left > 0; h += QUERIES, left -= QUERIES)
+                attend_part<decltype(type)>(x, q, b, h, min(left, QUERIES), shared, part, start, keys, own);
         }
     });
 }

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ...kernels.int8 import int8_expert_linear, int8_linear, unpack, unpack_rows
+from ...kernels.int8 import int8_embedding, int8_expert_linear, int8_linear, unpack
 from .linear import ExpertLinear, Linear
 
 
@@ -40,9 +39,7 @@ class Int8ExpertLinear(Int8Layer):
 
 class Int8Embedding(Int8Layer):
     def forward(self, input: Tensor) -> Tensor:
-        rows, width = self.matrix_shape
-        torch._assert_async(((input >= 0) & (input < rows)).all(), f"an index is outside an embedding of {rows} rows")
-        return unpack_rows(self.packed, input, width)
+        return int8_embedding(input, self.packed, *self.matrix_shape)
 
 
 # By exact type, since a subclass may compute something else.

@@ -84,6 +84,7 @@ class Case:
     ours: Entrant
     rivals: Sequence[Entrant] = ()
     verify: Callable[[Sequence[Tensor]], float] | None = None  # our results' relative error, where no rival can tell
+    tolerance: float | None = None  # of that error, for work that is not done in the run's type
     # The least that the work needs. The largest of the three times is its floor on this machine.
     flops: float = 0.0  # in matmuls
     bytes_moved: float = 0.0  # read and written, against copy bandwidth

@@ -74,7 +74,7 @@ def _check(case: Case, setup: Setup, rules: Rules) -> tuple[list[Row], dict[str,
     if not all(math.isfinite(extreme) for x in expected if x.numel() for extreme in x.aminmax()):
         ours.status, ours.note = "wrong", "a result is not finite"
     elif case.verify:
-        _judge(ours, case.verify(expected), setup, "the reference")
+        _judge(ours, case.verify(expected), case.tolerance or TOLERANCE[setup.dtype], "the reference")
     rows, works = [ours], {ours.name: work}
     for rival in case.rivals:
         row = _excuse(rival, setup, rules) or Row(rival.name)
@@ -90,7 +90,7 @@ def _check(case: Case, setup: Setup, rules: Rules) -> tuple[list[Row], dict[str,
             continue
         if rival.same_result:
             errors = map(relative_error, results, expected) if len(results) == len(expected) else [math.inf]
-            _judge(row, max(errors), setup, "ours")
+            _judge(row, max(errors), TOLERANCE[setup.dtype], "ours")
         del results
     independent = [row for row, rival in zip(rows[1:], case.rivals, strict=True) if not rival.is_ours]
     if ours.status == "ok" and all(row.error is None for row in (ours, *independent)):
@@ -107,9 +107,9 @@ def _first_call(entrant: Entrant) -> tuple[Work, list[Tensor]]:
     return work, [x.detach() for x in (as_list(work.arrange(results)) if work.arrange else results)]
 
 
-def _judge(row: Row, error: float, setup: Setup, other: str) -> None:
+def _judge(row: Row, error: float, tolerance: float, other: str) -> None:
     row.error = error
-    if not error <= TOLERANCE[setup.dtype]:
+    if not error <= tolerance:
         row.status, row.note = "wrong", f"differs from {other} by {error:.1e}"
 
 

@@ -14,6 +14,8 @@ from .. import Case, Entrant, Figures, Setup, benchmark, llama_cpp
 from ..case import relative_error
 from ..causal import DECODED, our_decoding, reading
 
+TOLERANCE = 1e-3  # each layer rounds its inputs to 16 bits, and over a deep model that adds up to about 1e-4
+
 
 @benchmark("train", lengths=(16,))
 def int8_mamba_decode(setup: Setup) -> Case | Figures:
@@ -70,4 +72,5 @@ def _case(setup: Setup, preset: str, decoded: int) -> Case | Figures:
         ours=entrant("longzoo, int8", model),
         rivals=[*yardsticks, in_float32, *llama_cpp.entrants(wide, prompt, tokens, quantised=True)],
         verify=verify,
+        tolerance=TOLERANCE,
     )
