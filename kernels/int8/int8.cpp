@@ -1,5 +1,5 @@
-// Products with 8-bit matrices, whose layout packing.py describes. Each block of 32 inputs is rounded to 16-bit integers
-// with a scale of its own, the block's products are summed as integers, and the blocks are summed in float32.
+// Products with 8-bit matrices, whose layout packing.py describes. Each block of 32 inputs is rounded to 16-bit
+// integers with a scale of its own, its products are summed as integers, and the blocks are summed in float32.
 #include "dot.h"
 #include "native.h"
 
@@ -18,20 +18,20 @@ struct Linear {
     Tensor out, in, weight, bias;  // (rows, outputs) in float32, (rows, inputs), (tiles, blocks, bytes) and (outputs)
 };
 
-// An infinity or a NaN becomes the block's scale, and so reaches every output of its row.
+// An infinity or a NaN makes its block's scale NaN, and so reaches every output of its row.
 void round_row(InputBlock* block, const Row& row, Index inputs) {
     for (Index start = 0; start < inputs; start += BLOCK, block++) {
-        Vec values[BLOCK / LANES], size = splat(1e-30f), poison{};
+        Vec values[BLOCK / LANES], size = splat(1e-30f);
         UNROLL for (Index v = 0; v < BLOCK / LANES; v++) {
             const Index at = start + v * LANES;
             values[v] = at < inputs ? row.load(at, inputs - at) : Vec{};
-            size = ::max(size, abs(values[v])), poison += values[v] * 0;
+            size = values[v] == values[v] ? ::max(size, abs(values[v])) : splat(INF);
         }
         const float scale = largest(size) / LARGEST_INPUT, inverse = 1 / scale;
         Bits rounded[BLOCK / LANES];  // adding 1.5 · 2^23 leaves the nearest integer in the low bits
         UNROLL for (Index v = 0; v < BLOCK / LANES; v++) rounded[v] = (Bits)(values[v] * inverse + 0x1.8p23f);
         arrange_inputs(*block, rounded);
-        block->scale = scale + sum(poison);
+        block->scale = scale < INF ? scale : __builtin_nanf("");
     }
 }
 
@@ -121,7 +121,7 @@ ENTRY(int8_rows, Rows) {
     }
 }
 
-// A task is a batch of rows. The tiles are divided only if there are too few batches, since each part rounds them again.
+// A task is a batch of rows. Tiles are divided only if batches are too few, since each part rounds the rows again.
 ENTRY(int8_product, Linear) {
     const Index batches = ceil_div(args.in.size[0], BATCH), tiles = args.weight.size[0];
     const Index tasks = task_count(args.out.size[0] * args.out.size[1] * args.in.size[1] / 8, threads);

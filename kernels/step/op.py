@@ -169,13 +169,13 @@ class Program:
     def int8_linear(self, x: Tensor, packed: Tensor, outputs: int, bias: Tensor | None = None) -> Tensor:
         """`linear` with a matrix that `kernels.int8` has packed. A GPU has neither this op nor the next."""
         out = self.buffer(len(x), outputs)
-        self._record("int8_linear", len(packed), x.numel() * outputs, out, x, packed, bias)
+        self._record("int8_linear", len(packed), _int8_work(x, outputs), out, x, packed, bias)
         return out
 
     def int8_experts(self, x: Tensor, packed: Tensor, outputs: int, chosen: Tensor) -> Tensor:
         """`experts` with matrices that `kernels.int8` has packed."""
         out, x = self.buffer(*chosen.shape, outputs), x.expand(*chosen.shape, -1)
-        self._record("int8_experts", chosen.numel() * packed.shape[1], x.numel() * outputs, out, x, packed, chosen)
+        self._record("int8_experts", chosen.numel() * packed.shape[1], _int8_work(x, outputs), out, x, packed, chosen)
         return out
 
     def norm(self, x: Tensor, eps: float, centred: bool = False, weight: Tensor | None = None) -> Tensor:
@@ -259,6 +259,11 @@ class Program:
     def _record(self, name: str, units: int, work: int, *operands: Any) -> None:
         if work:
             self.stages[-1].append(Op(name, units, work, operands))
+
+
+def _int8_work(x: Tensor, outputs: int) -> int:
+    """An 8-bit product counts as half, so that tasks are larger: each of them has to round the input."""
+    return -(-x.numel() * outputs // 2)
 
 
 def _fewest_axes(tensors: Sequence[Tensor]) -> tuple[list[int], list[list[int]]]:

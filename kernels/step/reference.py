@@ -137,7 +137,7 @@ def merge(parts: Tensor) -> Tensor:
 _OPS: dict[str, Callable[..., Tensor]] = {
     op.__name__: op
     for op in (
-        linear, experts, int8_linear, int8_experts, norm, reduce, gather, top, pick, convolve, recur, delta_rule, rotate,
-        attend, merge,
+        linear, experts, int8_linear, int8_experts, norm, reduce, gather, top, pick, convolve, recur, delta_rule,
+        rotate, attend, merge,
     )
 }  # fmt: skip

@@ -367,7 +367,8 @@ INLINE void add_values(float* out, const float* weights, char* value, Index at, 
     UNROLL for (Index i = 0; i < VECTORS; i++) mixed[i] = load(out + i * LANES, lanes(i));
     for (Index j = 0; j < count; j++, at += step)
         if (is_visible(j))  // or else its weight is 0, but its value may be NaN
-            UNROLL for (Index i = 0; i < VECTORS; i++) mixed[i] += weights[j] * Type::load(value, at + i * LANES, lanes(i));
+            UNROLL for (Index i = 0; i < VECTORS; i++)
+                mixed[i] += weights[j] * Type::load(value, at + i * LANES, lanes(i));
     UNROLL for (Index i = 0; i < VECTORS; i++) store(out + i * LANES, mixed[i], lanes(i));
 }
 
@@ -413,7 +414,8 @@ void attend_part(const Attend& x, const Tensor& q, Index b, Index head, Index he
         Index c = 0, n = min(count, LANES), at = j * value_step;
         for (; c + 4 * LANES <= d; c += 4 * LANES)
             add_values<Type, 4>(out + c, weights, value, at + c, value_step, n, LANES, is_visible);
-        for (; c < d; c += LANES) add_values<Type, 1>(out + c, weights, value, at + c, value_step, n, d - c, is_visible);
+        for (; c < d; c += LANES)
+            add_values<Type, 1>(out + c, weights, value, at + c, value_step, n, d - c, is_visible);
     }
 }
 

@@ -45,6 +45,12 @@ def test_truncated_lengths_equal_a_plain_pass_at_each_length(tmp_path, data, kin
     assert "left out 1 of 4 documents, which have fewer than 63 tokens" in capsys.readouterr().out
 
 
+def test_int8_scores_near_float32(tmp_path, data):
+    flags = ["-m", saved("llama", tmp_path / "m"), "-d", data, "--dtype"]
+    wide, narrow = (score(tmp_path, *flags, dtype)["results"][0]["overall"]["loss"] for dtype in ("float32", "int8"))
+    assert 0 < abs(narrow - wide) < 0.01
+
+
 @pytest.mark.parametrize("flags", [[], ["--min-tokens", 8, "--max-tokens", 8, "--truncate"]])
 def test_examples_with_masks_do_not_see_each_other(tmp_path, flags):
     pairs = [(f"is {n}?", " yes" * (1 + n % 3)) for n in range(6)]

@@ -11,6 +11,7 @@ from op_checks import threads
 from longzoo.kernels.experts import expert_linear
 from longzoo.kernels.int8 import cpu, int8_embedding, int8_expert_linear, int8_linear, pack, unpack
 from longzoo.kernels.runtime import BackendError, Library, native, selfcheck
+from longzoo.kernels.step import Program
 
 
 def q8_0(weight):
@@ -80,6 +81,17 @@ def test_a_row_depends_on_no_other_row_and_not_on_the_threads():
     for count in (1, 3):
         with threads(count):
             torch.testing.assert_close(int8_linear(x, packed, 170), alone, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("rows", [1, 100])
+def test_decoding_on_several_threads_gives_the_same_bits(rows):
+    x, packed, chosen = torch.randn(rows, 1, 200), pack(torch.randn(3, 700, 200)), torch.randint(-1, 3, (rows, 5))
+    with threads(3):
+        p = Program(rows, 1, x.device, "cpu")
+        dense, sparse = p.int8_linear(x[:, 0], packed[0], 700), p.int8_experts(x, packed, 700, chosen.float())
+        p.run()
+    assert torch.equal(dense, int8_linear(x[:, 0], packed[0], 700))
+    assert torch.equal(sparse, int8_expert_linear(x, packed, 700, chosen))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64" or " avx2 " not in native.processor(), reason="needs AVX2")

@@ -25,6 +25,7 @@ OPTIONS = [
     ("attention", {"heads": 6, "kv_heads": 2, "head_dim": 70, "positions": "alibi", "gate": True, "bias": True}),
     ("attention", {"head_dim": 12, "qk_norm": "layer", "gate": "q_proj", "projections": ("qkv",), "scale": 0.5}),
     ("attention", {"head_dim": 12, "qk_norm": "rms", "rope": {"adjacent": True, "fraction": 0.5, "scaling": YARN}}),
+    ("attention", {"heads": 11, "kv_heads": 1, "head_dim": 80, "positions": "alibi"}),
     ("window", {"head_dim": 12, "size": 1}),
     ("window", {"head_dim": 12, "size": 5, "positions": "alibi"}),
     ("window", {"head_dim": 12, "size": 280, "kv_heads": 1}),

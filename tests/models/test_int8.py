@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 from zoo import EVERY_CAUSAL, saved, tiny
 
-from longzoo import fit, generate, load_model
+from longzoo import fit, load_model
 from longzoo.models.decoding import Decoder
 from longzoo.models.errors import ModelError
 from longzoo.models.layers import Mixer, register_mixer, register_mlp
@@ -67,9 +67,7 @@ def test_every_family(kind, tmp_path):
 def test_what_stays_wide_and_what_stays_tied(mamba):
     model = load_model(mamba, dtype=torch.int8)
     mixer = {name for name, _ in model.backbone.layers[0].mixer.named_parameters()}
-    assert mixer == {"A_log", "D", "conv1d.weight", "conv1d.bias", "x_proj.weight", "dt_proj.weight", "dt_proj.bias"} - {
-        "x_proj.weight"  # of 34 × 64, whereas dt_proj has 2 inputs
-    }
+    assert mixer == {"A_log", "D", "conv1d.weight", "conv1d.bias", "dt_proj.weight", "dt_proj.bias"}  # Δ's rank is 2
     assert {x.dtype for x in model.parameters()} == {torch.float32}
     assert model.lm_head.packed is model.get_input_embeddings().packed
 
@@ -147,7 +145,8 @@ def test_training_and_saving_are_refused(mamba, tmp_path):
             fit(model, output_dir=tmp_path / "run", **options)
     with pytest.raises(RuntimeError, match="int8 weights are for inference"):
         model(IDS, targets=IDS).loss.backward()
-    for save in (model.save_pretrained, lambda _: model.to_state_spaces(), lambda to: write_gguf(to, model, None, "q8_0")):
+    exports = lambda _: model.to_state_spaces(), lambda file: write_gguf(file, model, None, "q8_0")
+    for save in (model.save_pretrained, *exports):
         with pytest.raises(ModelError, match="cannot be saved or exported"):
             save(tmp_path / "saved")
     assert not list(tmp_path.iterdir())

@@ -175,8 +175,9 @@ def test_a_sweep_writes_every_length_and_fails_after_a_disagreement(tmp_path, mo
     [
         (bench_kernels, ["scan", "scan_short_rows", "conv", "norm", "cross_entropy", "linear_cross_entropy"]),
         (bench_train, ["mamba_train", "mamba_prefill", "mamba_long_prefill", "mamba_decode"]),
+        (bench_train, ["int8_mamba_decode", "int8_llama_prefill"]),
     ],
-    ids=["kernels", "mamba"],
+    ids=["kernels", "mamba", "int8"],
 )
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_real_cases_agree_with_their_rivals(script, cases, dtype, tmp_path):

@@ -7,7 +7,7 @@ from run_checks import refusal
 from scripted import scripted
 from zoo import CAUSAL, saved, tiny
 
-from longzoo import generate
+from longzoo import generate, load_model
 from longzoo.tools.generate import main
 from longzoo.train.papers.d3pm.pages import denoising_page, is_valid_utf8, samples_page
 from longzoo.utils.tokenizer import ByteTokenizer
@@ -50,6 +50,23 @@ def test_prompts_of_unequal_length_and_the_empty_one(tmp_path, kind):
     assert run(tmp_path, "-m", saved(kind, tmp_path), *flags) == generate(
         model, prompts, 6, seed=3, top_k=50, banned_ids=banned
     )
+
+
+def test_int8(tmp_path):
+    flags = [
+        "-m",
+        saved("llama", tmp_path),
+        "--prompt",
+        "a",
+        "longer",
+        "--seed",
+        3,
+        "--max-new-tokens",
+        99,
+        "--ignore-eos",
+    ]
+    expected = generate(load_model(tmp_path, "int8"), [b"a", b"longer"], 99, seed=3)
+    assert run(tmp_path, *flags, "--dtype", "int8") == expected != run(tmp_path, *flags)
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")])

@@ -132,7 +132,12 @@ def test_a_comparison_is_decided_only_where_the_seeds_do_not_overlap():
 
 @pytest.mark.parametrize(
     ("name", "row"),
-    [("mamba", "| Mamba-2, window 4 | carried |"), ("megabyte", "| Llama ("), ("conversion", "| recurrence off |")],
+    [
+        ("mamba", "| Mamba-2, window 4 | carried |"),
+        ("megabyte", "| Llama ("),
+        ("conversion", "| recurrence off |"),
+        ("int8", "| longzoo, int8, decoding |"),
+    ],
 )
 def test_a_recipe_runs_to_its_report(name, row, text):
     reproduce.main([name, "--scale", "smoke", "--data", text, "--valid-data", text, "--output-dir", text.parent])
