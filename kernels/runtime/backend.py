@@ -83,8 +83,6 @@ def unavailable(op: str, backend: str, device: torch.device) -> str | None:
         return None
     if backend == "cpu" and op in selfcheck.GPU_ONLY:
         return "a CPU does without it"
-    if backend == "triton" and op in selfcheck.CPU_ONLY:
-        return "only a CPU has a kernel for it"
     if backend == "cpu":
         return _load_failure(op, backend) if device.type == "cpu" else f"it takes CPU tensors, not {device.type} ones"
     if device.type == "cuda":
@@ -135,6 +133,8 @@ def fall_back(op: str, named: str | None, reason: str) -> None:
 
 @functools.cache
 def _load_failure(op: str, backend: str) -> str | None:
+    if backend == "triton" and op in selfcheck.CPU_ONLY:
+        return "only a CPU has a kernel for it"
     try:
         module = implementation(op, backend)
         if hasattr(module, "LIBRARY"):

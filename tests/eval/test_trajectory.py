@@ -54,6 +54,11 @@ def test_scores_are_those_of_training_and_are_kept(run, monkeypatch):
     assert score(run, "--eval-tokens", 32)[0]["scored_tokens"] == "32" and len(calls) == 4
 
 
+def test_scores_in_int8_are_not_taken_from_those_in_float32(run):
+    wide, narrow = (float(score(run, "--dtype", dtype)[-1]["loss"]) for dtype in ("float32", "int8"))
+    assert 0 < abs(narrow - wide) < 0.01
+
+
 def test_unfinished_checkpoints_are_passed_over_and_damaged_ones_reported(run, capsys):
     (run / "ckpt_best").mkdir()
     shutil.copytree(run / "ckpt_2", run / ".ckpt_3.partial")

@@ -122,7 +122,7 @@ def test_dtype_and_device(model, folder):
     assert_same(load_model(folder, torch.bfloat16, "cpu"), model.bfloat16())
     assert load_model(folder, device="meta").lm_head.weight.is_meta
     with pytest.raises(ModelError, match="floating-point"):
-        load_model(folder, dtype="int8")
+        load_model(folder, dtype="int16")
     with pytest.raises(ModelError, match="revision is for hub models"):
         load_model(folder, revision="main")
 
