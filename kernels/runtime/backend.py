@@ -134,6 +134,8 @@ def fall_back(op: str, named: str | None, reason: str) -> None:
 
 @functools.cache
 def _load_failure(op: str, backend: str) -> str | None:
+    if backend == "triton" and op in selfcheck.CPU_ONLY:
+        return "only a CPU has a kernel for it"
     try:
         module = implementation(op, backend)
         if hasattr(module, "LIBRARY"):
