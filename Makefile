@@ -10,8 +10,9 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 install: $(VENV)/.installed
 
+# Without an address torchrun uses the machine's full name, which on many Macs does not resolve.
 demo: $(VENV)/.installed
-	$(BIN)/torchrun train/mamba_infinite.py
+	$(BIN)/torchrun --local-addr 127.0.0.1 train/mamba_infinite.py
 
 # The tests hide any GPU. With GPU=1, those that are written for one then run on it.
 test: $(VENV)/.dev $(VENV)/.oldest

@@ -1,7 +1,7 @@
 """Perplexity and bits per byte, by position or by length, and the bound of a diffusion model.
 
 python eval/perplexity.py -m runs/mamba_infinite-demo --data books/valid
-torchrun --nproc-per-node 8 eval/perplexity.py -m A -m B --data pile --truncate --output-file lengths.csv
+torchrun --local-addr 127.0.0.1 --nproc-per-node 8 eval/perplexity.py -m A -m B --data pile --output-file all.csv
 """
 
 import dataclasses

@@ -1,6 +1,7 @@
 """How large a request may be: fixed limits well above real use, and this machine's memory."""
 
 import contextlib
+import os
 import resource
 from collections.abc import Iterator
 from pathlib import Path
@@ -38,8 +39,12 @@ def is_nested_too_deep(value: Any) -> bool:
 
 def available_memory() -> int:
     """The bytes that this process can still take: the least that the machine, its cgroups and its rlimits allow."""
-    used = psutil.Process().memory_info()
-    room = [psutil.virtual_memory().available + psutil.swap_memory().free]
+    try:
+        used, memory = psutil.Process().memory_info(), psutil.virtual_memory()
+    except (psutil.Error, OSError):  # a Linux without /proc tells only how much it has in all
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    # macOS compresses and swaps out other programs on demand, so what it calls available is far too little.
+    room = [memory.total - used.rss if psutil.MACOS else memory.available + psutil.swap_memory().free]
     # Not less the cgroup's own usage, which counts cached files that the kernel would drop.
     room += [limit - used.rss + getattr(used, "shared", 0) for limit in _cgroup_limits()]
     for kind, taken in ((resource.RLIMIT_AS, used.vms), (resource.RLIMIT_DATA, getattr(used, "data", 0))):

@@ -74,6 +74,8 @@ class ModelPlan:
         return None
 
     def check_memory(self, dtype: torch.dtype | None = None, device: Device = None) -> None:
+        if device is not None and torch.device(device).type == "mps":
+            raise ModelError("the device mps is not supported, since it lacks float64; use cpu")
         count = sum(blank.numel() for blank in self._blanks.values())
         size = count * (dtype or torch.float32).itemsize
         require_memory(size, f"{count:,} weights", "choose a smaller model or a narrower dtype", device)

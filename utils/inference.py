@@ -75,6 +75,8 @@ def text_tokenizer(
 def choose_device(name: str | None) -> torch.device:
     if name is None:
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if name.partition(":")[0] not in ("cpu", "cuda"):  # Apple's mps, for one, lacks the float64 that we need
+        raise UserError(f"--device {name} is not supported; use cpu or cuda")
     try:
         torch.zeros(1, device=name).item()
     except (RuntimeError, AssertionError, ImportError) as error:

@@ -6,6 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import psutil  # type: ignore[import-untyped]
 import torch
@@ -26,7 +27,8 @@ def sharing_cores() -> Iterator[None]:
     if "OMP_NUM_THREADS" not in os.environ and cpu_count() < torch.get_num_threads():
         torch.set_num_threads(cpu_count())
     stop, threads = threading.Event(), torch.get_num_threads()
-    if psutil.LINUX and torch_pool() and not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys():
+    shows_load = Path("/proc/stat").exists() and hasattr(os, "sched_getaffinity")
+    if shows_load and torch_pool() and not {"OMP_WAIT_POLICY", "GOMP_SPINCOUNT"} & os.environ.keys():
         threading.Thread(target=_watch_load, args=(stop, threads), daemon=True).start()
     try:
         yield

@@ -1,10 +1,12 @@
 """Builds a C++ file for this processor at first use, caches the library and calls it. `native.h` is the other side."""
 
+import contextlib
 import ctypes
 import functools
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import struct
@@ -19,6 +21,7 @@ from torch import Tensor
 from ...files import cache_home, publishing, write_file, writing_as
 
 _HEADERS = Path(__file__).parent
+_CPUINFO = Path("/proc/cpuinfo")
 _FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-pthread", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi")
 _REMEDY = "install g++ or clang++ (`apt install g++`, `xcode-select --install`), or point CXX at one that works"
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.bool: 3, torch.int64: 4, torch.int32: 5}
@@ -107,12 +110,23 @@ def processor() -> str:
     """The maker, model and instruction sets of this CPU: what code built for it depends on."""
     keys = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features", "isa", "cpu")
     try:
-        with Path("/proc/cpuinfo").open() as file:
+        with _CPUINFO.open() as file:
             first = [line.split(":", 1) for line in iter(lambda: file.readline().strip(), "")]
         details = [" ".join(line[-1].split()) for line in first if line[0].strip() in keys]
     except OSError:
-        details = [platform.processor(), platform.node()]
+        details = [processor_name() or platform.node()]  # an unknown processor shares nothing with other machines
     return " ".join([platform.system(), platform.machine(), *details])
+
+
+def processor_name() -> str:
+    """What the processor calls itself, such as "Apple M2", or "" if the system does not say."""
+    with contextlib.suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", _CPUINFO.read_text()):
+            return found[1]
+    sysctl = shutil.which("sysctl") or "/usr/sbin/sysctl"
+    with contextlib.suppress(OSError):
+        return subprocess.run([sysctl, "-n", "machdep.cpu.brand_string"], capture_output=True, text=True).stdout.strip()
+    return ""
 
 
 def load_generated(name: str, source: str) -> ctypes.CDLL:

@@ -25,6 +25,15 @@ def oldest_releases():
     """The environment in which the releases of tests/oldest.txt come first."""
     if not (folder := Path(sys.prefix, "oldest")).is_dir():
         pytest.skip("the old releases are not installed; `make test` installs them")
+    return first_on_path(folder)
+
+
+def not_linux():
+    """The environment in which Python has none of Linux's own functions, and the machine's name does not resolve."""
+    return first_on_path(Path(__file__).with_name("not_linux"))
+
+
+def first_on_path(folder):
     return {"PYTHONPATH": os.pathsep.join([str(folder), *filter(None, [os.environ.get("PYTHONPATH")])])}
 
 

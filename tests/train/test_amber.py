@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 from corpora import PROSE, train_tokenizer, write_chunks, write_jsonl
-from launch import Job, make_recipe, read_metrics, run_script, updates, with_data
+from launch import Job, make_recipe, not_linux, read_metrics, run_script, updates, with_data
 from run_checks import assert_alike, assert_identical, refusal
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -145,7 +145,8 @@ def test_a_two_rank_fsdp_run_killed_in_mid_chunk_equals_an_unbroken_one(tmp_path
     sharded = ("--strategy", "fsdp", "--activation-checkpointing", "--offload", "--save-every", 5)
     # The original's flags, which start the ranks themselves
     original = ("--n_nodes", 1, "--n_devices_per_node", 2, "--per_device_batch_size", 1, "--accumulate_grad_batches", 2)
-    run_script("train/amber.py", *TINY, "--data", data, "--output-dir", tmp_path / "whole", *sharded, *original)
+    whole = (*TINY, "--data", data, "--output-dir", tmp_path / "whole", *sharded, *original)
+    run_script("train/amber.py", *whole, env=not_linux())  # where the machine's name does not resolve
     broken = flags(data, tmp_path / "broken", *sharded, "--per_device_batch_size", 1)
     job = Job("train/amber.py", *broken, ranks=2)
     while job.running() and len(updates(tmp_path / "broken", "step")) < 7:

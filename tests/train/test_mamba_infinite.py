@@ -206,7 +206,7 @@ def test_size_flags_that_do_not_fit_trained_weights_are_refused(tmp_path, capsys
 
 def test_the_demo_under_torchrun(tmp_path):
     torchrun = Path(sys.executable).with_name("torchrun")
-    command = [torchrun, "--standalone", ROOT / "train/mamba_infinite.py", "--max-steps", "3", "--eval-tokens", "512"]
+    command = [torchrun, ROOT / "train/mamba_infinite.py", "--max-steps", "3", "--eval-tokens", "512"]
     command += ["--eval-windows", "4", "--sample-tokens", "20", "--device", "cpu"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     for words in ("preset demo", "Backend: cpu (native kernels)", "Sample:", "Held-out bits per byte: "):

@@ -1,15 +1,14 @@
 """The machine: its name, and its limits as measured by the fastest route that is installed."""
 
 import platform
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 from torch.nn import functional as F
 
 from ...kernels.linear import linear
+from ...kernels.runtime.native import processor_name
 from .meters import seconds_per_call
 
 Routes = Mapping[str, Callable[[], object]]
@@ -18,9 +17,7 @@ Routes = Mapping[str, Callable[[], object]]
 def describe_hardware(device: torch.device) -> str:
     if device.type == "cuda":
         return f"{torch.cuda.get_device_name(device)}, torch {torch.__version__}"
-    info = Path("/proc/cpuinfo")
-    names = re.findall(r"model name\s*:\s*(.+)", info.read_text()) if info.exists() else []
-    name = names[0] if names else platform.processor() or platform.machine()
+    name = processor_name() or platform.machine()
     threads = torch.get_num_threads()
     vectors = torch.backends.cpu.get_cpu_capability()
     return f"{name} ({vectors}), {threads} thread{'s' if threads > 1 else ''}, torch {torch.__version__}"

@@ -5,7 +5,7 @@
         bits = {size: lab.measure(f"{size}-score", score, runs[size]) for size in SIZES}
         return Findings(claim=..., verdict=..., reason=..., figures=[Figure(...)], plots=[lab.plot(...)])
 
-    EXPERIMENT = Experiment("Amber", run, paper_commands=["torchrun train/amber.py --preset paper"])
+    EXPERIMENT = Experiment("Amber", run, paper_commands=["python train/amber.py --preset paper"])
 
 A recipe is straight-line code that runs from the top each time. A stage that has finished, with the same arguments, on
 the same data and after the same earlier stages, returns at once; interrupted training resumes from its checkpoint.

@@ -124,7 +124,7 @@ def bits_by_position(
     return [found.bits_per_byte for found in tally.scores()]
 
 
-_PAPER = "torchrun --nproc-per-node 8 train/mamba_infinite.py"
+_PAPER = "torchrun --local-addr 127.0.0.1 --nproc-per-node 8 train/mamba_infinite.py"
 EXPERIMENT = Experiment(
     "Mamba with carried state",
     run,

@@ -90,7 +90,7 @@ EXPERIMENT = Experiment(
     "MEGABYTE",
     run,
     paper_commands=[
-        "torchrun --nproc-per-node 8 train/megabyte.py --preset paper --dataset_name Salesforce/wikitext "
-        "--dataset_config_name wikitext-103-v1 --length-extrapolation-eval"
+        "torchrun --local-addr 127.0.0.1 --nproc-per-node 8 train/megabyte.py --preset paper "
+        "--dataset_name Salesforce/wikitext --dataset_config_name wikitext-103-v1 --length-extrapolation-eval"
     ],
 )

@@ -92,8 +92,8 @@ def _worst(seeds: Sequence[Sequence[Cell]]) -> str:
 
 
 _PAPER = (
-    "torchrun --nproc-per-node 8 train/ramba_passkey.py --preset paper --vocab_dir EleutherAI/gpt-neox-20b "
-    "--config_path ramba-370m --learning_rate 2e-3"
+    "torchrun --local-addr 127.0.0.1 --nproc-per-node 8 train/ramba_passkey.py --preset paper "
+    "--vocab_dir EleutherAI/gpt-neox-20b --config_path ramba-370m --learning_rate 2e-3"
 )
 EXPERIMENT = Experiment(
     "RAMba's passkey recall",

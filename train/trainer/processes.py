@@ -54,7 +54,7 @@ def start_ranks(recipe_class: type, argv: Sequence[str], ranks: Ranks) -> None:
 
     nodes, per_node = ranks.world_size // ranks.local_size, ranks.local_size
     if nodes == 1:
-        meeting = ["--standalone"]
+        meeting = ["--standalone", "--local-addr=127.0.0.1"]  # the machine's own name may not resolve
     elif {"MASTER_ADDR", "NODE_RANK"} <= os.environ.keys():
         meeting = [f"--nnodes={nodes}", f"--node-rank={os.environ['NODE_RANK']}"]
         meeting += [f"--master-addr={os.environ['MASTER_ADDR']}", f"--master-port={os.getenv('MASTER_PORT', '29500')}"]
