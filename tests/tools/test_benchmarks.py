@@ -106,6 +106,12 @@ def test_turns_alternate_and_the_figures_follow_from_the_clock(monkeypatch):
     assert rows["rival"].ratio == pytest.approx(3.5)
 
 
+def test_a_call_of_several_steps_is_reported_for_one(monkeypatch):
+    monkeypatch.setattr(contest, "seconds_per_call", lambda *_: 2.0)
+    rows = contest_of(Entrant("ours", lambda: Work(lambda: X, steps=10)), giving("rival"))
+    assert (rows["ours"].seconds, rows["rival"].ratio) == (0.2, 10)
+
+
 def test_the_default_matmul_rival_switches_for_its_own_calls_only(monkeypatch):
     monkeypatch.setenv("LONGZOO_MATMUL", "native")
     ours = Entrant("ours", lambda: lambda: native_matmul(X))
@@ -174,9 +180,10 @@ def test_a_sweep_writes_every_length_and_fails_after_a_disagreement(tmp_path, mo
     ("script", "cases"),
     [
         (bench_kernels, ["scan", "scan_short_rows", "conv", "norm", "cross_entropy", "linear_cross_entropy"]),
+        (bench_kernels, ["causal_attention", "window_attention"]),
         (bench_train, ["mamba_train", "mamba_prefill", "mamba_long_prefill", "mamba_decode"]),
     ],
-    ids=["kernels", "mamba"],
+    ids=["kernels", "attention", "mamba"],
 )
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_real_cases_agree_with_their_rivals(script, cases, dtype, tmp_path):

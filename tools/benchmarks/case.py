@@ -19,7 +19,7 @@ import inspect
 import os
 import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal, TypeVar
 
@@ -59,6 +59,7 @@ class Work:
     run: Callable[[], Results]
     before: Callable[[], object] | None = None  # such as restoring an input that `run` overwrites
     arrange: Callable[[Sequence[Tensor]], Results] | None = None  # puts results in our order and layout
+    steps: int = 1  # how often a call does the case's work; times are given for once
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,7 @@ class Case:
     flops: float = 0.0  # in matmuls
     bytes_moved: float = 0.0  # read and written, against copy bandwidth
     bytes_read: float = 0.0  # against read bandwidth, for decoding
+    processes: ExitStack | None = None  # if others do the work, this ends them. Their memory is not measured
 
 
 @dataclass(frozen=True)

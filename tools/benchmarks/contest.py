@@ -50,7 +50,7 @@ def run_case(case: Case, setup: Setup, rules: Rules, machine: Machine) -> list[R
     if not rules.least_turns or any(row.status == "wrong" for row in rows):
         return rows
     running = [(row, works[row.name]) for row in rows if row.status == "ok"]
-    for row, work in running:
+    for row, work in () if case.processes else running:
         if work.before:
             work.before()
         row.peak_bytes = peak_bytes(work.run, setup.device)
@@ -141,9 +141,9 @@ def _time_in_turns(running: Sequence[tuple[Row, Work]], device: torch.device, ru
         for row, work in running:
             if turn >= rules.least_turns and spent[row.name] > rules.seconds:
                 continue
-            calls = min(1000, math.ceil(SHORTEST_SAMPLE / row.samples[-1])) if row.samples else 1
+            calls = min(1000, math.ceil(SHORTEST_SAMPLE / (work.steps * row.samples[-1]))) if row.samples else 1
             if work.before:
                 work.before()
                 calls = 1
-            row.samples.append(seconds_per_call(work.run, device, calls))
-            spent[row.name] += calls * row.samples[-1]
+            row.samples.append(seconds_per_call(work.run, device, calls) / work.steps)
+            spent[row.name] += calls * work.steps * row.samples[-1]

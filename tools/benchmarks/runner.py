@@ -4,6 +4,7 @@ import os
 import shlex
 import sys
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from itertools import chain
@@ -20,6 +21,7 @@ from ...utils.errors import UserError
 from ...utils.flags import setting
 from ...utils.inference import choose_device
 from ...utils.plots import PlotFormat, plot_files
+from .against import commit_benchmarks
 from .any_model import model_benchmarks
 from .case import Benchmark, Figures, Setup, Suite, find_benchmarks
 from .contest import Rules, run_case
@@ -74,6 +76,8 @@ class ModelFlags(Settings):
     """Changes to its config, as in training."""
     batch_size: int = setting(1, at_least=1, at_most=MAX_BATCH)
     """Rows in its training step."""
+    against: str | None = None
+    """Time whole training commands instead, from this tree and from that commit's: cases train_lm and train_demo."""
 
 
 def run_suite(suite: Suite, argv: Sequence[str] | None) -> None:
@@ -115,6 +119,10 @@ def run_suite(suite: Suite, argv: Sequence[str] | None) -> None:
 
 
 def _find(suite: Suite, s: Settings) -> dict[str, Benchmark]:
+    if isinstance(s, ModelFlags) and s.against is not None:
+        if s.model is not None or s.set or s.batch_size != 1:
+            raise UserError("--against times commands with their defaults; leave out --model, --set and --batch-size")
+        return commit_benchmarks(s.against)
     if isinstance(s, ModelFlags) and s.model is not None:
         return model_benchmarks(s.model, s.set, s.batch_size)
     if isinstance(s, ModelFlags) and (s.set or s.batch_size != 1):
@@ -161,6 +169,6 @@ def _measure(found: Benchmark, setup: Setup, settings: Settings, machine: Machin
     hurried = settings.quick or settings.smoke
     turns = min(settings.turns, 1) if settings.smoke else settings.turns
     rules = Rules(settings.rivals, hurried, turns, most_turns=0 if hurried else 15, seconds=settings.seconds)
-    return Outcome(
-        found.name, found.title, setup.length, case.shape, case.tokens, run_case(case, setup, rules, machine)
-    )
+    with case.processes or nullcontext():
+        rows = run_case(case, setup, rules, machine)
+    return Outcome(found.name, found.title, setup.length, case.shape, case.tokens, rows)
