@@ -6,7 +6,7 @@ LINK := $(VENV)/link
 MAKE_LINK := mkdir -p $(LINK) && ln -sfn "$(CURDIR)" $(LINK)/longzoo
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-quick lint format gpu-check
+.PHONY: install demo test test-quick test-builds lint format gpu-check
 
 install: $(VENV)/.installed
 
@@ -27,6 +27,18 @@ QUICK := $(foreach op,conv cross_entropy delta hsa norm scan ssd recurrence,kern
 	eval/test_scoring.py formats test_notebook.py
 test-quick: $(VENV)/.dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(addprefix tests/,$(QUICK))
+
+# The native kernels' checks again, built with clang, and for aarch64 under qemu-user. This needs Debian or Ubuntu on
+# x86-64. Beside the kernels' own tests it takes the self-checks, decoding, and any model's tests named after an op.
+BUILDS ?= clang arm-gcc arm-clang
+NATIVE := $(wildcard tests/kernels/test_*.py tests/models/test_*decoding.py $(patsubst kernels/%/,tests/models/test_%.py,\
+	$(wildcard kernels/*/))) tests/tools/test_doctor.py::test_every_op_is_checked_in_every_type
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+test-builds: $(VENV)/.dev
+	for program in clang++ aarch64-linux-gnu-g++ qemu-aarch64; do command -v $$program || { $(SUDO) apt-get update && \
+		$(SUDO) apt-get install --yes --no-install-recommends clang g++-aarch64-linux-gnu qemu-user; } || exit; done
+	for build in $(BUILDS); do $(BIN)/pytest -p other_builds --build $$build --all-kernels \
+		-k 'not triton and not compile and not opcheck' $(NATIVE) || exit; done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

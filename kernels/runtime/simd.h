@@ -262,6 +262,13 @@ struct FlushDenormals {
     unsigned before = __builtin_ia32_stmxcsr();
     FlushDenormals() { __builtin_ia32_ldmxcsr(before | 0x8040); }
     ~FlushDenormals() { __builtin_ia32_ldmxcsr(before); }
+#elif defined(__aarch64__)
+    uint64_t before;
+    FlushDenormals() {
+        asm volatile("mrs %0, fpcr" : "=r"(before));
+        asm volatile("msr fpcr, %0" : : "r"(before | 1 << 24) : "memory");
+    }
+    ~FlushDenormals() { asm volatile("msr fpcr, %0" : : "r"(before) : "memory"); }
 #else
     ~FlushDenormals() {}
 #endif

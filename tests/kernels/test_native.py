@@ -119,6 +119,11 @@ def test_default_type_and_device_are_ignored():
     torch.testing.assert_close(y, x)
 
 
+def test_denormal_results_are_zero_inside_the_kernels():
+    x = torch.full((1, 3, 16), 1e-30)
+    assert (x * 1e-10).all() and not causal_conv1d(x, torch.full((16, 1), 1e-10), backend="cpu")[0].any()
+
+
 def test_denormals_survive_outside_the_kernels():
     check_all(length=1)
     assert torch.tensor(1e-38) / 100 > 0

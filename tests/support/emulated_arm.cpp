@@ -79,6 +79,14 @@ void answer(uint64_t value) {
 
 }  // namespace
 
+// glibc clears memory with DC ZVA, and qemu 7.2 cannot resume that instruction after a fault. So the faults come
+// first. The kernels get this memset in place of glibc's.
+extern "C" void* memset(void* to, int value, size_t size) noexcept {
+    static const auto original = (void* (*)(void*, int, size_t))dlsym(RTLD_NEXT, "memset");
+    for (uintptr_t at = (uintptr_t)to; at < (uintptr_t)to + size; at += PAGE - at % PAGE) *(volatile char*)at;
+    return original(to, value, size);
+}
+
 // Announces dlopen and dlsym. Each request is then a function and two arguments, and is answered by its result.
 int main(int, char** argv) {
     parent_memory = atoi(argv[1]), originals = memfd_create("originals", 0);

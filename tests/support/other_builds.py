@@ -29,7 +29,7 @@ BUILDS = {
     "clang": Build("clang++"),
     # The least that any aarch64 has, and what a Mac's compiler makes for an M1, which has dot products.
     "arm-gcc": Build("aarch64-linux-gnu-g++", "-march=armv8-a", "cortex-a53"),
-    "arm-clang": Build("clang++ --target=aarch64-linux-gnu", "-mcpu=apple-m1", "max"),
+    "arm-clang": Build("clang++ --target=aarch64-linux-gnu", "-mcpu=apple-m1", "max,sve=off"),
 }
 
 
