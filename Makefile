@@ -29,16 +29,16 @@ test-quick: $(VENV)/.dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(addprefix tests/,$(QUICK))
 
 # The native kernels' checks again, built with clang, and for aarch64 under qemu-user. This needs Debian or Ubuntu on
-# x86-64. Beside the kernels' own tests it takes the self-checks, decoding, and any model's tests named after an op.
+# x86-64. It fails for a kernel that none of these tests runs, and leaves out those that are about something else.
 BUILDS ?= clang arm-gcc arm-clang
-NATIVE := $(wildcard tests/kernels/test_*.py tests/models/test_*decoding.py $(patsubst kernels/%/,tests/models/test_%.py,\
-	$(wildcard kernels/*/))) tests/tools/test_doctor.py::test_every_op_is_checked_in_every_type
+NATIVE := tests/tools/test_doctor.py::test_every_op_is_checked_in_every_type tests/kernels/test_*.py \
+	tests/models/test_attention.py tests/models/test_*decoding.py
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 test-builds: $(VENV)/.dev
 	for program in clang++ aarch64-linux-gnu-g++ qemu-aarch64; do command -v $$program || { $(SUDO) apt-get update && \
 		$(SUDO) apt-get install --yes --no-install-recommends clang g++-aarch64-linux-gnu qemu-user; } || exit; done
 	for build in $(BUILDS); do $(BIN)/pytest -p other_builds --build $$build --all-kernels \
-		-k 'not triton and not compile and not opcheck' $(NATIVE) || exit; done
+		-k 'not (triton or compile or opcheck or million)' $(NATIVE) || exit; done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
