@@ -23,7 +23,7 @@ SHAPES = {  # batch, length, threads, config
 
 def results(block, inputs, context):
     x, residual, *state = leaves = [tensor.to(block.norm.weight.dtype, copy=True).requires_grad_() for tensor in inputs]
-    y, total, state = block(x, residual, SSMState(*state), context)
+    y, total, state, _ = block(x, residual, SSMState(*state), context)
     outputs, generator = [y, total, *state], torch.Generator().manual_seed(1)
     loss = sum((out * torch.randn(out.shape, generator=generator)).sum() for out in outputs)
     return [*outputs, *torch.autograd.grad(loss, [*leaves, *block.parameters()])], type(y.grad_fn).__name__
@@ -67,7 +67,7 @@ def test_the_op_can_be_traced():
     m, streams = block.mixer, torch.randn(2, 2, 5, 8, requires_grad=True)
     weights = [block.norm.weight, m.in_proj.weight, *m.conv1d.parameters(), m.x_proj.weight, *m.dt_proj.parameters()]
     tensors = [*streams, *weights, m.A_log, m.D, m.out_proj.weight]
-    torch.library.opcheck(cpu.KERNEL.forward_op, ("cpu", *tensors, None, None, None, None, 1e-5, 1.0, True))
+    torch.library.opcheck(cpu.KERNEL.forward_op, ("cpu", *tensors, None, None, None, None, 1e-5, 1.0, False, True))
 
 
 def test_a_weight_of_the_wrong_shape_is_named():
