@@ -60,7 +60,8 @@ def _in_blocks(setup: Setup, window: int, block: int) -> Attend:
     mask = _bias(starts + torch.arange(block)[:, None], starts + torch.arange(-window, block), window, setup)[None]
 
     def cut(x: Tensor, before: int = 0) -> Tensor:
-        return (F.pad(x, (0, 0, before, extra)) if before or extra else x).flatten(0, 1).unflatten(1, (-1, block))
+        padded = F.pad(x, (0, 0, before, extra)) if before or extra else x
+        return padded.reshape(len(x) * HEADS, -1, block, x.shape[3])
 
     def reachable(x: Tensor) -> Tensor:
         x = cut(x, window)
