@@ -6,12 +6,13 @@ LINK := $(VENV)/link
 MAKE_LINK := mkdir -p $(LINK) && ln -sfn "$(CURDIR)" $(LINK)/longzoo
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-quick lint format gpu-check
+.PHONY: install demo test test-quick test-builds lint format gpu-check
 
 install: $(VENV)/.installed
 
+# Without an address torchrun uses the machine's full name, which on many Macs does not resolve.
 demo: $(VENV)/.installed
-	$(BIN)/torchrun train/mamba_infinite.py
+	$(BIN)/torchrun --local-addr 127.0.0.1 train/mamba_infinite.py
 
 # The tests hide any GPU. With GPU=1, those that are written for one then run on it.
 test: $(VENV)/.dev $(VENV)/.oldest $(VENV)/.pinned $(VENV)/.peers
@@ -26,6 +27,18 @@ QUICK := $(foreach op,conv cross_entropy delta hsa norm scan ssd recurrence,kern
 	eval/test_scoring.py formats test_notebook.py
 test-quick: $(VENV)/.dev
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(addprefix tests/,$(QUICK))
+
+# The native kernels' checks again, built with clang, and for aarch64 under qemu-user. This needs Debian or Ubuntu on
+# x86-64. It fails for a kernel that none of these tests runs, and leaves out those that are about something else.
+BUILDS ?= clang arm-gcc arm-clang
+NATIVE := tests/tools/test_doctor.py::test_every_op_is_checked_in_every_type tests/kernels/test_*.py \
+	tests/models/test_attention.py tests/models/test_*decoding.py
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+test-builds: $(VENV)/.dev
+	for program in clang++ aarch64-linux-gnu-g++ qemu-aarch64; do command -v $$program || { $(SUDO) apt-get update && \
+		$(SUDO) apt-get install --yes --no-install-recommends clang g++-aarch64-linux-gnu qemu-user; } || exit; done
+	for build in $(BUILDS); do $(BIN)/pytest -p other_builds --build $$build --all-kernels \
+		-k 'not (triton or compile or opcheck or million)' $(NATIVE) || exit; done
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -75,6 +75,8 @@ class ModelPlan:
         return None
 
     def check_memory(self, dtype: torch.dtype | None = None, device: Device = None) -> None:
+        if device is not None and torch.device(device).type == "mps":
+            raise ModelError("the device mps is not supported, since it lacks float64; use cpu")
         count = sum(blank.numel() for blank in self._blanks.values())
         if dtype == torch.int8 and torch.device(device or "cpu").type != "cpu":
             raise ModelError(f"int8 weights run on a CPU only, not on {device}; choose the device cpu, or bfloat16")
