@@ -32,12 +32,14 @@ def can_fuse(x: Tensor, residual: Tensor, weights: Sequence[Any]) -> bool:
 
     Under autocast the block's matmuls run in bfloat16, and all its activations stay float32.
     """
+    narrow = torch.is_autocast_enabled("cpu")
+    dtypes = (torch.float32, torch.bfloat16) if narrow else (torch.float32,)
     return (
-        all(w is None or (w.is_cpu and w.dtype is torch.float32) for w in (residual, *weights))
+        all(w is None or (w.is_cpu and w.dtype in dtypes) for w in (residual, *weights))
         and x.is_cpu
         and x.dim() == 3
         and x.numel() > 0
-        and (narrow_matmul(matmul_dtype(x)) if torch.is_autocast_enabled("cpu") else x.dtype is torch.float32)
+        and (narrow_matmul(matmul_dtype(x)) if narrow else x.dtype is torch.float32)
         and _chosen(weights[1].numel() <= SMALL)
     )
 
@@ -66,6 +68,10 @@ def mamba_block(
     if reset is not None and mask is not None:
         reset = reset & mask
     narrow = torch.is_autocast_enabled("cpu")
+    if narrow:
+        # The matrices and their gradients are rounded as autocast would round them. FSDP hands them over in bfloat16,
+        # so this makes the result the same on every engine.
+        tensors = [w.bfloat16() if name.endswith("_proj") else w for name, w in zip(NAMES, tensors, strict=True)]
     return KERNEL("cpu", x, residual, *tensors, reset, mask, float(eps), float(ratio), narrow)
 
 

@@ -70,5 +70,5 @@ def test_a_papers_preset_fits_one_80_gb_card_with_room_to_spare(script, flags):
 
 
 def test_a_model_that_needs_values_gets_a_guess(monkeypatch):
-    monkeypatch.setattr("longzoo.models.layers.mlp.MLP.forward", lambda self, x: x * len(x.nonzero()))
+    monkeypatch.setattr("longzoo.models.layers.mlp.MLP.forward", lambda self, x, context: x * len(x.nonzero()))
     assert estimate(make_recipe(LanguageModelling, []))["activations (guessed from the widths)"] > 0
