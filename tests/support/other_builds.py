@@ -81,7 +81,8 @@ class Usage:
     def pytest_runtestloop(self, session):
         result = yield
         if missing := self.left_out():
-            raise session.Failed(f"no test ran {', '.join(missing)}")
+            session.shouldfail = f"no test ran {', '.join(missing)}"  # which pytest prints, unlike the exception
+            raise session.Failed(session.shouldfail)
         return result
 
 

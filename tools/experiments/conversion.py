@@ -16,23 +16,26 @@ from .findings import verdict_of
 from .lab import Experiment, Figure, Findings, Lab, Run, Table
 
 TEACHER = "HuggingFaceTB/SmolLM2-135M"
-# The window alone is trained in the same way, so that it shows what a recurrence adds to that training.
-STUDENTS = {"gated_delta": "window+gated_delta", "kda": "window+kda", "window": "window"}
-TOKENS = 131_072
+# Each student's layers and its budget in tokens. The window alone shows how much of a gain needs no recurrence.
+STUDENTS = {
+    "gated_delta": ("window+gated_delta", 819_200),
+    "kda": ("window+kda", 204_800),
+    "window": ("window", 204_800),
+}
 
 
 def run(lab: Lab) -> Findings:
     small = dict(model="llama-tiny", max_steps=2, seq_length=16, global_batch_size=2, eval_tokens=64, sample_tokens=0)
     teacher: Any = lab.train("teacher", "lm", **small) if lab.smoke else TEACHER
     window, parts = lab.pick(64, smoke=4), lab.only or EXPERIMENT.parts
-    sizes = lab.pick(
-        dict(max_tokens=TOKENS), smoke=dict(max_tokens=64, seq_length=16, eval_tokens=64, report_length=32)
-    )
+    tiny = dict(max_tokens=64, seq_length=16, eval_tokens=64, report_length=32)
     reports = {}
     for name in (name for name in STUDENTS if name in parts):
-        student = [f"layers={STUDENTS[name]}", f"mixers.window.size={window}"]
+        layers, tokens = STUDENTS[name]
+        student = [f"layers={layers}", f"mixers.window.size={window}"]
+        sizes = lab.pick(dict(max_tokens=tokens), smoke=tiny)
         folder = lab.train(name, "distill", model=teacher, set=student, **sizes).folder
-        reports[STUDENTS[name]] = read_json(folder / "report.json")["models"]
+        reports[layers] = read_json(folder / "report.json")["models"]
     shares = {name: own["trained student"]["kl"] / own["untrained student"]["kl"] for name, own in reports.items()}
     figures = [Figure(f"KL of {name}, over the untrained student's", "", f"{x:.2f}") for name, x in shares.items()]
     checks, reason = [share < 1 for share in shares.values()], [f"{x.what}: {x.ours}." for x in figures]
