@@ -74,6 +74,7 @@ class Usage:
         files = set(KERNELS.rglob("*.cpp")) - {source for source, _ in ours}
         # A library keeps each function that it has looked up as an attribute.
         asked = {name for _, library in ours for name in vars(library)}
+        asked.add("lanes")  # no kernel: it tells the tests of x86's instruction sets how wide a vector is
         functions = {name for _, library in ours for name in exported(library._name)} - asked
         return sorted(str(file.relative_to(KERNELS)) for file in files) + sorted(functions)
 
