@@ -13,6 +13,9 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+# A shell's background job ignores Ctrl-C, and so would the commands that the tests send it to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 # Most tests name no device and expect a CPU. With "real" or "simulated", only those that are meant for a GPU run.
 GPU = os.environ.get("LONGZOO_TEST_GPU")
 if GPU != "real":

@@ -7,6 +7,7 @@ import select
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -158,9 +159,9 @@ def test_in_a_terminal_ctrl_c_stops_the_answer_and_the_conversation_goes_on(tmp_
     process = subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, cwd=tmp_path)
 
     def wait_for(text):
-        seen = b""
+        seen, deadline = b"", time.monotonic() + 300
         while text not in seen:
-            assert select.select([ours], [], [], 300)[0], seen
+            assert time.monotonic() < deadline and select.select([ours], [], [], 300)[0], seen[-200:]
             seen += os.read(ours, 1)
         return seen
 

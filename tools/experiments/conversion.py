@@ -18,9 +18,9 @@ from .lab import Experiment, Figure, Findings, Lab, Run, Table
 TEACHER = "HuggingFaceTB/SmolLM2-135M"
 # Each student's layers and its budget in tokens. The window alone shows how much of a gain needs no recurrence.
 STUDENTS = {
-    "gated_delta": ("window+gated_delta", 819_200),
-    "kda": ("window+kda", 204_800),
-    "window": ("window", 204_800),
+    "gated_delta": ("window+gated_delta", 491_520),
+    "kda": ("window+kda", 102_400),
+    "window": ("window", 102_400),
 }
 
 
