@@ -1,12 +1,13 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
 # mypy, and a Python that longzoo is not installed in, need a folder called longzoo, whatever the checkout is called.
 LINK := $(VENV)/link
 MAKE_LINK := mkdir -p $(LINK) && ln -sfn "$(CURDIR)" $(LINK)/longzoo
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: install demo test test-quick test-builds lint format gpu-check
+.PHONY: install demo test test-quick test-targets test-builds lint format gpu-check
 
 install: $(VENV)/.installed
 
@@ -15,9 +16,13 @@ demo: $(VENV)/.installed
 	$(BIN)/torchrun --local-addr 127.0.0.1 train/mamba_infinite.py
 
 # The tests hide any GPU. With GPU=1, those that are written for one then run on it.
-test: $(VENV)/.dev $(VENV)/.oldest $(VENV)/.pinned $(VENV)/.peers
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+test: $(VENV)/.dev $(VENV)/.oldest $(VENV)/.peers
+	$(PYTEST) -m 'not targets'
 	$(if $(GPU),LONGZOO_TEST_GPU=real $(BIN)/pytest)
+
+# The Triton kernels, compiled at real sizes for five GPUs that need not be there, under three releases of Triton.
+test-targets: $(VENV)/.dev $(VENV)/.oldest $(VENV)/.pinned
+	$(PYTEST) -m targets tests/kernels/gpu
 
 # For work in progress: the core of each part, without Triton, the papers' scripts or whole experiments.
 QUICK := $(foreach op,conv cross_entropy delta hsa norm scan ssd recurrence,kernels/test_$(op).py) \
@@ -26,7 +31,7 @@ QUICK := $(foreach op,conv cross_entropy delta hsa norm scan ssd recurrence,kern
 	train/config $(foreach topic,defaults experiments mixtures,train/trainer/test_$(topic).py) \
 	eval/test_scoring.py formats test_notebook.py
 test-quick: $(VENV)/.dev
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(addprefix tests/,$(QUICK))
+	$(PYTEST) $(addprefix tests/,$(QUICK))
 
 # The native kernels' checks again, built with clang, and for aarch64 under qemu-user. This needs Debian or Ubuntu on
 # x86-64. It fails for a kernel that none of these tests runs, and leaves out those that are about something else.

@@ -25,7 +25,7 @@ ROOT = Path(__file__).parents[2]
 def releases(name):
     """The environment in which the releases of tests/oldest.txt, or of tests/pinned.txt, come first."""
     if not (folder := Path(sys.prefix, name)).is_dir():
-        pytest.skip(f"the releases of tests/{name}.txt are not installed; `make test` installs them")
+        pytest.skip(f"the releases of tests/{name}.txt are not installed; `.ci/run` installs them")
     return first_on_path(folder)
 
 

@@ -7,6 +7,7 @@ import pytest
 from launch import ROOT, compiled_kernels
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.targets
 
 # An A100 has 163 KiB, but gets the same kernels as the smaller cards of its generation.
 SHARED_MEMORY = {"sm_75": 64 * 1024, "sm_80": 99 * 1024, "sm_86": 99 * 1024, "sm_90": 227 * 1024, "gfx942": 64 * 1024}

@@ -60,6 +60,7 @@ def test_a_step_whose_backward_overfills_the_cards_shared_memory_is_refused_befo
         step.run((state,), [x], {"W": state[0]}, backend="triton")
 
 
+@pytest.mark.targets
 @pytest.mark.parametrize(("target", "release"), [("sm_80", "pinned"), ("sm_90", "newest"), ("sm_90", "oldest")])
 def test_generated_kernels_compile(target, release):
     compiled = compiled_kernels(target, release, "recurrence:bfloat16", "random_steps:float32")
