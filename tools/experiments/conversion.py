@@ -19,8 +19,8 @@ TEACHER = "HuggingFaceTB/SmolLM2-135M"
 # Each student's layers and its budget in tokens. The window alone shows how much of a gain needs no recurrence.
 STUDENTS = {
     "gated_delta": ("window+gated_delta", 491_520),
-    "kda": ("window+kda", 102_400),
-    "window": ("window", 102_400),
+    "kda": ("window+kda", 61_440),
+    "window": ("window", 61_440),
 }
 
 
