@@ -34,7 +34,7 @@ UPDATES, MOST_ROWS = 1000, 32  # by default a batch grows with the budget once a
 @dataclass(kw_only=True)
 class Settings(TextSettings):
     """Replace a trained model's attention, and teach the result to imitate the original:
-    longzoo distill --model HuggingFaceTB/SmolLM2-135M --set layers=window+gated_delta --data books --max-tokens 4e5
+    longzoo distill --model HuggingFaceTB/SmolLM2-135M --set layers=window+gated_delta --data books --max-tokens 5e5
     """
 
     align_share: float = setting(0.6, STAGES, at_least=0, below=1)
